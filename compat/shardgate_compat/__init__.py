@@ -1,0 +1,1 @@
+"""What runs inside an environment under test. Importing this package does not import torch."""

@@ -1,0 +1,95 @@
+"""The subjects and checks by name, for the planner outside a cell and the worker inside. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardgate_compat.protocol import Backend
+
+#: The built-in models, which need torch alone.
+MINIATURES = ("miniature", "mlp")
+
+
+@dataclass(frozen=True)
+class SubjectEntry:
+    summary: str
+    #: Where its code is.
+    module: str
+    #: The backends of the configs that it is run for when no subject is named.
+    fits: tuple[Backend, ...]
+    #: What it needs besides torch.
+    packages: tuple[str, ...] = ()
+    #: Whether it runs on the backend that the config names.
+    follows_backend: bool = False
+    default_model: str = "miniature"
+
+
+@dataclass(frozen=True)
+class CheckEntry:
+    summary: str
+    #: Where its code is.
+    module: str
+
+
+_ANY: tuple[Backend, ...] = ("ddp", "deepspeed", "fsdp")
+
+SUBJECTS = {
+    "reference": SubjectEntry(
+        "shardgate's own engine", "shardgate_compat.subjects.reference", ("deepspeed",)
+    ),
+    "ddp": SubjectEntry("torch's DistributedDataParallel", "shardgate_compat.subjects.ddp", ("ddp",)),
+    "fsdp2": SubjectEntry("torch's fully_shard", "shardgate_compat.subjects.fsdp2", ("fsdp",)),
+    "accelerate": SubjectEntry(
+        "a training loop under Accelerator",
+        "shardgate_compat.subjects.accelerate",
+        _ANY,
+        packages=("accelerate",),
+        follows_backend=True,
+    ),
+    "trainer": SubjectEntry(
+        "transformers' Trainer",
+        "shardgate_compat.subjects.trainer",
+        _ANY,
+        packages=("transformers", "accelerate"),
+        follows_backend=True,
+        default_model="llama",
+    ),
+    "deepspeed": SubjectEntry(
+        "DeepSpeed, called directly",
+        "shardgate_compat.subjects.deepspeed",
+        ("deepspeed",),
+        packages=("deepspeed",),
+    ),
+}
+
+CHECKS = {
+    "gradients": CheckEntry(
+        "The accumulated, reduced gradient is the true one.", "shardgate_compat.checks.gradients"
+    ),
+    "loss": CheckEntry("The loss that is reported is the true one.", "shardgate_compat.checks.loss"),
+    "clipping": CheckEntry(
+        "Gradients are clipped by their norm over all ranks, and only above the limit.",
+        "shardgate_compat.checks.clipping",
+    ),
+    "optimizer": CheckEntry(
+        "Each step moves the weights as the config's optimizer should.", "shardgate_compat.checks.optimizer"
+    ),
+    "lr": CheckEntry(
+        "Each parameter group follows the learning-rate schedule.", "shardgate_compat.checks.learning_rate"
+    ),
+    "agreement": CheckEntry(
+        "After each step all ranks run the same weights, and those are the master weights.",
+        "shardgate_compat.checks.agreement",
+    ),
+}
+
+
+def packages_needed(subject: str, backend: Backend, model: str) -> tuple[str, ...]:
+    """The distributions without which this job cannot run."""
+    entry = SUBJECTS[subject]
+    needed = ["torch", *entry.packages]
+    if entry.follows_backend and backend == "deepspeed":
+        needed.append("deepspeed")
+    if model not in MINIATURES and ":" not in model:
+        needed.append("transformers")
+    return tuple(dict.fromkeys(needed))

@@ -1,0 +1,1 @@
+"""A compact ZeRO and pipeline engine that keeps DeepSpeed's calls."""

@@ -1,0 +1,1 @@
+"""What runs outside the environments under test. Nothing here imports torch."""
