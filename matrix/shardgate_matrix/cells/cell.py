@@ -1,0 +1,32 @@
+"""What a cell is."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class CellUnavailable(Exception):
+    """The versions asked for cannot be resolved or built. Whatever needed them is unchecked."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Cell:
+    python: Path
+    #: Everything that is installed, by normalised distribution name.
+    versions: dict[str, str]
+    #: Sentences to show, such as which local versions had to move.
+    notes: tuple[str, ...] = ()
+    #: Whether this is the environment that shardgate runs in, of which ``PYTHONPATH`` is a part.
+    local: bool = False
+
+
+def foreign_variables() -> dict[str, str]:
+    """Our environment variables, less those that would lead another interpreter to our packages."""
+    leaks = ("PYTHONPATH", "PYTHONHOME", "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV")
+    return {name: value for name, value in os.environ.items() if name not in leaks}

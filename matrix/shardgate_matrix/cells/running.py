@@ -1,0 +1,135 @@
+"""Runs a plan in a cell, and accounts for every check in it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput, Event, Plan, decode_event, to_data
+from shardgate_matrix.cells.cell import Cell, foreign_variables
+from shardgate_matrix.cells.ledger import Ledger, Outcome
+from shardgate_matrix.cells.warden import guarded
+
+#: The worker enforces the plan's deadline itself, on each of the launches that lie between two events.
+#: This many deadlines with no event mean that the worker is what hangs.
+_SILENT_DEADLINES = 10
+#: Seconds added for imports, which no deadline covers and a network disk makes slow.
+_IMPORT_SECONDS = 300.0
+_POLL_SECONDS = 0.02
+_LOG_TAIL_BYTES = 8000
+
+# `python -m` would put the user's directory, which may hold a torch.py, first on the path.
+_START = 'import runpy\nrunpy.run_module("shardgate_compat.worker", run_name="__main__", alter_sys=True)\n'
+
+
+def run_plan(cell: Cell, plan: Plan, on_event: Callable[[Event], None]) -> Outcome:
+    """Run `plan`, passing on each event as it comes. Every planned check has a result in the outcome.
+
+    Raises `BadInput` if the worker refuses the plan.
+    """
+    directory = Path(plan.directory).absolute()
+    if not directory.is_dir():
+        raise BadInput(f"{plan.directory} is not a folder.")
+    ledger = Ledger(cell, plan, on_event)
+    with tempfile.TemporaryDirectory(prefix="shardgate-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        start = _stage(scratch / "path")
+        plan_file, events, log = scratch / "plan.json", scratch / "events.jsonl", scratch / "worker.log"
+        plan_file.write_text(json.dumps(to_data(dataclasses.replace(plan, directory=str(directory)))))
+        events.touch()
+        with guarded(
+            [cell.python, start, plan_file, events],
+            variables=_variables(cell, start.parent, scratch),
+            cwd=directory,
+            log=log,
+            scratch=scratch,
+        ) as worker:
+            ending = _follow(worker, events, ledger, _SILENT_DEADLINES * plan.deadline + _IMPORT_SECONDS)
+        return ledger.close(ending, _tail(log))
+
+
+def _stage(folder: Path) -> Path:
+    """Put our two packages, and nothing that is installed beside them, in `folder`. Returns the script."""
+    folder.mkdir()
+    for package in ("shardgate_engine", "shardgate_compat"):
+        spec = importlib.util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        (folder / package).symlink_to(Path(spec.origin).absolute().parent)
+    script = folder / "shardgate_worker.py"
+    script.write_text(_START)
+    return script
+
+
+def _variables(cell: Cell, stage: Path, scratch: Path) -> dict[str, str]:
+    variables = dict(os.environ) if cell.local else foreign_variables()
+    # An empty entry, which `PYTHONPATH=$PYTHONPATH:x` leaves, would mean the working directory.
+    inherited = [str(Path(p).absolute()) for p in variables.get("PYTHONPATH", "").split(os.pathsep) if p]
+    return {
+        **variables,
+        "PYTHONPATH": os.pathsep.join([str(stage), *inherited]),
+        "PYTHONSAFEPATH": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",
+        # DeepSpeed looks for ninja there.
+        "PATH": os.pathsep.join([str(cell.python.parent), variables.get("PATH", os.defpath)]),
+        "TMPDIR": str(scratch),
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+
+def _follow(worker: subprocess.Popen[bytes], events: Path, ledger: Ledger, patience: float) -> str:
+    """Feed the ledger until the worker is done. Returns how it ended, as the rest of a sentence."""
+    heard = time.monotonic()
+    with contextlib.closing(_lines(events)) as lines:
+        while True:
+            # Asked before reading, so that the last events of a worker that has ended are not missed.
+            status = worker.poll()
+            for line in next(lines):
+                try:
+                    event = decode_event(line.decode())
+                except (AttributeError, KeyError, TypeError, ValueError):
+                    return "wrote an event that cannot be read"
+                ledger.add(event)
+                heard = time.monotonic()
+            if ledger.finished:
+                # Unloading torch takes a second, and nothing is to be gained by waiting for it.
+                return "finished"
+            if status is not None:
+                return _ending(status)
+            if time.monotonic() - heard > patience:
+                return f"was stopped after {patience:.0f} s of silence"
+            time.sleep(_POLL_SECONDS)
+
+
+def _lines(path: Path) -> Generator[list[bytes], None, None]:
+    """At each turn, the whole lines that a growing file has gained."""
+    rest = b""
+    with path.open("rb") as file:
+        while True:
+            *whole, rest = (rest + file.read()).split(b"\n")
+            yield whole
+
+
+def _ending(status: int) -> str:
+    if status == 128 + signal.SIGKILL:
+        return "was killed (SIGKILL), perhaps for want of memory"
+    if status - 128 in list(signal.Signals):
+        return f"died of {signal.Signals(status - 128).name}"
+    return f"exited with status {status}"
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+        return file.read().decode(errors="replace").strip()
