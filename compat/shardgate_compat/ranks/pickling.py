@@ -1,0 +1,68 @@
+"""Calls and values travel by pickle, through files."""
+
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any
+
+# The name under which a rank imports the caller's script, so that its `__main__` block does not run again.
+_MAIN_ALIAS = "__shardgate_main__"
+_IMPORTING_MAIN = "SHARDGATE_IMPORTING_MAIN"
+
+
+def dump(value: object, path: Path) -> None:
+    with path.open("wb") as file:
+        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+
+
+def load(path: Path, main: str | None = None) -> Any:
+    """Read a value. A rank passes `main`, the caller's answer to `locate_main`."""
+    with path.open("rb") as file:
+        return _Unpickler(file, main).load()
+
+
+def locate_main() -> str | None:
+    """The module name or the absolute path by which another process can import this one's `__main__`."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return str(spec.name)
+    file = getattr(main, "__file__", None)
+    return str(Path(file).absolute()) if file and Path(file).is_file() else None
+
+
+def importing_main() -> bool:
+    return _IMPORTING_MAIN in os.environ
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], main: str | None) -> None:
+        super().__init__(file)
+        self._main = main
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == _MAIN_ALIAS and module not in sys.modules:
+            module = "__main__"
+        elif module == "__main__" and self._main:
+            inherited = locate_main() == self._main and hasattr(sys.modules[module], name.partition(".")[0])
+            module = module if inherited else _import_main(self._main).__name__
+        return super().find_class(module, name)
+
+
+def _import_main(main: str) -> ModuleType:
+    if _MAIN_ALIAS in sys.modules:
+        return sys.modules[_MAIN_ALIAS]
+    found = None if Path(main).is_absolute() else importlib.util.find_spec(main)
+    loader = SourceFileLoader(_MAIN_ALIAS, str(found.origin) if found else main)
+    module = sys.modules[_MAIN_ALIAS] = ModuleType(_MAIN_ALIAS)
+    module.__file__, module.__package__ = loader.path, found.parent if found else None
+    os.environ[_IMPORTING_MAIN] = "1"
+    try:
+        exec(loader.source_to_code(loader.get_data(loader.path), loader.path), module.__dict__)
+    finally:
+        del os.environ[_IMPORTING_MAIN]
+    return module

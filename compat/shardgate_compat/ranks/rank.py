@@ -1,0 +1,175 @@
+"""The life of one rank: take on the caller's surroundings, join the others, make the call, report."""
+
+import faulthandler
+import importlib
+import io
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import NoReturn
+
+from shardgate_compat.ranks import pickling, system
+from shardgate_compat.ranks.folder import Folder, Job, Raised, read_record, write_record
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What the server gives one rank."""
+
+    rank: int
+    folder: str
+    port: int
+    reports: int  # the pipe on which the server listens
+    server: int
+    preload: list[str]
+    preload_env: dict[str, str]  # what importing those modules put in the environment
+
+
+def live(seat: Seat) -> NoReturn:
+    """Never returns: in a fork, the frames above this one are the server's."""
+    status = 1
+    try:
+        status = _run(seat)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        system.flush_output()
+        os._exit(status)
+
+
+def _run(seat: Seat) -> int:
+    folder, pid = Folder(Path(seat.folder)), os.getpid()
+    _detach(seat)
+    _capture(folder, seat.rank)
+    job = Job(**read_record(folder.job))
+    try:
+        _move_in(job, seat, folder)
+        function, arguments = pickling.load(folder.call, job.main)
+        if job.join:
+            _join(job, seat.rank, folder)
+        value = function(*arguments)
+        if os.getpid() != pid:  # The function forked, and this is its child.
+            return 0
+        pickling.dump(value, folder.value(seat.rank))
+    except BaseException as error:
+        if os.getpid() == pid:
+            write_record(folder.raised(seat.rank), _describe(error))
+            if not isinstance(error, SystemExit):
+                _report(seat, "raised")
+        return _exit_status(error)
+    _report(seat, "returned")
+    # Leaving now would close connections that a slower rank still reads. The server ends all ranks together.
+    while True:
+        signal.pause()
+
+
+def _detach(seat: Seat) -> None:
+    """Leave the server's signal handling, and lead a process group so that one kill takes all children."""
+    os.setpgid(0, 0)
+    os.set_inheritable(seat.reports, False)
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGTERM, system.STACK_SIGNAL):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    system.signal_when_parent_dies(signal.SIGKILL)
+    if os.getppid() != seat.server:
+        os._exit(1)
+
+
+def _capture(folder: Folder, rank: int) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    output = os.open(folder.output(rank), flags, 0o600)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    # Unbuffered, because the last words before a crash matter most.
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        for fd in (1, 2)
+    )
+    stack = os.open(folder.stack(rank), flags, 0o600)
+    faulthandler.enable(stack)
+    # Chained to the default action, the signal also ends the rank: so the server knows the stack is written.
+    faulthandler.register(system.STACK_SIGNAL, stack, chain=True)
+
+
+def _move_in(job: Job, seat: Seat, folder: Folder) -> None:
+    loopback = "lo" if system.LINUX else "lo0"
+    environment = {
+        **seat.preload_env,
+        # Under torchrun, these would send the ranks to the outer job's store.
+        **{name: value for name, value in job.inherited.items() if not name.startswith("TORCHELASTIC_")},
+        **system.ONE_THREAD,
+        "RANK": str(seat.rank),
+        "LOCAL_RANK": str(seat.rank),
+        "WORLD_SIZE": str(job.world),
+        "LOCAL_WORLD_SIZE": str(job.world),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(seat.port),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "TMPDIR": str(folder.temp),  # A killed rank cannot remove its own temporary files.
+        **job.env,
+    }
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    os.chdir(job.cwd)
+    sys.path[:] = job.path
+    importlib.invalidate_caches()
+    for name in seat.preload:
+        importlib.import_module(name)
+    _reseed()
+
+
+def _reseed() -> None:
+    """Forks share their random state. Unseeded ranks would agree by accident and hide a missing broadcast."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _join(job: Job, rank: int, folder: Folder) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if job.device == "cuda":
+        if (found := torch.cuda.device_count()) < job.world:
+            raise RuntimeError(f"{job.world} ranks need a GPU each, and torch sees {found}.")
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "nccl" if job.device == "cuda" else "gloo",
+        store=dist.FileStore(str(folder.rendezvous), job.world),
+        rank=rank,
+        world_size=job.world,
+        # Later than the deadline, which gives stacks where the backend's own timeout gives none.
+        timeout=timedelta(seconds=job.deadline + 60),
+    )
+
+
+def _describe(error: BaseException) -> Raised:
+    below_launcher = error.__traceback__.tb_next if error.__traceback__ else None
+    try:
+        message = str(error)
+    except Exception:
+        message = "(str() of the exception failed)"
+    text = "".join(traceback.format_exception(type(error), error, below_launcher))
+    return Raised(type(error).__name__, message, text)
+
+
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) & 0xFF
+    return 1
+
+
+def _report(seat: Seat, kind: str) -> None:
+    system.flush_output()
+    os.write(seat.reports, f"{seat.rank} {kind}\n".encode())

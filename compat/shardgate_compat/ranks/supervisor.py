@@ -1,0 +1,115 @@
+"""The server's side of one launch: start the ranks, watch them, and leave nothing running."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from shardgate_compat.ranks import system
+from shardgate_compat.ranks.folder import Ending, Job
+
+# After one rank fails, how long the others get to fail or finish in their own way.
+GRACE_SECONDS = 0.5
+# How long ranks get to write their stacks. Only one that blocks the signal uses it up.
+STACK_SECONDS = 3.0
+
+
+class Supervisor:
+    """Watches the ranks of one job. `wakeup` becomes readable on any signal, SIGCHLD among them."""
+
+    def __init__(self, job: Job, caller: socket.socket, wakeup: int, dismissed: Callable[[], bool]) -> None:
+        self._job = job
+        self._caller = caller
+        self._wakeup = wakeup
+        self._dismissed = dismissed
+        self._reports, self._ranks_end = os.pipe()
+        os.set_blocking(self._reports, False)
+        self._pids: list[int] = []
+        self._alive: set[int] = set()
+        self._endings: dict[int, Ending] = {}  # in the order in which they happened
+        self._cancelled = False
+
+    def run(self, start: Callable[[int, int], int]) -> list[Ending]:
+        """`start(rank, reports)` starts a rank and gives its pid. Returns the endings, earliest first."""
+        try:
+            deadline = time.monotonic() + self._job.deadline
+            for rank in range(self._job.world):
+                self._pids.append(start(rank, self._ranks_end))
+                self._alive.add(rank)
+            self._caller.sendall(json.dumps({"pids": self._pids}).encode() + b"\n")
+            self._wait(lambda: self._all_ended() or self._any_failed(), deadline)
+            if self._any_failed():
+                self._wait(self._all_ended, time.monotonic() + GRACE_SECONDS)
+            if not self._all_ended() and not self._cancelled:
+                self._take_stacks("stopped" if self._any_failed() else "hung")
+            return list(self._endings.values())
+        finally:
+            self._kill_all()
+            os.close(self._reports)
+            os.close(self._ranks_end)
+
+    def _all_ended(self) -> bool:
+        return len(self._endings) == self._job.world
+
+    def _any_failed(self) -> bool:
+        return any(ending.kind != "returned" for ending in self._endings.values())
+
+    def _wait(self, done: Callable[[], bool], until: float) -> None:
+        with selectors.PollSelector() as selector:
+            for source in (self._caller, self._wakeup, self._reports):
+                selector.register(source, selectors.EVENT_READ)
+            while not done() and not self._cancelled and (left := until - time.monotonic()) > 0:
+                ready = [key.fileobj for key, _ in selector.select(min(left, 3600))]
+                drain(self._wakeup)
+                # The caller sends nothing more, so its socket is readable only once it has hung up.
+                self._cancelled = self._caller in ready or self._dismissed()
+                self._take_news()
+
+    def _take_news(self) -> None:
+        # Exits are gathered before reports are read: whatever a dead rank had to say is then in the pipe.
+        exits = {}
+        for rank in sorted(self._alive):
+            pid, status = os.waitpid(self._pids[rank], os.WNOHANG)
+            if pid:
+                exits[rank] = os.waitstatus_to_exitcode(status)
+                self._alive.remove(rank)
+                system.kill_group(pid)  # Its children may hold its connections open.
+        for line in drain(self._reports).decode().splitlines():
+            number, kind = line.split()
+            self._endings.setdefault(int(number), Ending(int(number), kind))
+        for rank, status in exits.items():
+            known = self._endings.get(rank)
+            if known is None or known.kind == "returned":
+                self._endings.pop(rank, None)
+                self._endings[rank] = Ending(rank, "crashed", status)
+
+    def _take_stacks(self, kind: str) -> None:
+        stuck = sorted(self._alive - self._endings.keys())
+        self._endings.update({rank: Ending(rank, kind) for rank in stuck})
+        # All are frozen first. Otherwise the first to die would wake the others from where they were stuck.
+        for number in (signal.SIGSTOP, system.STACK_SIGNAL, signal.SIGCONT):
+            for rank in stuck:
+                os.kill(self._pids[rank], number)
+        self._wait(lambda: self._alive.isdisjoint(stuck), time.monotonic() + STACK_SECONDS)
+
+    def _kill_all(self) -> None:
+        pids = [self._pids[rank] for rank in self._alive]
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)  # It may not lead a group yet.
+            system.kill_group(pid)
+        for pid in pids:
+            os.waitpid(pid, 0)
+        system.kill_children()
+
+
+def drain(pipe: int) -> bytes:
+    """Everything that a non-blocking pipe holds."""
+    data = b""
+    with contextlib.suppress(BlockingIOError):
+        while chunk := os.read(pipe, 65536):
+            data += chunk
+    return data

@@ -1,0 +1,104 @@
+"""What the launcher needs from the operating system. Linux has all of it; elsewhere it does what it can."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import stat
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+
+# Thread pools do not survive a fork, and N ranks with a pool each would only fight for the same cores.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+# Asks a rank for its stack. Training code often takes SIGUSR1 and SIGUSR2 for preemption notices.
+STACK_SIGNAL = int(getattr(signal, "SIGRTMAX", signal.SIGUSR2))
+
+_LIBC = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def safe_to_fork() -> bool:
+    """Whether a fork of this process can go on to use torch."""
+    if not LINUX or not Path("/proc/self/task").is_dir():
+        return False
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return False
+    # Counts native threads too: those of OpenMP, of gloo, and the one that the CUDA driver starts.
+    return len(list(Path("/proc/self/task").iterdir())) == 1
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that a daemon cannot slip away."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    if LINUX:
+        _LIBC.prctl(option, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def kill_children() -> None:
+    """Kill and reap every child of this process, then the orphans that this leaves to it, and so on."""
+    while True:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return
+        killed = []
+        for pid in _children():
+            with contextlib.suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+                killed.append(pid)
+        if not killed:
+            return
+        for pid in killed:
+            os.waitpid(pid, 0)
+
+
+def _children() -> Iterator[int]:
+    for path in Path("/proc").glob("[0-9]*"):
+        try:
+            after_name = (path / "stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            continue
+        if after_name and int(after_name[1]) == os.getpid():
+            yield int(path.name)
+
+
+def let_go_of_pipes(keep: Collection[int]) -> None:
+    """Release the pipes and sockets that a fork inherited, whose readers wait for every copy to close.
+
+    They are pointed at the null device, not closed: Python objects still hold their numbers.
+    """
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
+        with contextlib.suppress(OSError):
+            mode = os.fstat(fd).st_mode
+            if fd not in keep and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+                os.dup2(null, fd, inheritable=False)
+    os.dup2(null, 0)
+    os.close(null)
+
+
+def flush_output() -> None:
+    """Empty Python's and C's buffers, which a fork would print twice and a kill never."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+    _LIBC.fflush(None)

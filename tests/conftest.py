@@ -1,0 +1,13 @@
+import pytest
+
+from shardgate_compat.ranks import Launcher
+
+# torch.optim imports torch._dynamo on first use, which would cost every rank seconds.
+PRELOAD = ("torch", "torch.distributed", "torch._dynamo", "shardgate_engine")
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """Runs a module-level function on fresh ranks: `launcher.run(fn, *args, world=2)`."""
+    with Launcher(preload=PRELOAD) as launcher:
+        yield launcher
