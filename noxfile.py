@@ -1,0 +1,24 @@
+"""Sessions that are too slow for every commit, or need an environment of their own: `./run nox --list`."""
+
+import nox
+
+nox.options.error_on_missing_interpreters = True
+nox.options.error_on_external_run = True
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.sessions = ["tests"]
+
+
+def install(session: nox.Session, *more: str) -> None:
+    """Install shardgate, editable, with the pinned libraries, the test tools and `more`.
+
+    Unlike `session.install`, this follows pip's settings and prefers a CPU torch.
+    """
+    python = f"{session.bin}/python"
+    session.run_install("python", "run", "install", python, "--editable", ".[all]", "--group", "test", *more)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The tests, in a fresh environment. Add `--force-python 3.10` for another Python."""
+    install(session)
+    session.run("pytest", "--numprocesses", "auto", "--dist", "worksteal", *session.posargs)
