@@ -1,0 +1,147 @@
+"""Every collective of the engine. A call that returns a `Wait` has only been started."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Wait = Callable[[], Tensor]
+HOST = torch.device("cpu")
+_TAG = 0x5347  # keeps our paired sends apart from the user's own on the same group
+
+
+def init_distributed(
+    dist_backend: str | None = None, timeout: timedelta | None = None, **options: Any
+) -> None:
+    """Join the process group that exists, or make one: torchrun's, or a group of one without a launcher."""
+    if dist.is_initialized():
+        return
+    backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    known = {key: options[key] for key in ("init_method", "rank", "world_size") if key in options}
+    if not known.get("init_method") and "WORLD_SIZE" not in os.environ:
+        known = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(backend, timeout=timeout, **known)
+    local_device()
+
+
+def local_device() -> torch.device:
+    """Where this rank computes: its own GPU under NCCL, otherwise the host."""
+    if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
+        return HOST
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some ranks and their collectives. The default is this rank alone, which needs no process group."""
+
+    rank: int = 0
+    size: int = 1
+    handle: Any = None
+
+    @staticmethod
+    def world() -> Group:
+        return Group(dist.get_rank(), dist.get_world_size(), dist.group.WORLD)
+
+    @staticmethod
+    def among(teams: Sequence[Sequence[int]], *, on_host: bool = False) -> Group:
+        """This rank's team, out of teams that every rank lists alike. `on_host` is for host tensors."""
+        mine = next((list(team) for team in teams if dist.get_rank() in team), [])
+        backend = "gloo" if on_host and "gloo" not in dist.get_backend() else None
+        if all(len(team) == 1 for team in teams):
+            return Group()
+        if len(teams[0]) == dist.get_world_size() and backend is None:
+            return Group.world()
+        # A new group would otherwise get torch's default timeout, not the one that the user chose.
+        default: Any = Group.world().handle._get_backend(local_device())
+        timeout = getattr(getattr(default, "options", None), "_timeout", None)
+        handle, _ = dist.new_subgroups_by_enumeration([list(t) for t in teams], timeout, backend)
+        return Group(mine.index(dist.get_rank()), len(mine), handle) if mine else Group()
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        if self.size > 1 and tensor.numel():
+            dense = tensor.contiguous()
+            dist.broadcast(_bytes(dense), dist.get_global_rank(self.handle, source), self.handle)
+            if dense is not tensor:
+                tensor.copy_(dense)
+        return tensor
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        """Sum over the ranks, in place."""
+        works = [dist.all_reduce(tensor, group=self.handle, async_op=True)] if self.size > 1 else []
+        return _after(works, lambda: tensor)
+
+    def all_gather(self, full: Tensor) -> Wait:
+        """Fill a flat tensor in which each rank has written its own equal part."""
+        if self.size == 1 or not full.numel():
+            return lambda: full
+        parts = full.view(self.size, -1).unbind()
+        if full.is_cpu:  # on gloo, paired sends take less than half the time of its own all-gather
+            return _after(self._swap([parts[self.rank]] * self.size, parts), lambda: full)
+        work = dist.all_gather_into_tensor(full, parts[self.rank], self.handle, async_op=True)
+        return _after([work], lambda: full)
+
+    def reduce_scatter(self, full: Tensor) -> Wait:
+        """This rank's equal part of the sum of a flat tensor, in the tensor's precision or a higher one."""
+        if self.size == 1 or not full.numel():
+            return lambda: full
+        parts = full.view(self.size, -1).unbind()
+        if not full.is_cpu:
+            mine = torch.empty_like(parts[0])
+            work = dist.reduce_scatter_tensor(mine, full, group=self.handle, async_op=True)
+            return _after([work], lambda: mine)
+        terms = [part if rank == self.rank else torch.empty_like(part) for rank, part in enumerate(parts)]
+
+        def add_up() -> Tensor:
+            # The sum goes into a received tensor, so that `full` can be freed.
+            total = terms.pop(self.rank - 1).to(torch.promote_types(full.dtype, torch.float32))
+            for term in terms:
+                total += term
+            return total
+
+        return _after(self._swap(parts, terms), add_up)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        rows = tensor.new_empty((self.size, *tensor.shape))
+        rows[self.rank] = tensor
+        self.all_gather(rows.view(-1))()
+        return rows
+
+    def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
+        """Send and receive (tensor, peer) pairs as one batch, so that crossing messages cannot block."""
+        operations = [
+            dist.P2POp(call, tensor, dist.get_global_rank(self.handle, peer), self.handle)
+            for call, pairs in ((dist.irecv, receives), (dist.isend, sends))
+            for tensor, peer in pairs
+            if tensor.numel()
+        ]
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
+
+    def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> list[Any]:
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        receives = [self.handle.recv([incoming[peer]], peer, _TAG) for peer in peers]
+        return receives + [self.handle.send([outgoing[peer]], peer, _TAG) for peer in peers]
+
+
+def _after(works: list[Any], result: Wait) -> Wait:
+    def wait() -> Tensor:
+        while works:
+            works.pop().wait()
+        return result()
+
+    return wait
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)

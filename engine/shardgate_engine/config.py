@@ -1,0 +1,299 @@
+"""What a DeepSpeed config means to this engine. docs/engine.md goes through it key by key."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+MAX_FILE_BYTES = 1 << 20
+
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
+    **dict.fromkeys(("bf16", "bfp16", "bfloat16"), torch.bfloat16),
+}
+
+# Keys that change the arithmetic or the calling convention, with the value at which they do nothing.
+_UNSUPPORTED: Mapping[str, object] = {
+    "amp.enabled": False,
+    "bf16.bf16_master_weights_and_grads": False,
+    "bf16.bf16_optimizer_states": False,
+    "compression_training": None,
+    "curriculum_learning.enabled": False,
+    "data_efficiency.enabled": False,
+    "elasticity.enabled": False,
+    "expert_parallel": None,
+    "fp16.fp16_master_weights_and_grads": False,
+    "managed_gradient_accumulation": True,
+    "progressive_layer_drop.enabled": False,
+    "quantize_training.enabled": False,
+    "sequence_parallel_size": 1,
+    "sparse_attention": None,
+    "torch_autocast.enabled": False,
+    "zero_optimization.zenflow": None,
+    "zero_optimization.zero_quantized_gradients": False,
+    "zero_optimization.zero_quantized_nontrainable_weights": False,
+    "zero_optimization.zero_quantized_weights": False,
+}
+
+# DeepSpeed refuses an unknown key in this section alone. Most may be written with "stage3_" in front.
+_ZERO_KEYS = """
+    allgather_bucket_size allgather_partitions allgather_sequential compute_grad_norm contiguous_gradients
+    cpu_offload cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
+    gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save ignore_unused_parameters leaf_module
+    legacy_stage1 load_from_fp32_weights log_trace_cache_warnings max_live_parameters max_reuse_distance
+    memory_efficient_linear mics_hierarchical_params_gather mics_shard_size model_persistence_threshold
+    module_granularity_threshold offload_optimizer offload_param overlap_comm override_module_apply
+    param_persistence_threshold parameter_alignment pipeline_loading_checkpoint prefetch_bucket_size
+    reduce_bucket_size reduce_scatter reflow retain_gpu_grad_partition_until_step round_robin_gradients
+    save_muon_momentum_buffer_in_memory stage sub_group_size use_all_reduce_for_fetch_params
+    use_multi_rank_bucket_allreduce zenflow zero_hpz_partition_size zero_quantized_gradients
+    zero_quantized_nontrainable_weights zero_quantized_weights zeropp_loco_param
+"""
+
+
+class ConfigError(ValueError):
+    """The config is wrong, or asks for arithmetic that this engine does not implement."""
+
+
+@dataclass(frozen=True)
+class Zero:
+    """What stays sharded, and where. Sizes count elements."""
+
+    stage: int
+    reduce_bucket_size: int
+    reduce_scatter: bool
+    contiguous_gradients: bool
+    offload_optimizer: bool
+    offload_param: bool
+    pin_memory: bool
+    prefetch_bucket_size: int
+    param_persistence_threshold: int
+    model_persistence_threshold: int
+    max_live_parameters: int
+    max_reuse_distance: int
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Loss scaling. Outside fp16 it is a fixed scale of 1."""
+
+    initial: float = 1.0
+    dynamic: bool = False
+    window: int = 1000
+    hysteresis: int = 2
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An `optimizer` or `scheduler` section."""
+
+    type: str
+    params: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    raw: Mapping[str, Any]
+    zero: Zero
+    dtype: torch.dtype | None  # None leaves the model as it is; in the next two, None follows the model
+    communication_dtype: torch.dtype | None
+    accumulation_dtype: torch.dtype | None
+    buffer_dtype: torch.dtype | None
+    cast_inputs: bool
+    scaling: Scaling
+    skip_overflow: bool
+    clipping: float
+    average: bool
+    prescale: bool
+    predivide: float
+    optimizer: Recipe | None
+    scheduler: Recipe | None
+    tensor_parallel: int
+    pipeline_schedule: str
+    batch: tuple[int, int, int]  # total, micro-batch, accumulation; 0 where the config is silent
+
+    def batch_sizes(self, ranks: int) -> tuple[int, int]:
+        """Micro-batch size and accumulation count, from total = micro-batch x accumulation x ranks."""
+        total, micro, accumulation = self.batch
+        if not total and not micro:
+            raise ConfigError("Give train_batch_size or train_micro_batch_size_per_gpu.")
+        accumulation = accumulation or (total // (micro * ranks) if total and micro else 1) or 1
+        micro = micro or total // (accumulation * ranks)
+        if total and total != micro * accumulation * ranks:
+            raise ConfigError(
+                f"train_batch_size is {total}, which is not micro-batch {micro} x accumulation "
+                f"{accumulation} x {ranks} data-parallel ranks."
+            )
+        return micro, accumulation
+
+
+class _Reader:
+    """Typed look-ups by dotted path. It collects the errors, so that all are reported at once."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        self.raw = raw
+        self.errors: list[str] = []
+
+    def get(self, path: str) -> Any:
+        parent, _, key = path.rpartition(".")
+        section = self.section(parent) if parent else self.raw
+        return section.get(key, section.get(key.removeprefix("stage3_")))
+
+    def checked(self, path: str, default: Any, valid: bool, expected: str) -> Any:
+        value = self.get(path)
+        if value is not None and not valid:
+            advice = "Fill it in first, as transformers does" if value == "auto" else f"Write {expected}"
+            self.errors.append(f"{path} is {value!r}. {advice}.")
+        return value if valid else default
+
+    def section(self, path: str) -> Mapping[str, Any]:
+        return dict(self.checked(path, {}, isinstance(self.get(path), Mapping), "an object"))
+
+    def flag(self, path: str, default: bool = False) -> bool:
+        return bool(self.checked(path, default, self.get(path) in (True, False), "true or false"))
+
+    def number(self, path: str, default: float, least: float = 0) -> float:
+        value = self.get(path)
+        valid = type(value) in (int, float) and least <= value < math.inf
+        return float(self.checked(path, default, valid, f"a number of at least {least}, without quotes"))
+
+    def count(self, path: str, default: int, least: int = 0) -> int:
+        value = self.get(path)
+        valid = type(value) in (int, float) and value >= least and value % 1 == 0
+        return int(self.checked(path, default, valid, f"a whole number of at least {least}, without quotes"))
+
+    def choice(self, path: str, options: Mapping[Any, Any], default: Any = None) -> Any:
+        value = self.get(path)
+        valid = isinstance(value, str | int | float) and value in options
+        self.checked(path, None, valid, "one of " + ", ".join(map(str, options)))
+        return options[value] if valid else default
+
+    def recipe(self, path: str) -> Recipe | None:
+        kind = self.checked(f"{path}.type", None, isinstance(self.get(f"{path}.type"), str), "a name")
+        params = self.section(f"{path}.params")
+        for key, value in params.items():
+            self.checked(f"{path}.params.{key}", None, not isinstance(value, str) or value != "auto", "")
+        return Recipe(kind, params) if kind else None
+
+
+def read_config(source: ConfigSource) -> Config:
+    """Read a dict, or a JSON or Hjson file."""
+    read = _Reader(source if isinstance(source, Mapping) else _load(Path(source)))
+    for path, neutral in _UNSUPPORTED.items():
+        if read.get(path) not in (None, neutral, {}):
+            read.errors.append(f"{path} changes the training in a way that this engine does not implement.")
+    bf16_key = "bfloat16" if "bfloat16" in read.raw and "bf16" not in read.raw else "bf16"
+    fp16, bf16 = read.flag("fp16.enabled"), read.flag(f"{bf16_key}.enabled")
+    if fp16 and bf16:
+        read.errors.append("fp16.enabled and bf16.enabled are both true. Choose one.")
+    dtype = torch.float16 if fp16 else torch.bfloat16 if bf16 else None
+    if read.choice("data_types.param_dtype", _DTYPES) not in (None, dtype or torch.float32):
+        read.errors.append("data_types.param_dtype disagrees with fp16.enabled and bf16.enabled.")
+    if read.get("data_types.keep_in_fp32_modules") not in (None, "auto", []):
+        read.errors.append("data_types.keep_in_fp32_modules is not implemented by this engine.")
+    config = Config(
+        raw=read.raw,
+        zero=_zero(read),
+        dtype=dtype,
+        communication_dtype=read.choice("communication_data_type", _DTYPES),
+        accumulation_dtype=read.choice("data_types.grad_accum_dtype", _DTYPES),
+        buffer_dtype=read.choice("data_types.buffer_dtype", _DTYPES),
+        cast_inputs=fp16 and read.flag("fp16.auto_cast"),
+        scaling=_scaling(read) if fp16 else Scaling(),
+        skip_overflow=fp16 or (bf16 and read.flag(f"{bf16_key}.check_grad_overflow", True)),
+        clipping=read.number("gradient_clipping", 1.0),
+        average=read.choice("gradient_allreduce_op", {"mean": True, "sum": False}, True),
+        prescale=read.flag("prescale_gradients"),
+        predivide=read.number("gradient_predivide_factor", 1.0, least=1e-9),
+        optimizer=read.recipe("optimizer"),
+        scheduler=read.recipe("scheduler"),
+        tensor_parallel=read.count("tensor_parallel.autotp_size", 1) or 1,
+        pipeline_schedule=read.choice("pipeline.schedule", {"1f1b": "1f1b", "gpipe": "gpipe"}, "1f1b"),
+        batch=(
+            read.count("train_batch_size", 0, least=1),
+            read.count("train_micro_batch_size_per_gpu", 0, least=1),
+            read.count("gradient_accumulation_steps", 0, least=1),
+        ),
+    )
+    if read.errors:
+        place = "" if isinstance(source, Mapping) else f"{source}: "
+        raise ConfigError("\n".join(place + error for error in dict.fromkeys(read.errors)))
+    return config
+
+
+def _load(path: Path) -> Mapping[str, Any]:
+    import hjson
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES} bytes")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        raw = hjson.loads(text, object_pairs_hook=_without_repeats)
+    except (OSError, ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read as a config: {error}") from None
+    if not isinstance(raw, dict):
+        raise ConfigError(f"{path} must hold an object, such as {{}}.")
+    return raw
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} stands twice")
+        found[key] = value
+    return found
+
+
+def _zero(read: _Reader) -> Zero:
+    if isinstance(old_form := read.raw.get("zero_optimization"), bool):
+        read.raw = {**read.raw, "zero_optimization": {"stage": int(old_form)}}
+    at = "zero_optimization."
+    for key in read.section("zero_optimization"):
+        if key.removeprefix("stage3_") not in _ZERO_KEYS.split():
+            read.errors.append(f"{at}{key} is not a key of DeepSpeed's.")
+    stage = read.choice(at + "stage", {n: n for n in range(4)}, 0)
+
+    def offloaded(key: str, old_key: str) -> bool:
+        return read.choice(f"{at}{key}.device", {"none": False, "cpu": True}) or read.flag(at + old_key)
+
+    return Zero(
+        stage=stage,
+        reduce_bucket_size=read.count(at + "reduce_bucket_size", 500_000_000, least=1),
+        reduce_scatter=read.flag(at + "reduce_scatter", True),
+        contiguous_gradients=read.flag(at + "contiguous_gradients", True),
+        offload_optimizer=stage > 0 and offloaded("offload_optimizer", "cpu_offload"),
+        offload_param=stage == 3 and offloaded("offload_param", "cpu_offload_param"),
+        pin_memory=read.flag(at + "offload_param.pin_memory", True),
+        prefetch_bucket_size=read.count(at + "stage3_prefetch_bucket_size", 50_000_000),
+        param_persistence_threshold=read.count(at + "stage3_param_persistence_threshold", 100_000),
+        model_persistence_threshold=read.count(at + "stage3_model_persistence_threshold", sys.maxsize),
+        max_live_parameters=read.count(at + "stage3_max_live_parameters", 1_000_000_000),
+        max_reuse_distance=read.count(at + "stage3_max_reuse_distance", 1_000_000_000),
+    )
+
+
+def _scaling(read: _Reader) -> Scaling:
+    if fixed := read.number("fp16.loss_scale", 0):
+        return Scaling(initial=fixed)
+    return Scaling(
+        initial=2.0 ** min(read.count("fp16.initial_scale_power", 16), 127),
+        dynamic=True,
+        window=read.count("fp16.loss_scale_window", 1000, least=1),
+        hysteresis=read.count("fp16.hysteresis", 2),
+        consecutive_hysteresis=read.flag("fp16.consecutive_hysteresis"),
+        minimum=read.number("fp16.min_loss_scale", 1, least=1e-30),
+    )

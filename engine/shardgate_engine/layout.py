@@ -1,0 +1,70 @@
+"""Cutting a model into units."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from torch import Tensor, nn
+
+from .comm import Group
+from .config import Config
+from .grid import Grid
+from .placement import Placer
+from .unit import Kind, Unit, shape_of, slot_of
+
+
+def plan_units(
+    module: nn.Module, trained: Collection[Tensor], config: Config, grid: Grid
+) -> list[tuple[Kind, list[nn.Parameter]]]:
+    """Group parameters of one kind, in the model's order, up to `reduce_bucket_size` elements.
+
+    A parameter is never split between units. One that is gathered for each use shares its unit only
+    with its own block, so that a gather brings what is about to run.
+    """
+    placer = Placer(config.zero, grid.data.size, grid.device)
+    plan: list[tuple[Kind, list[nn.Parameter]]] = []
+    filling: dict[tuple[Kind, str], tuple[list[nn.Parameter], int]] = {}
+    blocks = dict(_blocks(module, "", None))
+    for name, param in module.named_parameters():
+        numel = shape_of(param).numel()
+        tie, stages = getattr(param, "_tie", (None, 1))
+        kind = Kind(
+            placement=placer.place(numel),
+            dtype=config.dtype if config.dtype and param.is_floating_point() else param.dtype,
+            trained=param in trained,
+            copies=stages * (1 if hasattr(param, "_split") else grid.tensor.size),
+            tie=tie,
+        )
+        key = (kind, "" if kind.placement.persistent else blocks[name.rpartition(".")[0]])
+        members, size = filling.get(key, ([], 0))
+        if not members or size + numel > config.zero.reduce_bucket_size:
+            members, size = [], 0
+            plan.append((kind, members))
+        members.append(param)
+        filling[key] = (members, size + numel)
+    return plan
+
+
+def _blocks(module: nn.Module, name: str, block: str | None) -> Iterator[tuple[str, str]]:
+    """Each module's block: the outermost entry of a layer list that holds it, or else itself."""
+    yield name, block or name
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for key, child in module.named_children():
+        path = f"{name}.{key}" if name else key
+        yield from _blocks(child, path, block or (path if is_list else None))
+
+
+def build_units(module: nn.Module, trained: Collection[Tensor], config: Config, grid: Grid) -> list[Unit]:
+    """Collective: move the model into units, one at a time. Every replica starts from the first one."""
+    for name, param in module.named_parameters():
+        if param.is_meta:
+            raise ValueError(f"{name} is on the meta device and has no values. Build it under zero.Init.")
+        if slot := slot_of(param):
+            while slot.unit.hooks:
+                slot.unit.hooks.pop().remove()
+    for buffer in module.buffers():
+        dtype = config.buffer_dtype if buffer.is_floating_point() else None
+        buffer.data = grid.data.broadcast(buffer.data.to(grid.device, dtype))
+    owners = grid.data if config.zero.stage else Group()
+    plan = plan_units(module, trained, config, grid)
+    return [Unit(params, kind, grid.data, owners) for kind, params in plan]

@@ -1,0 +1,41 @@
+"""Where each parameter lives. Pure decisions: they need no process group and no GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from .comm import HOST
+from .config import Zero
+
+
+@dataclass(frozen=True)
+class Placement:
+    compute: torch.device  # where the parameter is used
+    persistent: bool  # it stays whole on `compute`; otherwise only a shard is kept between uses
+    shard: torch.device  # this rank's share of the running weights
+    optimizer: torch.device  # its master weights, reduced gradient and optimizer state
+    pinned: bool = False
+
+
+class Placer:
+    """Places parameters one after another, since persistence depends on a running total."""
+
+    def __init__(self, zero: Zero, ranks: int, device: torch.device) -> None:
+        self.zero, self.device = zero, device
+        self.room = zero.model_persistence_threshold // ranks
+
+    def place(self, numel: int) -> Placement:
+        zero = self.zero
+        persistent = zero.stage < 3 or numel <= min(zero.param_persistence_threshold, self.room)
+        if persistent:
+            self.room -= numel
+        offload = zero.offload_param and not persistent
+        return Placement(
+            compute=self.device,
+            persistent=persistent,
+            shard=HOST if offload else self.device,
+            optimizer=HOST if zero.offload_optimizer else self.device,
+            pinned=offload and zero.pin_memory and self.device != HOST,
+        )
