@@ -1,0 +1,105 @@
+"""The ``shardgate`` command. A command's file imports what does the work only when it runs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+__all__ = ["main"]
+
+#: Each command, and the module whose function ``command`` it is. That function returns the exit status.
+_COMMANDS = {
+    "check": "shardgate_matrix.cli.check",
+}
+
+_BAD_INPUT = 2
+_INTERNAL_ERROR = 70
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        return _guarded(_dispatch, arguments)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _terminate(number: int, _frame: object) -> NoReturn:
+    # Unwinding stops the worker and removes what is half written, as it does after Ctrl-C.
+    raise SystemExit(128 + number)
+
+
+def _guarded(function: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
+    """Python and typer both exit with 1 on an exception, and 1 must only ever mean a fault."""
+    try:
+        return function(*args, **kwargs)
+    except KeyboardInterrupt:
+        _say("Interrupted.")
+        return _INTERRUPTED
+    except Exception as error:
+        import traceback
+
+        from shardgate_compat.protocol import BadInput
+
+        if isinstance(error, BadInput):
+            _say(str(error))
+            return _BAD_INPUT
+        _say(f"{traceback.format_exc()}shardgate itself failed. This says nothing about your training.")
+        return _INTERNAL_ERROR
+
+
+def _say(message: str) -> None:
+    from contextlib import suppress
+
+    from shardgate_matrix.terminal import say
+
+    with suppress(OSError):
+        say(message)
+
+
+def _dispatch(arguments: Sequence[str] | None) -> int:
+    import typer
+
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+    @app.callback(no_args_is_help=True)
+    def shardgate(
+        version: bool = typer.Option(
+            False, "--version", is_eager=True, callback=_print_version, help="Print the version."
+        ),
+    ) -> None:
+        """Does sharded training still compute the right thing with these library versions?"""
+
+    for name, module in _COMMANDS.items():
+        app.command(name)(_exiting(importlib.import_module(module).command))
+    try:
+        app(args=arguments, prog_name="shardgate")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else _INTERNAL_ERROR
+    return _INTERNAL_ERROR
+
+
+def _exiting(command: Callable[..., int]) -> Callable[..., NoReturn]:
+    @functools.wraps(command)
+    def run(**options: Any) -> NoReturn:
+        raise SystemExit(_guarded(command, **options))
+
+    return run
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"shardgate {version('shardgate')}")
+        raise SystemExit(0)

@@ -1,0 +1,87 @@
+"""The options that several commands take, and what ``--json`` does."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+from typer import Argument, Option
+
+from shardgate_compat.catalog import CHECKS, MINIATURES, SUBJECTS
+from shardgate_compat.protocol import BadInput, Plan
+from shardgate_matrix.files import require_writable, write_atomic
+from shardgate_matrix.options import MAX_ACCUMULATE, MAX_WORLD
+
+
+def _option(name: str, metavar: str, text: str) -> Any:
+    return Option(name, metavar=metavar, help=text, show_default=False)
+
+
+_Many = list[str] | None
+
+ConfigFile = Annotated[
+    Path | None,
+    Argument(metavar="CONFIG", help="A DeepSpeed JSON or an accelerate YAML.", show_default=False),
+]
+Via = Annotated[
+    _Many,
+    _option("--via", "SUBJECT,..", f"{', '.join(SUBJECTS)}. Default: all that fit and are installed."),
+]
+Models = Annotated[
+    _Many,
+    _option(
+        "--model",
+        "M,..",
+        f"{', '.join(MINIATURES)}, a transformers model type or class, a hub id, a folder or module:factory.",
+    ),
+]
+Worlds = Annotated[_Many, _option("--world", "N,..", f"Numbers of ranks, up to {MAX_WORLD}. Default: 2.")]
+Accumulate = Annotated[
+    int | None,
+    _option(
+        "--accumulate", "N", f"Micro-batches a step, up to {MAX_ACCUMULATE}. Default: the config's, or 4."
+    ),
+]
+Precision = Annotated[str | None, _option("--precision", "fp32|bf16|fp16", "Default: the config's, or fp32.")]
+Settings = Annotated[
+    _Many,
+    _option(
+        "--set", "KEY=VALUE", "Change a config key by its dotted path, or a Trainer argument: trainer.NAME."
+    ),
+]
+Device = Annotated[str, _option("--device", "cpu|cuda", "Default: cpu.")]
+Only = Annotated[_Many, _option("--only", "CHECK,..", f"{', '.join(CHECKS)}. Default: all.")]
+Requirements = Annotated[
+    _Many,
+    _option("--with", "REQUIREMENT", "Check in an environment built with this, such as deepspeed==0.18.9."),
+]
+Python = Annotated[
+    str | None, _option("--python", "X.Y|PATH", "Check on this Python, or in its environment.")
+]
+Seed = Annotated[int, _option("--seed", "N", "Draws the weights and samples. Default: 0.")]
+Deadline = Annotated[
+    float | None,
+    _option("--deadline", "SECONDS", f"When a launch of ranks counts as hung. Default: {Plan.deadline:g}."),
+]
+JsonFile = Annotated[Path | None, _option("--json", "FILE", "Also write the results as JSON. - is stdout.")]
+
+_STDOUT = Path("-")
+
+
+def prepare_json(path: Path | None, config: Path | None) -> TextIO:
+    """Refuse a bad ``--json`` before the run. Returns the stream that is left for the text."""
+    if path == _STDOUT:
+        return sys.stderr
+    if path is not None:
+        require_writable(path)
+        if config is not None and path.exists() and path.samefile(config):
+            raise BadInput(f"--json: {path} is the config. Name another file.")
+    return sys.stdout
+
+
+def write_json(path: Path | None, data: dict[str, Any]) -> None:
+    text = json.dumps(data, indent=2, allow_nan=False) + "\n"
+    if path == _STDOUT:
+        sys.stdout.write(text)
+    elif path is not None:
+        write_atomic(path, text)

@@ -1,0 +1,68 @@
+"""Reads a DeepSpeed or accelerate config, as users keep it, into what a check can run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shardgate_matrix.config import accelerate_keys, deepspeed_keys
+from shardgate_matrix.config.accelerate import read_accelerate
+from shardgate_matrix.config.deepspeed import default_config, read_deepspeed
+from shardgate_matrix.config.document import Document, Place, Remarks, in_order
+from shardgate_matrix.config.meaning import Config
+from shardgate_matrix.config.overrides import Override, apply_overrides, parse_overrides
+from shardgate_matrix.config.syntax import read_document
+
+__all__ = ["Config", "load_config"]
+
+# ``fp16`` is a key of both kinds.
+_ACCELERATE_ONLY = frozenset(accelerate_keys.SCHEMA.keys) - frozenset(deepspeed_keys.SCHEMA.keys)
+_ACCELERATE_MARKS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config")
+
+
+def load_config(path: Path | None, settings: Sequence[str] = ()) -> Config:
+    """The file, if any, with `settings` (``KEY=VALUE``) applied. Raises one `BadInput` for all its errors."""
+    remarks = Remarks()
+    overrides = parse_overrides(settings, remarks)
+    trainer = {each.key[1]: each.value for each in overrides if each.key[0] == "trainer"}
+    overrides = [each for each in overrides if each.key[0] != "trainer"]
+    if path is None and not overrides:
+        config = Config("ddp", None, names_backend=False)
+    else:
+        document = _blank(overrides) if path is None else read_document(path, remarks)
+        config = _interpret(document, overrides, remarks)
+    remarks.raise_errors()
+    return replace(
+        config,
+        trainer=trainer,
+        warnings=in_order(remarks.warnings),
+        adjustments=tuple(remarks.adjustments),
+        gaps=tuple(remarks.gaps),
+    )
+
+
+def _blank(overrides: list[Override]) -> Document:
+    """What ``--set`` changes when there is no file."""
+    names = {each.key[0] for each in overrides}
+    if not names & _ACCELERATE_ONLY:
+        return Document("--set", default_config())
+    kind = "DEEPSPEED" if "deepspeed_config" in names or names - _ACCELERATE_ONLY else "MULTI_GPU"
+    return Document("--set", {"distributed_type": "FSDP" if "fsdp_config" in names else kind})
+
+
+def _interpret(document: Document, overrides: list[Override], remarks: Remarks) -> Config:
+    names = document.data.keys()
+    is_deepspeed = bool(names & (deepspeed_keys.SCHEMA.keys.keys() - {"fp16"})) or isinstance(
+        document.get("fp16"), dict
+    )
+    if names & set(_ACCELERATE_MARKS) or (names & _ACCELERATE_ONLY and not is_deepspeed):
+        inner = [each for each in overrides if each.key[0] in deepspeed_keys.SCHEMA.keys]
+        apply_overrides(document, [each for each in overrides if each not in inner])
+        return read_accelerate(document, inner, remarks)
+    if not is_deepspeed:
+        # To DeepSpeed any JSON is a config of defaults, so a wrong file would pass.
+        problem = "holds no key of a DeepSpeed or accelerate config. Is it the right file?"
+        remarks.errors.append((Place(document.source), problem))
+    apply_overrides(document, overrides)
+    return read_deepspeed(document, remarks)

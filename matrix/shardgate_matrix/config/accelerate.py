@@ -1,0 +1,161 @@
+"""Validates an accelerate config, and works out the backend that ``accelerate launch`` would set up."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardgate_compat.protocol import Adjustment, BadInput, Precision
+from shardgate_matrix.config import accelerate_keys as keys
+from shardgate_matrix.config.deepspeed import BATCH_KEYS, read_deepspeed
+from shardgate_matrix.config.deepspeed_keys import ZERO
+from shardgate_matrix.config.document import Document, Place, Remarks
+from shardgate_matrix.config.meaning import Batch, Config
+from shardgate_matrix.config.overrides import Override, apply_overrides
+from shardgate_matrix.config.schema import AUTO, validate
+from shardgate_matrix.config.syntax import read_document
+from shardgate_matrix.wording import describe
+
+_DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
+
+
+def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remarks: Remarks) -> Config:
+    """`for_deepspeed` are overrides of the DeepSpeed config that this one leads to."""
+    if "distributed_type" not in document.data:
+        remarks.error(document, ("distributed_type",), "is missing. `accelerate config` writes it.")
+    _respell(document)
+    validate(document, keys.SCHEMA, remarks, unquote=True)
+    kind = document.get("distributed_type")
+    _note_features(document, remarks)
+    precision = _precision(document, remarks)
+    ranks = 1 if kind == "NO" else max(document.get("num_processes") or 0, 0) or None
+    for section, owner in ((_DEEPSPEED, "DEEPSPEED"), (_FSDP, "FSDP")):
+        if document.get(section) and kind not in (owner, None):
+            remarks.warn(document, (section,), f"has no effect, since distributed_type is {kind}.")
+    if kind == "DEEPSPEED":
+        inner = _deepspeed_document(document, remarks)
+        apply_overrides(inner, for_deepspeed)
+        config = read_deepspeed(inner, remarks, ranks)
+        return _with_precision(config, precision, document, remarks)
+    for override in for_deepspeed:
+        problem = f"{override.key[0]} is a DeepSpeed key, but distributed_type is not DEEPSPEED."
+        remarks.errors.append((override.place, problem))
+    if kind == "FSDP":
+        return Config("fsdp", precision or "fp32", Batch(ranks=ranks), fsdp=_fsdp(document, remarks))
+    return Config("ddp", precision or "fp32", Batch(ranks=ranks))
+
+
+def _respell(document: Document) -> None:
+    # YAML reads a bare `no` as false.
+    for name, word in (("distributed_type", "NO"), ("mixed_precision", "no")):
+        if document.get(name) is False:
+            document.put((name,), word)
+    if isinstance(section := document.get(_FSDP), dict):
+        for name in [name for name in section if not name.startswith("fsdp")]:
+            document.put((_FSDP, f"fsdp_{name}"), section.pop(name), document.place((_FSDP, name)))
+
+
+def _note_features(document: Document, remarks: Remarks) -> None:
+    if (kind := document.get("distributed_type")) in keys.OTHER_TYPES:
+        remarks.gap(("distributed_type",), kind, "The run used plain data parallelism in its place.")
+    for section in ("parallelism_config", "tp_config"):
+        for name, size in (document.get(section) or {}).items():
+            if (
+                name.endswith("_size")
+                and not name.endswith("dp_shard_size")
+                and str(size) not in ("1", "None")
+            ):
+                remarks.gap((section, name), "A device mesh of more than one dimension")
+    for key in (("dynamo_config", "dynamo_backend"), ("dynamo_config", "backend"), ("dynamo_backend",)):
+        if str(document.get(*key) or "no").lower() != "no":
+            remarks.gap(key, "Compilation")
+
+
+def _precision(document: Document, remarks: Remarks) -> Precision | None:
+    written = document.get("mixed_precision") or ("fp16" if document.get("fp16") else None)
+    if written == "fp8":
+        remarks.gap(("mixed_precision",), "fp8", "The run used bf16 in its place.")
+    precisions: dict[str | None, Precision] = {"no": "fp32", "fp16": "fp16", "bf16": "bf16", "fp8": "bf16"}
+    return precisions.get(written)
+
+
+def _with_precision(
+    config: Config, precision: Precision | None, document: Document, remarks: Remarks
+) -> Config:
+    if precision is None:
+        return config
+    if config.precision not in ("fp16", "bf16"):
+        return replace(config, precision=precision)
+    if precision not in ("fp32", config.precision):
+        problem = f"is {precision}, but the DeepSpeed config turns on {config.precision}. Keep one."
+        remarks.error(document, ("mixed_precision",), problem)
+    return config
+
+
+def _deepspeed_document(document: Document, remarks: Remarks) -> Document:
+    """The DeepSpeed config that accelerate would read or build."""
+    settings = document.get(_DEEPSPEED) or {}
+    follows_file = settings.get("deepspeed_config_file", "none") != "none"
+    if follows_file:
+        inner = _follow(document, remarks)
+    else:
+        data: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "gradient_clipping"), AUTO)
+        inner = Document(document.source, {**data, ZERO: {"stage": 2}})
+    for name, key in keys.TO_DEEPSPEED.items():
+        if name not in settings:
+            continue
+        if follows_file:
+            problem = "stands beside deepspeed_config_file, which `accelerate launch` refuses. Move it there."
+            remarks.warn(document, (_DEEPSPEED, name), problem)
+        if settings[name] != "none" and (not follows_file or inner.get(*key) == AUTO):
+            inner.put(key, settings[name], document.place((_DEEPSPEED, name)))
+    if settings.get("zero3_init_flag"):
+        detail = "It only bears on how the model is loaded."
+        remarks.adjustments.append(Adjustment(f"{_DEEPSPEED}.zero3_init_flag", "not exercised", detail))
+    if settings.get("deepspeed_moe_layer_cls_names"):
+        remarks.gap((_DEEPSPEED, "deepspeed_moe_layer_cls_names"), "Gathering expert layers whole")
+    return inner
+
+
+def _follow(document: Document, remarks: Remarks) -> Document:
+    key = (_DEEPSPEED, "deepspeed_config_file")
+    name = document.get(*key)
+    # accelerate looks in the working directory. Beside the YAML is the next best guess.
+    paths = [path for path in (Path(name), Path(document.source).parent / name) if os.path.isfile(path)]  # noqa: PTH113
+    if not paths:
+        problem = f"is {describe(name)}, but no such file is in the working directory or beside this one."
+        remarks.error(document, key, problem)
+    else:
+        try:
+            return read_document(paths[0], remarks)
+        except BadInput as error:
+            remarks.errors.append((Place(document.source), f"its DeepSpeed config {error}"))
+    return Document(name, {})
+
+
+def _fsdp(document: Document, remarks: Remarks) -> dict[str, Any]:
+    section: dict[str, Any] = {"fsdp_version": 1, **(document.get(_FSDP) or {})}
+    if "fsdp_backward_prefetch_policy" in section:
+        section.setdefault("fsdp_backward_prefetch", section.pop("fsdp_backward_prefetch_policy"))
+    if isinstance(number := section.get("fsdp_sharding_strategy"), int):
+        section["fsdp_sharding_strategy"] = keys.STRATEGIES[number - 1]
+    if section["fsdp_version"] == 2 and isinstance(section.get("fsdp_reshard_after_forward"), str):
+        key = (_FSDP, "fsdp_reshard_after_forward")
+        remarks.error(document, key, "names a strategy. With fsdp_version 2 it must be true or false.")
+    for name in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
+        if nearest := {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}.get(
+            section.get(name, "")
+        ):
+            remarks.gap((_FSDP, name), section[name], f"The run used {nearest} in its place.")
+            section[name] = nearest
+    if section.pop("fsdp_ignored_modules", None):
+        remarks.gap((_FSDP, "fsdp_ignored_modules"), "Leaving named modules unsharded")
+    if section.pop("fsdp_transformer_layer_cls_to_wrap", None):
+        key_name = f"{_FSDP}.fsdp_transformer_layer_cls_to_wrap"
+        remarks.adjustments.append(
+            Adjustment(key_name, "changed", "The checked model's own layers are wrapped.")
+        )
+    return section

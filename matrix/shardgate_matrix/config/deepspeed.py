@@ -1,0 +1,173 @@
+"""Validates a DeepSpeed config, and cuts it down to what a check can run."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from shardgate_compat.protocol import Adjustment, Precision
+from shardgate_matrix.config import deepspeed_keys as keys
+from shardgate_matrix.config.deepspeed_keys import ZERO
+from shardgate_matrix.config.document import Document, Key, Remarks, dotted
+from shardgate_matrix.config.meaning import Batch, Config
+from shardgate_matrix.config.schema import AUTO, validate
+from shardgate_matrix.wording import describe, listed, suggestion
+
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+# transformers works these out from the model. Any other "auto" in a ZeRO or precision section is a default.
+_FROM_MODEL = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+
+
+def default_config() -> dict[str, Any]:
+    """What the subjects that need a DeepSpeed config get when the user gives none."""
+    return {ZERO: {"stage": 2}}
+
+
+def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = None) -> Config:
+    """`ranks` is the job's process count, if an accelerate config gives one."""
+    if isinstance(legacy := document.get(ZERO), bool):
+        document.put((ZERO,), {"stage": int(legacy)})
+    validate(document, keys.SCHEMA, remarks)
+    _respell(document, remarks)
+    _fill_defaults(document, remarks)
+    _read_optimizer(document, remarks)
+    _read_scheduler(document, remarks)
+    _take_out_features(document, remarks)
+    return Config(
+        "deepspeed", _precision(document, remarks), _batch(document, ranks, remarks), deepspeed=document.data
+    )
+
+
+def _respell(document: Document, remarks: Remarks) -> None:
+    """Give each setting its one documented spelling, which is all that the worker has to know."""
+
+    def move(old: Key, new: Key, value: Any) -> None:
+        if document.get(*new) is not None:
+            remarks.error(document, old, f"sets the same thing as {dotted(new)}. Keep one.")
+        else:
+            document.put(new, value, document.place(old))
+
+    if (section := document.pop("bfloat16")) is not None:
+        move(("bfloat16",), ("bf16",), section)
+    for old, new in keys.ZERO_ALIASES.items():
+        # transformers does not fill "auto" under these names, and DeepSpeed then takes its default.
+        if (value := document.pop(ZERO, old)) not in (None, AUTO):
+            move((ZERO, old), (ZERO, new), value)
+    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+        if document.pop(ZERO, old) is True:
+            move((ZERO, old), (ZERO, new), {"device": "cpu"})
+
+
+def _fill_defaults(document: Document, remarks: Remarks) -> None:
+    if document.get(ZERO, "stage") == AUTO:
+        document.put((ZERO, "stage"), 2)
+        remarks.adjustments.append(Adjustment(f"{ZERO}.stage", "filled in", '"auto" is 2, as in accelerate.'))
+    for at in (("fp16",), ("bf16",), ("data_types",), (ZERO,), *_offloads()):
+        for name, value in list((document.get(*at) or {}).items()):
+            if value == AUTO and name not in ("enabled", *_FROM_MODEL):
+                document.pop(*at, name)
+                detail = '"auto" is DeepSpeed\'s default.'
+                remarks.adjustments.append(Adjustment(dotted((*at, name)), "filled in", detail))
+
+
+def _offloads() -> tuple[Key, ...]:
+    return (ZERO, "offload_optimizer"), (ZERO, "offload_param")
+
+
+def _type_of(document: Document, section: str, names: list[str], remarks: Remarks) -> str | None:
+    """Which of `names` the optimizer or scheduler is."""
+    written = document.get(section, "type")
+    if written is None:
+        if document.pop(section) and (section, "type") not in document.places:
+            remarks.error(document, (section,), f'has no type. Add one, such as "type": "{names[0]}".')
+        return None
+    for name in names:
+        # DeepSpeed minds the case of a scheduler's name only.
+        if written == name or (section == "optimizer" and written.lower() == name.lower()):
+            return name
+    hint = suggestion(written, names) or f" Common ones are {listed(names[:3])}."
+    remarks.error(
+        document, (section, "type"), f"is {describe(written)}, which DeepSpeed does not have.{hint}"
+    )
+    return None
+
+
+def _read_optimizer(document: Document, remarks: Remarks) -> None:
+    name = _type_of(document, "optimizer", [*keys.OPTIMIZERS, *keys.OTHER_OPTIMIZERS], remarks)
+    if name is None:
+        return
+    params = document.get("optimizer", "params") or {}
+    if nearest := keys.OTHER_OPTIMIZERS.get(name):
+        remarks.gap(("optimizer", "type"), name, f"The run used {nearest} in its place.")
+        shared = ("lr", "weight_decay", *(("momentum",) if nearest == "SGD" else ("betas", "eps")))
+        params = {key: value for key, value in params.items() if key in shared}
+        if isinstance(params.get("eps"), list):
+            del params["eps"]  # Adafactor has two.
+        document.put(("optimizer", "type"), nearest)
+    document.put(("optimizer", "params"), params)
+    validate(document, keys.OPTIMIZER_PARAMS, remarks, ("optimizer", "params"))
+
+
+def _read_scheduler(document: Document, remarks: Remarks) -> None:
+    name = _type_of(document, "scheduler", [*keys.SCHEDULERS, *keys.OTHER_SCHEDULERS], remarks)
+    if name in keys.SCHEDULERS:
+        schema, at = keys.SCHEDULERS[name], ("scheduler", "params")
+        document.put(at, document.get(*at) or {})
+        if "total_num_steps" in schema.keys and "total_num_steps" not in document.get(*at):
+            remarks.error(document, at, f'lacks total_num_steps, which {name} needs. Add a number or "auto".')
+        validate(document, schema, remarks, at)
+    elif name:
+        document.pop("scheduler")
+        remarks.gap(("scheduler", "type"), name)
+
+
+def _take_out_features(document: Document, remarks: Remarks) -> None:
+    def take_out(key: Key, feature: keys.Feature) -> bool:
+        # What is off stays as written, for the release under test to accept or refuse.
+        value = document.get(*key)
+        return value is not None and feature.is_on(value) and document.pop(*key) is not None
+
+    for path in keys.RETIRED:
+        if document.get(*path.split(".")) is not None:
+            remarks.warn(document, tuple(path.split(".")), "is refused by DeepSpeed 0.20, even if it is off.")
+    for path, feature in keys.BEYOND_REACH.items():
+        if take_out(key := tuple(path.split(".")), feature):
+            remarks.gap(key, feature.name)
+    for path, feature in keys.SET_ASIDE.items():
+        if take_out((path,), feature):
+            remarks.adjustments.append(Adjustment(path, "not exercised", f"It {feature.name}."))
+    for at in _offloads():
+        if document.get(*at, "device") == "nvme":
+            document.put(at, {"device": "cpu"})
+            remarks.gap((*at, "device"), "Offload to NVMe", "The run offloaded to the CPU in its place.")
+
+
+def _precision(document: Document, remarks: Remarks) -> Precision | Literal["auto"]:
+    fp16, bf16 = document.get("fp16", "enabled"), document.get("bf16", "enabled")
+    if fp16 is True and bf16 is True:
+        other = document.place(("fp16", "enabled"))
+        remarks.error(document, ("bf16", "enabled"), f"is true, and so is fp16.enabled ({other}). Keep one.")
+    if bf16 is True:
+        return "bf16"
+    if fp16 is True:
+        return "fp16"
+    return "auto" if AUTO in (fp16, bf16) else "fp32"
+
+
+def _batch(document: Document, ranks: int | None, remarks: Remarks) -> Batch:
+    total, micro, accumulate = (
+        None if document.get(key) == AUTO else document.get(key) for key in BATCH_KEYS
+    )
+    # Ranks that share a model do not multiply the batch, so the process count then says nothing.
+    shared = any(gap.key in ("tensor_parallel", "sequence_parallel_size", "pipeline") for gap in remarks.gaps)
+    factors = {BATCH_KEYS[1]: micro, BATCH_KEYS[2]: accumulate, "num_processes": None if shared else ranks}
+    known = {name: value for name, value in factors.items() if value}
+    product = (micro or 1) * (accumulate or 1) * known.get("num_processes", 1)
+    if total and (total % product or (len(known) == 3 and total != product)):
+        terms = " x ".join(f"{name} {value}" for name, value in known.items())
+        wanted = "equal" if len(known) == 3 else "be a multiple of"
+        advice = 'Mend one of them, or write "auto".'
+        remarks.error(document, BATCH_KEYS[:1], f"is {total}. It must {wanted} {terms}. {advice}")
+    elif total and micro and accumulate:
+        ranks = ranks or total // product
+    return Batch(total, micro, accumulate, ranks)

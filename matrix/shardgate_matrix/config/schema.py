@@ -1,0 +1,187 @@
+"""The kinds of value that a key can take, and the walk that holds a document to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from shardgate_matrix.config.document import Document, Key, Remarks
+from shardgate_matrix.wording import describe, listed, shortened, suggestion
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Kind:
+    #: Ends the sentence "It must be ...".
+    wanted: str
+    #: Gives the value in its usual form, or raises ValueError.
+    read: Callable[[Any], Any]
+    auto: bool = False
+    null: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    keys: Mapping[str, Kind | Section]
+    #: What to make of other keys. It follows what the library does with them.
+    others: Literal["error", "warn", "allow"] = "error"
+    #: Whether every value in it may be "auto".
+    auto: bool = False
+    null: bool = False
+
+
+def _require(condition: bool, value: Any) -> Any:
+    if not condition:
+        raise ValueError
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
+
+
+def whole(least: int = 0, most: float = math.inf) -> Kind:
+    """An integer. 5e8 is one, as it is to DeepSpeed."""
+    span = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    return Kind(
+        f"a whole number {span}",
+        lambda value: int(_require(_is_number(value) and value % 1 == 0 and least <= value <= most, value)),
+    )
+
+
+def number(least: float = 0, most: float = math.inf) -> Kind:
+    span = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    return Kind(
+        f"a number {span}", lambda value: _require(_is_number(value) and least <= value <= most, value)
+    )
+
+
+def one_of(*names: str, any_case: bool = False) -> Kind:
+    def read(value: Any) -> str:
+        found = [n for n in names if n == value or (any_case and n.lower() == str(value).lower())]
+        return str(_require(bool(found), found)[0])
+
+    return Kind(listed(names, "or"), read)
+
+
+def list_of(item: Kind, length: int | None = None) -> Kind:
+    def read(value: Any) -> list[Any]:
+        _require(isinstance(value, list) and length in (None, len(value)), value)
+        return [item.read(each) for each in value]
+
+    return Kind(f"a list of {length or 'such'} values, each {item.wanted}", read)
+
+
+def either(first: Kind, second: Kind) -> Kind:
+    def read(value: Any) -> Any:
+        try:
+            return first.read(value)
+        except ValueError:
+            return second.read(value)
+
+    return Kind(f"{first.wanted}, or {second.wanted}", read)
+
+
+def or_auto(kind: Kind) -> Kind:
+    return replace(kind, auto=True)
+
+
+def or_null(kind: Kind) -> Kind:
+    return replace(kind, null=True)
+
+
+FLAG = Kind("true or false", lambda value: bool(_require(value in (True, False), value)))
+TEXT = Kind("a string", lambda value: _require(isinstance(value, str), value))
+POSITIVE = Kind("a number above 0", lambda value: _require(_is_number(value) and value > 0, value))
+ANYTHING = Kind("anything", lambda value: value)
+ANY_SECTION = Section({}, others="allow", null=True)
+
+
+def scalar(text: str) -> Any:
+    """The number, flag or null that `text` spells, or else `text`."""
+    words = {"true": True, "false": False, "null": None}
+    if text.lower() in words or text == "None":
+        return words.get(text.lower())
+    for kind in (int, float):
+        try:
+            if _is_number(value := kind(text)):
+                return value
+        except ValueError:
+            continue
+    return text
+
+
+def validate(
+    document: Document, schema: Section, remarks: Remarks, at: Key = (), *, unquote: bool = False
+) -> None:
+    """Put each value into its usual form. A wrong one is reported and removed, so that later steps can go on.
+
+    With `unquote`, "8" is as good as 8, for a library that passes its settings on as text anyway.
+    """
+    section = document.get(*at)
+    for name, value in list(section.items()):
+        key, rule = (*at, name), schema.keys.get(name)
+        if rule is None:
+            _report_unknown(document, schema, key, remarks)
+        elif value is None and rule.null:
+            del section[name]
+        elif isinstance(rule, Section):
+            if isinstance(value, dict):
+                validate(document, rule, remarks, key, unquote=unquote)
+            else:
+                remarks.error(document, key, f"is {describe(value)}. It must be a section with keys.")
+                del section[name]
+        elif value != AUTO or not (rule.auto or schema.auto):
+            try:
+                section[name] = _read(rule, value, unquote)
+            except ValueError:
+                advice = _advice(rule, value, rule.auto)
+                remarks.error(document, key, f"is {describe(value)}. {advice}")
+                del section[name]
+
+
+def _read(kind: Kind, value: Any, unquote: bool) -> Any:
+    try:
+        return kind.read(value)
+    except ValueError:
+        return kind.read(scalar(_require(unquote and isinstance(value, str), value)))
+
+
+def _advice(kind: Kind, value: Any, auto: bool) -> str:
+    tail = ', or "auto".' if auto else "."
+    if isinstance(value, str):
+        # To Hjson, a Python True or a number such as .5 is a string that runs to the end of its line.
+        bare = value.rstrip(", ")
+        try:
+            meant = kind.read(scalar(bare))
+        except ValueError:
+            pass
+        else:
+            if isinstance(meant, str):
+                return f'Write "{meant}" in quotes, or with no comma after it.'
+            as_json = bare == value and bare[0] not in ".+" and not isinstance(meant, bool)
+            return f"Write {shortened(bare) if as_json else describe(meant)} without quotes{tail}"
+    return f"It must be {kind.wanted}{tail}"
+
+
+def _report_unknown(document: Document, schema: Section, key: Key, remarks: Remarks) -> None:
+    if schema.others == "allow":
+        return
+    # Looking for near names is slow, and nobody reads thousands of them.
+    hint = _hint(schema, key) if len(remarks.errors) + len(remarks.warnings) < 100 else ""
+    if schema.others == "warn" and document.place(key).line:
+        remarks.warn(document, key, f"is not a key that DeepSpeed knows, so it has no effect.{hint}")
+    else:
+        # A key with no line came from --set, and whoever typed it wants it to have an effect.
+        remarks.error(document, key, f"is not a known key.{hint}")
+        document.pop(*key)
+
+
+def _hint(schema: Section, key: Key) -> str:
+    for name, rule in schema.keys.items():
+        if isinstance(rule, Section) and key[-1] in rule.keys:
+            return f" Did you mean {name}.{key[-1]}?"
+    return suggestion(key[-1], schema.keys)

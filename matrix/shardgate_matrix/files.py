@@ -1,0 +1,96 @@
+"""Reading the files that users give us, and writing ours so that nobody sees half of one."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shutil
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput
+
+__all__ = ["read_text", "require_writable", "write_atomic"]
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def read_text(path: Path, *, limit: int) -> str:
+    """A user's text file of at most `limit` bytes, with no byte-order mark and Unix line endings."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: cannot be read: {_why(error)}.") from None
+    if len(raw) > limit:
+        raise BadInput(f"{path}: is larger than the limit of {limit // 1024} KiB. Is it the right file?")
+    encoding = next((name for marks, name in _MARKS if raw.startswith(marks)), "utf-8-sig")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        # A Windows editor's accent in a comment is no reason to refuse a file.
+        text = raw.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise BadInput(f"{path}: is not a text file. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_writable(path: Path) -> None:
+    """Raise `BadInput` now if `write_atomic` would fail after a long run. Changes nothing."""
+    try:
+        if path.is_dir():
+            raise BadInput(f"{path}: is a folder. Name a file.")
+        if not _is_stream(path):
+            draft = _draft_for(_real(path))
+            draft.touch(exist_ok=False)
+            draft.unlink()
+    except FileNotFoundError:
+        raise BadInput(f"{path}: cannot be written: there is no folder {path.parent}.") from None
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: cannot be written: {_why(error)}.") from None
+
+
+def write_atomic(path: Path, text: str) -> None:
+    """Replace the file whole or leave it as it was. Its permissions, and links to it, are kept."""
+    data = text.encode()
+    try:
+        if _is_stream(path):
+            path.write_bytes(data)
+        else:
+            _replace(_real(path), data)
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be written: {_why(error)}.") from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    draft = _draft_for(target)
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or device is written to. Renaming a file over it would destroy it."""
+    return path.exists() and not path.is_file()
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _draft_for(target: Path) -> Path:
+    return target.with_name(f".shardgate-{os.urandom(6).hex()}.tmp")
+
+
+def _why(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).lower()

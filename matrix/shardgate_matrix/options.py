@@ -1,0 +1,33 @@
+"""What the user asks of a check. It imports nothing heavy, because ``--help`` needs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+__all__ = ["MAX_ACCUMULATE", "MAX_DEADLINE", "MAX_SEED", "MAX_WORLD", "Options"]
+
+MAX_WORLD = 16
+MAX_ACCUMULATE = 64
+MAX_SEED = 2**31 - 1
+MAX_DEADLINE = 86_400
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options as they were typed. An item of the first four tuples may be a list with commas."""
+
+    config: Path | None = None
+    via: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    worlds: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    accumulate: int | None = None
+    precision: str | None = None
+    settings: tuple[str, ...] = ()
+    device: str = "cpu"
+    requirements: tuple[str, ...] = ()
+    python: str | None = None
+    seed: int = 0
+    #: None leaves it to `Plan`.
+    deadline: float | None = None

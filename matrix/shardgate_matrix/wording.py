@@ -1,0 +1,41 @@
+"""Small pieces of English that many messages share."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+__all__ = ["counted", "describe", "listed", "shortened", "suggestion"]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(items: Iterable[object], last: str = "and") -> str:
+    """ "a, b and c", without repeats."""
+    words = list(dict.fromkeys(map(str, items)))
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def shortened(text: str, limit: int = 80) -> str:
+    """Users' text, fit to stand inside a one-line message."""
+    text = text.replace("\n", "\\n")
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def describe(value: Any) -> str:
+    """A value from a config, as a message quotes it."""
+    if isinstance(value, dict):
+        return "a section"
+    text = shortened(json.dumps(value, ensure_ascii=False), 60)
+    return f"the string {text}" if isinstance(value, str) else text
+
+
+def suggestion(word: str, names: Iterable[str]) -> str:
+    """ " Did you mean ...?", or nothing if no name is near."""
+    by_lower = {name.lower(): name for name in names}
+    near = difflib.get_close_matches(word[:100].lower(), by_lower, n=1, cutoff=0.7)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
