@@ -2,17 +2,170 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.cells.building import build
+from shardgate_matrix.cells.cache import Answer, Cache, default_cache, digest, installed_in
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
-from shardgate_matrix.cells.environments import local_environment
+from shardgate_matrix.cells.environments import Environment, local_environment
+from shardgate_matrix.cells.installer import Installer, download_cache
+from shardgate_matrix.cells.interpreters import (
+    check_supported,
+    environment_at,
+    find_version,
+    has_version,
+    is_version,
+)
+from shardgate_matrix.cells.resolving import Order
+from shardgate_matrix.cells.sources import SettingsError, Sources, read_sources, redact
+from shardgate_matrix.cells.wants import Want, parse_wants
+
+#: For how many seconds a requirement of each kind is taken to mean what it meant last time.
+_LIFETIMES = {"exact": math.inf, "local": math.inf, "range": 600, "url": 0}
+#: uv's variables that bear on what it picks, besides those that `Sources` holds.
+_UV_CHOICES = (
+    "UV_EXCLUDE_NEWER",
+    "UV_INDEX",
+    "UV_OVERRIDE",
+    "UV_PRERELEASE",
+    "UV_RESOLUTION",
+    "UV_TORCH_BACKEND",
+)
+
+
+@dataclass(frozen=True)
+class _Request:
+    wants: tuple[Want, ...]
+    needs: tuple[str, ...]
+    baseline: Environment
+    #: A version is looked for only if a cell must be built.
+    interpreter: Environment | str
+    sources: Sources
+
+    @property
+    def key(self) -> str:
+        python = self.interpreter
+        places = [self.sources.index, *self.sources.extra_indexes, *self.sources.find_links]
+        return digest(
+            [
+                sorted([want.line, str(want.marker), want.digest] for want in self.wants),
+                self.needs,
+                str(self.baseline.python.parent),
+                python if isinstance(python, str) else [python.base, python.version],
+                # Redacted, so that a token that is renewed every hour does not empty the cache.
+                [redact(place) for place in (*places, *(os.environ.get(name, "") for name in _UV_CHOICES))],
+            ]
+        )
+
+    @property
+    def title(self) -> str:
+        python = [f"Python {self.interpreter}"] if isinstance(self.interpreter, str) else []
+        return redact(", ".join([*(want.line.removeprefix("-e ") for want in self.wants), *python]))
 
 
 def prepare_cell(
     requirements: Sequence[str], *, python: str | None, needs: Sequence[str], progress: Callable[[str], None]
 ) -> Cell:
-    """The local environment, as it is."""
-    if requirements or python:
-        raise CellUnavailable("Environments cannot be built yet.")
-    local = local_environment()
-    return Cell(local.python, local.versions, local=True)
+    """An environment with `requirements` and `needs`, and otherwise the local versions where they fit.
+
+    With no requirements, the local environment or the one at the path `python` is used as it is. Nothing
+    is added to it, so the checks that need what it lacks come out unchecked, and the others still run.
+
+    Raises `BadInput` for a malformed requirement or `python`, and `CellUnavailable` if it cannot be built.
+    """
+    wants = parse_wants(requirements)
+    baseline = local = local_environment()
+    interpreter: Environment | str = local
+    if python is not None and is_version(python):
+        check_supported(python, python)
+        interpreter = local if has_version(local, python) else python
+    elif python is not None:
+        interpreter = environment_at(python)
+        # A bare interpreter has no versions worth keeping.
+        baseline = interpreter if "torch" in interpreter.packages else local
+    if not wants and isinstance(interpreter, Environment):
+        return Cell(interpreter.python, interpreter.versions, local=interpreter is local)
+    try:
+        sources = read_sources()
+    except SettingsError as error:
+        raise BadInput(str(error)) from None
+    names = tuple(sorted({canonicalize_name(name) for name in needs}))
+    return _find_or_build(_Request(wants, names, baseline, interpreter, sources), default_cache(), progress)
+
+
+def _find_or_build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Cell:
+    lifetime = min((_LIFETIMES[want.kind] for want in request.wants), default=math.inf)
+    oldest = time.time() - lifetime
+    answer = _recall(request, cache)
+    if answer and answer.time > oldest:
+        return _cell(request, cache, answer)
+    try:
+        with cache.lock(request.key, lambda: progress(f"Waiting for another run to build {request.title}")):
+            answer = _recall(request, cache)
+            if not (answer and answer.time > oldest):
+                answer = _build(request, cache, progress)
+            return _cell(request, cache, answer)
+    except CellUnavailable as error:
+        reason = error.reason
+    except OSError as error:
+        reason = f"{error}. The cache is {cache.root.parent}; SHARDGATE_CACHE moves it."
+    # An old answer to a range still satisfies it. One to a URL may be a commit that a branch has left.
+    if answer and lifetime > 0:
+        day = time.strftime("%Y-%m-%d", time.localtime(answer.time))
+        return _cell(request, cache, answer, f"Newer releases could not be looked up. These are as of {day}.")
+    raise CellUnavailable(f"No environment with {request.title} could be built.\n{reason}")
+
+
+def _recall(request: _Request, cache: Cache) -> Answer | None:
+    answer = cache.recall(request.key)
+    return answer if answer and answer.baseline == _state(request.baseline, answer.versions) else None
+
+
+def _state(baseline: Environment, names: Iterable[str]) -> dict[str, str]:
+    """What changes if one of these packages is installed, upgraded or installed again in `baseline`."""
+    packages = (baseline.packages[name] for name in names if name in baseline.packages)
+    records = {package.name: (package.version, package.metadata / "RECORD") for package in packages}
+    return {
+        name: f"{version} {record.stat().st_mtime_ns if record.exists() else ''}"
+        for name, (version, record) in records.items()
+    }
+
+
+def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Answer:
+    progress(f"Building an environment with {request.title}")
+    interpreter = request.interpreter
+    if isinstance(interpreter, str):
+        interpreter = find_version(interpreter)
+    wants = tuple(want for want in request.wants if want.applies_to(interpreter.version))
+    order = Order(wants, request.needs, request.baseline, interpreter, request.sources)
+    with (
+        cache.building_site(request.key) as folder,
+        tempfile.TemporaryDirectory(prefix="shardgate-") as scratch,
+    ):
+        content = build(order, folder, cache, Installer(Path(scratch), download_cache(cache.root), progress))
+        versions = {name: package.version for name, package in installed_in(folder).items()}
+        answer = Answer(content, versions, _state(request.baseline, versions), time.time())
+        cache.publish(request.key, folder, answer)
+    return answer
+
+
+def _cell(request: _Request, cache: Cache, answer: Answer, *notes: str) -> Cell:
+    # setuptools is there only for pkg_resources, and would be listed every time.
+    expected = {"setuptools", *(want.name for want in request.wants)}
+    moved = [
+        f"{name} from {before} to {answer.versions[name]}"
+        for name, before in sorted(request.baseline.versions.items())
+        if name not in expected and answer.versions.get(name, before) != before
+    ]
+    if moved:
+        notes = (f"To fit {request.title}, these had to move: {', '.join(moved)}.", *notes)
+    return Cell(cache.python(answer.cell), answer.versions, notes)

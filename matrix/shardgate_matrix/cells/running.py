@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -11,20 +10,19 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Event, Plan, decode_event, to_data
 from shardgate_matrix.cells.cell import Cell, foreign_variables
 from shardgate_matrix.cells.ledger import Ledger, Outcome
-from shardgate_matrix.cells.warden import guarded
+from shardgate_matrix.cells.warden import growing_lines, guarded
 
 #: The worker enforces the plan's deadline itself, on each of the launches that lie between two events.
 #: This many deadlines with no event mean that the worker is what hangs.
 _SILENT_DEADLINES = 10
 #: Seconds added for imports, which no deadline covers and a network disk makes slow.
 _IMPORT_SECONDS = 300.0
-_POLL_SECONDS = 0.02
 _LOG_TAIL_BYTES = 8000
 
 # `python -m` would put the user's directory, which may hold a torch.py, first on the path.
@@ -42,7 +40,7 @@ def run_plan(cell: Cell, plan: Plan, on_event: Callable[[Event], None]) -> Outco
     ledger = Ledger(cell, plan, on_event)
     with tempfile.TemporaryDirectory(prefix="shardgate-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        start = _stage(scratch / "path")
+        start = _stage(cell, scratch / "path")
         plan_file, events, log = scratch / "plan.json", scratch / "events.jsonl", scratch / "worker.log"
         plan_file.write_text(json.dumps(to_data(dataclasses.replace(plan, directory=str(directory)))))
         events.touch()
@@ -57,10 +55,12 @@ def run_plan(cell: Cell, plan: Plan, on_event: Callable[[Event], None]) -> Outco
         return ledger.close(ending, _tail(log))
 
 
-def _stage(folder: Path) -> Path:
+def _stage(cell: Cell, folder: Path) -> Path:
     """Put our two packages, and nothing that is installed beside them, in `folder`. Returns the script."""
     folder.mkdir()
-    for package in ("shardgate_engine", "shardgate_compat"):
+    # An environment that is used as it is may lack the one library that they need besides torch.
+    lacking = [] if "packaging" in cell.versions else ["packaging"]
+    for package in ("shardgate_engine", "shardgate_compat", *lacking):
         spec = importlib.util.find_spec(package)
         assert spec is not None and spec.origin is not None
         (folder / package).symlink_to(Path(spec.origin).absolute().parent)
@@ -91,34 +91,20 @@ def _variables(cell: Cell, stage: Path, scratch: Path) -> dict[str, str]:
 def _follow(worker: subprocess.Popen[bytes], events: Path, ledger: Ledger, patience: float) -> str:
     """Feed the ledger until the worker is done. Returns how it ended, as the rest of a sentence."""
     heard = time.monotonic()
-    with contextlib.closing(_lines(events)) as lines:
-        while True:
-            # Asked before reading, so that the last events of a worker that has ended are not missed.
-            status = worker.poll()
-            for line in next(lines):
-                try:
-                    event = decode_event(line.decode())
-                except (AttributeError, KeyError, TypeError, ValueError):
-                    return "wrote an event that cannot be read"
-                ledger.add(event)
-                heard = time.monotonic()
-            if ledger.finished:
-                # Unloading torch takes a second, and nothing is to be gained by waiting for it.
-                return "finished"
-            if status is not None:
-                return _ending(status)
-            if time.monotonic() - heard > patience:
-                return f"was stopped after {patience:.0f} s of silence"
-            time.sleep(_POLL_SECONDS)
-
-
-def _lines(path: Path) -> Generator[list[bytes], None, None]:
-    """At each turn, the whole lines that a growing file has gained."""
-    rest = b""
-    with path.open("rb") as file:
-        while True:
-            *whole, rest = (rest + file.read()).split(b"\n")
-            yield whole
+    for lines in growing_lines(events, worker):
+        for line in lines:
+            try:
+                event = decode_event(line)
+            except (AttributeError, KeyError, TypeError, ValueError):
+                return "wrote an event that cannot be read"
+            ledger.add(event)
+            heard = time.monotonic()
+        if ledger.finished:
+            # Unloading torch takes a second, and nothing is to be gained by waiting for it.
+            return "finished"
+        if time.monotonic() - heard > patience:
+            return f"was stopped after {patience:.0f} s of silence"
+    return _ending(worker.returncode)
 
 
 def _ending(status: int) -> str:

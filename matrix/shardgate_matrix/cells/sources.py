@@ -51,7 +51,7 @@ class Sources:
             variables["UV_DEFAULT_INDEX"] = self.index
             variables["UV_EXTRA_INDEX_URL"] = " ".join(self.extra_indexes)
             if self.extra_indexes:
-                # pip takes the best version of all indexes. uv would look only in the first that has the name.
+                # pip takes the best version of all indexes; uv would stop at the first with the name.
                 variables["UV_INDEX_STRATEGY"] = os.environ.get("UV_INDEX_STRATEGY", "unsafe-best-match")
         return {name: value for name, value in variables.items() if value}
 

@@ -15,10 +15,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.02
 
 
 @contextlib.contextmanager
@@ -55,6 +57,22 @@ def guarded(
     finally:
         warden.stdin.close()
         warden.wait()
+
+
+def growing_lines(file: Path, writer: subprocess.Popen[bytes]) -> Iterator[list[str]]:
+    """Many times a second until `writer` has ended, the whole lines that `file` has gained, if any."""
+    done = 0
+    while True:
+        # Asked before reading, so that the last lines of a writer that has ended are not missed.
+        ended = writer.poll() is not None
+        with file.open("rb") as stream:
+            stream.seek(done)
+            lines = stream.read().split(b"\n")[:-1]
+        done += sum(len(line) + 1 for line in lines)
+        yield [line.decode(errors="replace") for line in lines]
+        if ended:
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _kill_all_below(group: int) -> None:

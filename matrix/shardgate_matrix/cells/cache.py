@@ -1,0 +1,130 @@
+"""The cache of cells. A cell is built aside and renamed into place, so one that can be found is whole.
+
+cells/DIGEST/       an environment, named for its content
+requests/KEY.json   which cell answered a request, and on what that answer rests
+bytecode/           what the cells' ``__pycache__`` folders link to
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from shardgate_matrix.cells import survey
+from shardgate_matrix.cells.environments import Installed, by_name
+
+#: Part of every path, so that releases with different layouts can share a cache.
+_FORMAT = "v1"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The cell that a request led to."""
+
+    cell: str
+    versions: dict[str, str]
+    #: The state of the baseline's copy of each package in the cell, when it was built.
+    baseline: dict[str, str]
+    time: float
+
+
+def digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def site_packages(cell: Path) -> Path:
+    for folder in cell.glob("lib/*/site-packages"):
+        return folder
+    raise FileNotFoundError(f"{cell} has no site-packages")
+
+
+def installed_in(cell: Path) -> dict[str, Installed]:
+    return by_name(survey.distributions([str(site_packages(cell))]))
+
+
+def default_cache() -> Cache:
+    root = os.environ.get("SHARDGATE_CACHE") or platformdirs.user_cache_dir("shardgate")
+    return Cache(Path(root).expanduser().resolve() / _FORMAT)
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    @property
+    def bytecode(self) -> Path:
+        return self.root / "bytecode"
+
+    def python(self, cell: str) -> Path:
+        return self.root / "cells" / cell / "bin" / "python"
+
+    def recall(self, request: str) -> Answer | None:
+        """The last answer to `request`, if its cell is still as it was built."""
+        try:
+            answer = Answer(**json.loads((self.root / "requests" / f"{request}.json").read_bytes()))
+            return answer if self._is_intact(answer) else None
+        except (OSError, TypeError, ValueError):
+            return None
+
+    @contextlib.contextmanager
+    def lock(self, key: str, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """The system releases the lock however its holder ends."""
+        import filelock  # It imports asyncio, which a cached cell need not wait for.
+
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.root / "locks" / key)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            waiting()
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def building_site(self, request: str) -> Iterator[Path]:
+        """An empty folder beside the cells, so that relative links survive the rename. Hold the lock."""
+        cells, prefix = self.root / "cells", f".building-{request}-"
+        cells.mkdir(exist_ok=True)
+        for left_by_a_kill in cells.glob(f"{prefix}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        folder = cells / f"{prefix}{os.urandom(4).hex()}"
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, request: str, folder: Path, answer: Answer) -> None:
+        """Make the finished `folder` the cell of `answer`, unless another request led to the same one."""
+        cell = self.root / "cells" / answer.cell
+        with self.lock(answer.cell):
+            if not self._is_intact(answer):
+                if cell.exists():
+                    # Renamed first: a kill while it is being removed must not leave half a cell in place.
+                    shutil.rmtree(cell.rename(f"{folder}-damaged"), ignore_errors=True)
+                folder.rename(cell)
+        requests = self.root / "requests"
+        requests.mkdir(exist_ok=True)
+        draft = requests / f".{request}"
+        draft.write_text(json.dumps(dataclasses.asdict(answer)))
+        draft.replace(requests / f"{request}.json")
+
+    def _is_intact(self, answer: Answer) -> bool:
+        try:
+            packages = installed_in(self.root / "cells" / answer.cell)
+        except OSError:
+            return False
+        versions = {name: package.version for name, package in packages.items()}
+        return self.python(answer.cell).exists() and versions == answer.versions
