@@ -21,9 +21,7 @@ def run_check(request: Request, progress: Callable[[str], None]) -> Report:
     """Check in the environment that ``--with`` and ``--python`` describe. `progress` is told each step."""
     options = request.options
     at_hand = {*local_versions(), *map(_name_in, options.requirements)}
-    # An environment that exists is taken as it is, and the plan makes do with what it holds.
-    is_built = options.requirements or re.fullmatch(r"[\d.]+", options.python or "")
-    needs = needs_of(request, at_hand) if is_built else ()
+    needs = needs_of(request, at_hand)
     try:
         cell = prepare_cell(options.requirements, python=options.python, needs=needs, progress=progress)
     except CellUnavailable as error:

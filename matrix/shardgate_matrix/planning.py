@@ -56,7 +56,8 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
             results += unchecked(job, absent)
         else:
             runnable.append(job)
-    gaps = [*request.config.gaps, *_gaps_in_subjects(request, subjects)]
+    scaled_away = (change for change in dict.fromkeys(adjustments) if change.kind == "not exercised")
+    gaps = [*request.config.gaps, *scaled_away, *_gaps_in_subjects(request, subjects)]
     results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
     if not subjects:
         results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
@@ -144,6 +145,9 @@ def _misfits(request: Request, subjects: list[str]) -> list[Adjustment]:
     if others and config.backend != "ddp":
         detail = f"{listed(others)} cannot follow the config's {_BACKENDS[config.backend]} settings."
         changes.append(Adjustment("backend", "not exercised", detail))
+    if config.is_hjson and any(SUBJECTS[name].follows_backend for name in subjects):
+        detail = "Read as Hjson. In a real job, transformers and accelerate take only strict JSON."
+        changes.append(Adjustment("syntax", "changed", detail))
     if "fsdp2" in subjects and config.fsdp.get("fsdp_version") == 1:
         changes.append(Adjustment("fsdp_config.fsdp_version", "changed", "The fsdp2 subject ran version 2."))
     return changes

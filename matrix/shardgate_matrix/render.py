@@ -191,7 +191,7 @@ def _fault(report: Report, group: Sequence[Result], width: int) -> list[Line]:
     lines += (line for text in body for line in _wrapped(text, width, "  ", "  "))
     lines += _stack(first.stacks)
     # Never wrapped, so that it can be pasted.
-    return [*lines, [("  Repeat: ", ""), (repeat_command(report.request.options, [first]), "heading")]]
+    return [*lines, [("  Repeat: ", ""), (repeat_command(report.request.options, group), "heading")]]
 
 
 def _stack(stacks: str) -> list[Line]:
@@ -208,4 +208,6 @@ def _verdict(report: Report) -> Line:
         *([f"{counts['unchecked']} could not be checked"] if counts["unchecked"] else []),
         f"{counts['pass']} passed",
     ]
+    if warnings := report.request.config.warnings:
+        parts.append(f"with {counted(len(warnings), 'warning')}")
     return [(report.status.upper(), report.status), (f": {', '.join(parts)}.", "")]

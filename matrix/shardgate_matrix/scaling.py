@@ -22,10 +22,11 @@ def worlds_of(request: Request) -> tuple[int, ...]:
 
 
 def scaled_setup(request: Request, world: int) -> tuple[Setup, list[Adjustment]]:
+    """A change of the kind "not exercised" is one that keeps the run from passing."""
     config = request.config
     changes: list[Adjustment] = []
-    if config.batch.ranks not in (None, world):
-        detail = f"The job is written for {counted(config.batch.ranks or 0, 'rank')}, and ran on {world}."
+    if (ranks := config.batch.ranks) and ranks != world:
+        detail = f"The job is written for {counted(ranks, 'rank')}, and ran on {world}."
         if request.worlds:
             changes.append(Adjustment("world size", "changed", detail))
         else:
@@ -33,6 +34,7 @@ def scaled_setup(request: Request, world: int) -> tuple[Setup, list[Adjustment]]
     precision = _precision(request, changes)
     micro, accumulate = _batch(request, world, changes)
     deepspeed = _in_step(config.deepspeed or default_config(), precision, micro, accumulate)
+    _drop_coarser_types(deepspeed, precision, changes)
     setup = Setup(config.backend, precision, accumulate, micro, deepspeed, config.fsdp, config.trainer)
     return setup, changes
 
@@ -88,9 +90,23 @@ def _batch(request: Request, world: int, changes: list[Adjustment]) -> tuple[int
 
 def _in_step(written: dict[str, Any], precision: Precision, micro: int, accumulate: int) -> dict[str, Any]:
     """A copy of a DeepSpeed config that agrees with the other fields of its `Setup`."""
-    config = copy.deepcopy(written) | {_MICRO: micro, _ACCUMULATE: accumulate}
+    config = copy.deepcopy(written)
+    config.update({_MICRO: micro, _ACCUMULATE: accumulate})
     config.pop(_TOTAL, None)
     for name in ("fp16", "bf16"):
         if name in config or name == precision:
             config.setdefault(name, {})["enabled"] = name == precision
     return config
+
+
+def _drop_coarser_types(config: dict[str, Any], precision: Precision, changes: list[Adjustment]) -> None:
+    """Tolerances are measured in the run's precision, so rounding to another would read as a fault."""
+    for section, prefix, name in (
+        (config, "", "communication_data_type"),
+        (config.get("data_types", {}), "data_types.", "grad_accum_dtype"),
+    ):
+        if section.get(name) not in (None, "fp32", precision):
+            detail = (
+                f"Gradients in {section.pop(name)} in a {precision} run cannot be checked. It went without."
+            )
+            changes.append(Adjustment(prefix + name, "not exercised", detail))

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal, TextIO
 
-__all__ = ["Line", "Style", "progress_line", "safe", "say", "show", "width_of"]
+from shardgate_compat.protocol import BadInput
+
+__all__ = ["Line", "Style", "emit", "progress_line", "safe", "say", "show", "width_of"]
 
 Style = Literal["", "heading", "quiet", "pass", "fault", "unchecked"]
 #: Pieces of text, each with its style.
@@ -35,14 +37,20 @@ def show(lines: Iterable[Line], stream: TextIO) -> None:
     def paint(text: str, style: Style) -> str:
         return f"\x1b[{_COLOURS[style]}m{safe(text)}\x1b[0m" if colour and style else safe(text)
 
-    text = "".join("".join(paint(*piece) for piece in line).rstrip() + "\n" for line in lines)
+    emit("".join("".join(paint(*piece) for piece in line).rstrip() + "\n" for line in lines), stream)
+
+
+def emit(text: str, stream: TextIO) -> None:
+    """Print text that is already safe. Only results that are lost on their way to a file are an error."""
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except BrokenPipeError:
-        # `| head` must not change the exit status, not even by the flush when Python exits.
+    except OSError as error:
+        # Otherwise the flush when Python exits fails too, and changes the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise BadInput(f"The output cannot be written: {error.strerror}.") from None
 
 
 def say(message: str) -> None:

@@ -8,6 +8,9 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.terminal import say
+
 __all__ = ["main"]
 
 #: Each command, and the module whose function ``command`` it is. That function returns the exit status.
@@ -39,27 +42,16 @@ def _guarded(function: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
     try:
         return function(*args, **kwargs)
     except KeyboardInterrupt:
-        _say("Interrupted.")
+        say("Interrupted.")
         return _INTERRUPTED
-    except Exception as error:
+    except BadInput as error:
+        say(str(error))
+        return _BAD_INPUT
+    except Exception:
         import traceback
 
-        from shardgate_compat.protocol import BadInput
-
-        if isinstance(error, BadInput):
-            _say(str(error))
-            return _BAD_INPUT
-        _say(f"{traceback.format_exc()}shardgate itself failed. This says nothing about your training.")
+        say(f"{traceback.format_exc()}shardgate itself failed. This says nothing about your training.")
         return _INTERNAL_ERROR
-
-
-def _say(message: str) -> None:
-    from contextlib import suppress
-
-    from shardgate_matrix.terminal import say
-
-    with suppress(OSError):
-        say(message)
 
 
 def _dispatch(arguments: Sequence[str] | None) -> int:

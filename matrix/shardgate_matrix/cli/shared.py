@@ -11,6 +11,7 @@ from shardgate_compat.catalog import CHECKS, MINIATURES, SUBJECTS
 from shardgate_compat.protocol import BadInput, Plan
 from shardgate_matrix.files import require_writable, write_atomic
 from shardgate_matrix.options import MAX_ACCUMULATE, MAX_WORLD
+from shardgate_matrix.terminal import emit
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -82,6 +83,6 @@ def prepare_json(path: Path | None, config: Path | None) -> TextIO:
 def write_json(path: Path | None, data: dict[str, Any]) -> None:
     text = json.dumps(data, indent=2, allow_nan=False) + "\n"
     if path == _STDOUT:
-        sys.stdout.write(text)
+        emit(text, sys.stdout)
     elif path is not None:
         write_atomic(path, text)

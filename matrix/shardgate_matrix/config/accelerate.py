@@ -12,7 +12,7 @@ from shardgate_compat.protocol import Adjustment, BadInput, Precision
 from shardgate_matrix.config import accelerate_keys as keys
 from shardgate_matrix.config.deepspeed import BATCH_KEYS, read_deepspeed
 from shardgate_matrix.config.deepspeed_keys import ZERO
-from shardgate_matrix.config.document import Document, Place, Remarks
+from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.meaning import Batch, Config
 from shardgate_matrix.config.overrides import Override, apply_overrides
 from shardgate_matrix.config.schema import AUTO, validate
@@ -20,6 +20,7 @@ from shardgate_matrix.config.syntax import read_document
 from shardgate_matrix.wording import describe
 
 _DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
+_ON_ONE_NODE = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
 
 
 def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remarks: Remarks) -> Config:
@@ -31,7 +32,9 @@ def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remar
     kind = document.get("distributed_type")
     _note_features(document, remarks)
     precision = _precision(document, remarks)
-    ranks = 1 if kind == "NO" else max(document.get("num_processes") or 0, 0) or None
+    # accelerate writes -1 for a count that is to be given at launch.
+    processes = document.get("num_processes") or -1
+    ranks = 1 if kind == "NO" else processes if processes > 0 else None
     for section, owner in ((_DEEPSPEED, "DEEPSPEED"), (_FSDP, "FSDP")):
         if document.get(section) and kind not in (owner, None):
             remarks.warn(document, (section,), f"has no effect, since distributed_type is {kind}.")
@@ -101,16 +104,17 @@ def _deepspeed_document(document: Document, remarks: Remarks) -> Document:
     follows_file = settings.get("deepspeed_config_file", "none") != "none"
     if follows_file:
         inner = _follow(document, remarks)
+        problem = (
+            "stands beside deepspeed_config_file, which `accelerate launch` refuses. Set it in that file."
+        )
+        for key in (("mixed_precision",), *((_DEEPSPEED, name) for name in keys.TO_DEEPSPEED)):
+            if document.get(*key) is not None:
+                remarks.warn(document, key, problem)
     else:
         data: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "gradient_clipping"), AUTO)
         inner = Document(document.source, {**data, ZERO: {"stage": 2}})
     for name, key in keys.TO_DEEPSPEED.items():
-        if name not in settings:
-            continue
-        if follows_file:
-            problem = "stands beside deepspeed_config_file, which `accelerate launch` refuses. Move it there."
-            remarks.warn(document, (_DEEPSPEED, name), problem)
-        if settings[name] != "none" and (not follows_file or inner.get(*key) == AUTO):
+        if settings.get(name, "none") != "none" and (not follows_file or inner.get(*key) == AUTO):
             inner.put(key, settings[name], document.place((_DEEPSPEED, name)))
     if settings.get("zero3_init_flag"):
         detail = "It only bears on how the model is loaded."
@@ -124,15 +128,16 @@ def _follow(document: Document, remarks: Remarks) -> Document:
     key = (_DEEPSPEED, "deepspeed_config_file")
     name = document.get(*key)
     # accelerate looks in the working directory. Beside the YAML is the next best guess.
-    paths = [path for path in (Path(name), Path(document.source).parent / name) if os.path.isfile(path)]  # noqa: PTH113
-    if not paths:
+    # `Path.is_file` would raise on a name that is too long.
+    path = next(filter(os.path.isfile, (Path(name), Path(document.source).parent / name)), None)
+    if path is None:
         problem = f"is {describe(name)}, but no such file is in the working directory or beside this one."
         remarks.error(document, key, problem)
     else:
         try:
-            return read_document(paths[0], remarks)
+            return read_document(path, remarks)
         except BadInput as error:
-            remarks.errors.append((Place(document.source), f"its DeepSpeed config {error}"))
+            remarks.error(document, key, f"leads to {error}")
     return Document(name, {})
 
 
@@ -146,16 +151,9 @@ def _fsdp(document: Document, remarks: Remarks) -> dict[str, Any]:
         key = (_FSDP, "fsdp_reshard_after_forward")
         remarks.error(document, key, "names a strategy. With fsdp_version 2 it must be true or false.")
     for name in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
-        if nearest := {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}.get(
-            section.get(name, "")
-        ):
+        if nearest := _ON_ONE_NODE.get(section.get(name, "")):
             remarks.gap((_FSDP, name), section[name], f"The run used {nearest} in its place.")
             section[name] = nearest
     if section.pop("fsdp_ignored_modules", None):
         remarks.gap((_FSDP, "fsdp_ignored_modules"), "Leaving named modules unsharded")
-    if section.pop("fsdp_transformer_layer_cls_to_wrap", None):
-        key_name = f"{_FSDP}.fsdp_transformer_layer_cls_to_wrap"
-        remarks.adjustments.append(
-            Adjustment(key_name, "changed", "The checked model's own layers are wrapped.")
-        )
     return section

@@ -70,11 +70,13 @@ _FSDP: dict[str, Kind] = {
 }
 
 #: These say where and how processes start, which a check decides for itself.
-_LAUNCH = """compute_environment use_cpu debug machine_rank num_machines gpu_ids main_process_ip
-    rdzv_backend same_network main_training_function enable_cpu_affinity downcast_bf16 tpu_name tpu_zone
-    tpu_use_cluster tpu_use_sudo command_file commands tpu_vm tpu_env mpirun_config ipex_config main_process_port
+_LAUNCH = """
+    compute_environment use_cpu debug machine_rank num_machines gpu_ids main_process_ip rdzv_backend
+    same_network main_training_function enable_cpu_affinity downcast_bf16 tpu_name tpu_zone tpu_use_cluster
+    tpu_use_sudo command_file commands tpu_vm tpu_env mpirun_config ipex_config main_process_port
     ec2_instance_type iam_role_name image_uri profile region base_job_name pytorch_version py_version
-    transformers_version sagemaker_inputs_file sagemaker_metrics_file additional_args"""
+    transformers_version sagemaker_inputs_file sagemaker_metrics_file additional_args
+"""
 
 
 def _section(kinds: dict[str, Kind]) -> Section:

@@ -14,6 +14,9 @@ from shardgate_matrix.wording import describe, listed, suggestion
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
+_MODEL_PARALLEL = ("tensor_parallel", "sequence_parallel", "pipeline", "parallelism_config", "tp_config")
+_OFFLOADS = (ZERO, "offload_optimizer"), (ZERO, "offload_param")
+
 # transformers works these out from the model. Any other "auto" in a ZeRO or precision section is a default.
 _FROM_MODEL = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 
@@ -33,9 +36,8 @@ def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = Non
     _read_optimizer(document, remarks)
     _read_scheduler(document, remarks)
     _take_out_features(document, remarks)
-    return Config(
-        "deepspeed", _precision(document, remarks), _batch(document, ranks, remarks), deepspeed=document.data
-    )
+    precision, batch = _precision(document, remarks), _batch(document, ranks, remarks)
+    return Config("deepspeed", precision, batch, deepspeed=document.data, is_hjson=document.is_hjson)
 
 
 def _respell(document: Document, remarks: Remarks) -> None:
@@ -49,6 +51,8 @@ def _respell(document: Document, remarks: Remarks) -> None:
 
     if (section := document.pop("bfloat16")) is not None:
         move(("bfloat16",), ("bf16",), section)
+    if (name := document.get("data_types", "grad_accum_dtype")) is not None:
+        document.put(("data_types", "grad_accum_dtype"), keys.TYPE_NAMES[name])
     for old, new in keys.ZERO_ALIASES.items():
         # transformers does not fill "auto" under these names, and DeepSpeed then takes its default.
         if (value := document.pop(ZERO, old)) not in (None, AUTO):
@@ -62,16 +66,12 @@ def _fill_defaults(document: Document, remarks: Remarks) -> None:
     if document.get(ZERO, "stage") == AUTO:
         document.put((ZERO, "stage"), 2)
         remarks.adjustments.append(Adjustment(f"{ZERO}.stage", "filled in", '"auto" is 2, as in accelerate.'))
-    for at in (("fp16",), ("bf16",), ("data_types",), (ZERO,), *_offloads()):
+    for at in (("fp16",), ("bf16",), ("data_types",), (ZERO,), *_OFFLOADS):
         for name, value in list((document.get(*at) or {}).items()):
             if value == AUTO and name not in ("enabled", *_FROM_MODEL):
                 document.pop(*at, name)
                 detail = '"auto" is DeepSpeed\'s default.'
                 remarks.adjustments.append(Adjustment(dotted((*at, name)), "filled in", detail))
-
-
-def _offloads() -> tuple[Key, ...]:
-    return (ZERO, "offload_optimizer"), (ZERO, "offload_param")
 
 
 def _type_of(document: Document, section: str, names: list[str], remarks: Remarks) -> str | None:
@@ -82,8 +82,8 @@ def _type_of(document: Document, section: str, names: list[str], remarks: Remark
             remarks.error(document, (section,), f'has no type. Add one, such as "type": "{names[0]}".')
         return None
     for name in names:
-        # DeepSpeed minds the case of a scheduler's name only.
-        if written == name or (section == "optimizer" and written.lower() == name.lower()):
+        # DeepSpeed takes its own optimizers in any case, and looks all else up as it is written.
+        if written == name or (section == "optimizer" and name != "SGD" and written.lower() == name.lower()):
             return name
     hint = suggestion(written, names) or f" Common ones are {listed(names[:3])}."
     remarks.error(
@@ -104,8 +104,15 @@ def _read_optimizer(document: Document, remarks: Remarks) -> None:
         if isinstance(params.get("eps"), list):
             del params["eps"]  # Adafactor has two.
         document.put(("optimizer", "type"), nearest)
+    if name == "FusedAdam":
+        remarks.warn(
+            document, ("optimizer", "type"), "is FusedAdam, which DeepSpeed 0.20 knows only as Adam."
+        )
+    if params.pop("max_grad_norm", None) is not None:
+        problem = "is refused by DeepSpeed. Write gradient_clipping at the top level."
+        remarks.error(document, ("optimizer", "params", "max_grad_norm"), problem)
     document.put(("optimizer", "params"), params)
-    validate(document, keys.OPTIMIZER_PARAMS, remarks, ("optimizer", "params"))
+    validate(document, keys.OPTIMIZERS[nearest or name], remarks, ("optimizer", "params"))
 
 
 def _read_scheduler(document: Document, remarks: Remarks) -> None:
@@ -136,7 +143,7 @@ def _take_out_features(document: Document, remarks: Remarks) -> None:
     for path, feature in keys.SET_ASIDE.items():
         if take_out((path,), feature):
             remarks.adjustments.append(Adjustment(path, "not exercised", f"It {feature.name}."))
-    for at in _offloads():
+    for at in _OFFLOADS:
         if document.get(*at, "device") == "nvme":
             document.put(at, {"device": "cpu"})
             remarks.gap((*at, "device"), "Offload to NVMe", "The run offloaded to the CPU in its place.")
@@ -159,7 +166,7 @@ def _batch(document: Document, ranks: int | None, remarks: Remarks) -> Batch:
         None if document.get(key) == AUTO else document.get(key) for key in BATCH_KEYS
     )
     # Ranks that share a model do not multiply the batch, so the process count then says nothing.
-    shared = any(gap.key in ("tensor_parallel", "sequence_parallel_size", "pipeline") for gap in remarks.gaps)
+    shared = any(gap.key.startswith(_MODEL_PARALLEL) for gap in remarks.gaps)
     factors = {BATCH_KEYS[1]: micro, BATCH_KEYS[2]: accumulate, "num_processes": None if shared else ranks}
     known = {name: value for name, value in factors.items() if value}
     product = (micro or 1) * (accumulate or 1) * known.get("num_processes", 1)

@@ -25,8 +25,10 @@ from shardgate_matrix.config.schema import (
 
 ZERO = "zero_optimization"
 
+_Keys = dict[str, Kind | Section]
 
-def _all(kind: Kind | Section, names: str) -> dict[str, Kind | Section]:
+
+def _all(kind: Kind | Section, names: str) -> _Keys:
     return dict.fromkeys(names.split(), kind)
 
 
@@ -180,12 +182,20 @@ _BF16 = {
     **_all(FLAG, "bf16_master_weights_and_grads bf16_optimizer_states"),
 }
 
+#: DeepSpeed's names for a floating-point type, and ours for each.
+TYPE_NAMES = {
+    **dict.fromkeys(("fp32", "float32", "torch.float32", "float"), "fp32"),
+    **dict.fromkeys(("fp16", "float16", "torch.float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), "bf16"),
+}
+
 _WIRE_TYPE = or_null(one_of("fp32", "fp16", "bf16", any_case=True))
 _DATA_TYPES = {
-    **_all(or_null(TEXT), "grad_accum_dtype param_dtype buffer_dtype"),
+    **_all(or_null(TEXT), "param_dtype buffer_dtype"),
+    "grad_accum_dtype": or_null(one_of(*TYPE_NAMES)),
     "keep_in_fp32_modules": or_auto(list_of(TEXT)),
 }
-_TYPE_AND_PARAMS: dict[str, Kind | Section] = {"type": TEXT, "params": ANY_SECTION}
+_TYPE_AND_PARAMS: _Keys = {"type": TEXT, "params": ANY_SECTION}
 
 SCHEMA = Section(
     {
@@ -224,7 +234,40 @@ SCHEMA = Section(
     others="warn",
 )
 
-OPTIMIZERS = ("Adam", "AdamW", "FusedAdam", "SGD", "Adagrad", "Lamb", "Lion")
+_RATE: _Keys = _all(or_auto(number()), "lr weight_decay")
+_BETAS: _Keys = {"betas": or_auto(list_of(number(0, 1), 2))}
+_EPS: _Keys = {"eps": or_auto(number())}
+_TORCH = {**_all(FLAG, "maximize differentiable"), **_all(or_null(FLAG), "foreach fused")}
+_ADAM = Section(
+    {
+        **(_RATE | _BETAS | _EPS | _TORCH),
+        **_all(FLAG, "torch_adam adam_w_mode bias_correction amsgrad set_grad_none fp32_optimizer_states"),
+        **_all(FLAG, "capturable decoupled_weight_decay"),
+    }
+)
+
+#: The optimizers that we run, with their parameters.
+OPTIMIZERS = {
+    "AdamW": _ADAM,
+    "Adam": _ADAM,
+    "SGD": Section({**_RATE, **_TORCH, **_all(number(), "momentum dampening"), "nesterov": FLAG}),
+    "FusedAdam": _ADAM,
+    "Adagrad": Section(
+        {
+            **(_RATE | _EPS | _TORCH),
+            **_all(number(), "lr_decay initial_accumulator_value"),
+            **_all(FLAG, "amsgrad fp32_optimizer_states"),
+        }
+    ),
+    "Lamb": Section(
+        {
+            **(_RATE | _BETAS | _EPS),
+            **_all(number(), "max_coeff min_coeff"),
+            **_all(FLAG, "bias_correction eps_inside_sqrt amsgrad"),
+        }
+    ),
+    "Lion": Section({**_RATE, **_BETAS, **_all(FLAG, "set_grad_none fp32_optimizer_states")}),
+}
 
 #: Other optimizers that DeepSpeed builds itself or takes from torch.optim, and the nearest that we run.
 OTHER_OPTIMIZERS = {
@@ -234,19 +277,6 @@ OTHER_OPTIMIZERS = {
     **dict.fromkeys(("OneBitLamb", "FusedLamb"), "AdamW"),
     **dict.fromkeys(("MuSGD", "ASGD"), "SGD"),
 }
-
-OPTIMIZER_PARAMS = Section(
-    {
-        **_all(or_auto(number()), "lr eps weight_decay"),
-        "betas": or_auto(list_of(number(0, 1), 2)),
-        **_all(number(), "momentum dampening lr_decay initial_accumulator_value"),
-        **_all(number(), "max_grad_norm max_coeff min_coeff"),
-        **_all(FLAG, "torch_adam adam_w_mode adamw_mode bias_correction amsgrad set_grad_none nesterov"),
-        **_all(FLAG, "fp32_optimizer_states maximize capturable differentiable eps_inside_sqrt"),
-        "decoupled_weight_decay": FLAG,
-        **_all(or_null(FLAG), "foreach fused"),
-    }
-)
 
 _WARMUP = {
     "warmup_num_steps": or_auto(whole()),

@@ -31,6 +31,7 @@ class Document:
     source: str
     data: dict[str, Any]
     places: dict[Key, Place] = field(default_factory=dict)
+    is_hjson: bool = False
 
     def place(self, key: Key) -> Place:
         """Where the key stands, or else the nearest section around it."""

@@ -30,6 +30,8 @@ class Config:
     trainer: dict[str, Any] = field(default_factory=dict)
     #: Whether the user chose the backend. If not, every subject fits.
     names_backend: bool = True
+    #: Whether the DeepSpeed config is Hjson and not strict JSON.
+    is_hjson: bool = False
     warnings: tuple[str, ...] = ()
     adjustments: tuple[Adjustment, ...] = ()
     #: Keys that bear on what is computed and that the run leaves out. They keep it from passing.

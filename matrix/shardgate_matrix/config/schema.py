@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,6 +12,8 @@ from shardgate_matrix.config.document import Document, Key, Remarks
 from shardgate_matrix.wording import describe, listed, shortened, suggestion
 
 AUTO = "auto"
+
+_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def list_of(item: Kind, length: int | None = None) -> Kind:
         _require(isinstance(value, list) and length in (None, len(value)), value)
         return [item.read(each) for each in value]
 
-    return Kind(f"a list of {length or 'such'} values, each {item.wanted}", read)
+    return Kind(f"a list of {f'{length} ' if length else ''}values, each {item.wanted}", read)
 
 
 def either(first: Kind, second: Kind) -> Kind:
@@ -138,7 +141,7 @@ def validate(
             try:
                 section[name] = _read(rule, value, unquote)
             except ValueError:
-                advice = _advice(rule, value, rule.auto)
+                advice = _advice(rule, value)
                 remarks.error(document, key, f"is {describe(value)}. {advice}")
                 del section[name]
 
@@ -150,20 +153,22 @@ def _read(kind: Kind, value: Any, unquote: bool) -> Any:
         return kind.read(scalar(_require(unquote and isinstance(value, str), value)))
 
 
-def _advice(kind: Kind, value: Any, auto: bool) -> str:
-    tail = ', or "auto".' if auto else "."
+def _advice(kind: Kind, value: Any) -> str:
+    tail = ', or "auto".' if kind.auto else "."
     if isinstance(value, str):
         # To Hjson, a Python True or a number such as .5 is a string that runs to the end of its line.
         bare = value.rstrip(", ")
+        if kind.auto and bare == AUTO:
+            return f'Write "{AUTO}" in quotes.'
         try:
             meant = kind.read(scalar(bare))
         except ValueError:
             pass
         else:
             if isinstance(meant, str):
-                return f'Write "{meant}" in quotes, or with no comma after it.'
-            as_json = bare == value and bare[0] not in ".+" and not isinstance(meant, bool)
-            return f"Write {shortened(bare) if as_json else describe(meant)} without quotes{tail}"
+                return f'Write "{meant}" in quotes.'
+            spelling = shortened(bare) if _JSON_NUMBER.fullmatch(bare) else describe(meant)
+            return f"Write {spelling} without quotes{tail}"
     return f"It must be {kind.wanted}{tail}"
 
 
@@ -172,12 +177,12 @@ def _report_unknown(document: Document, schema: Section, key: Key, remarks: Rema
         return
     # Looking for near names is slow, and nobody reads thousands of them.
     hint = _hint(schema, key) if len(remarks.errors) + len(remarks.warnings) < 100 else ""
+    # A key with no line came from --set, and whoever typed it wants it to have an effect.
     if schema.others == "warn" and document.place(key).line:
-        remarks.warn(document, key, f"is not a key that DeepSpeed knows, so it has no effect.{hint}")
+        remarks.warn(document, key, f"is not a known key. DeepSpeed ignores it, and so did this run.{hint}")
     else:
-        # A key with no line came from --set, and whoever typed it wants it to have an effect.
         remarks.error(document, key, f"is not a known key.{hint}")
-        document.pop(*key)
+    document.pop(*key)
 
 
 def _hint(schema: Section, key: Key) -> str:

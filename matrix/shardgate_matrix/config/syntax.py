@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,10 +46,8 @@ def read_document(path: Path, remarks: Remarks) -> Document:
     """Broken syntax raises `BadInput`. A repeated key is added to `remarks`."""
     text, source = read_text(path, limit=MAX_BYTES), str(path)
     suffix = path.suffix.lower()
-    is_yaml = suffix in (".yaml", ".yml") or (
-        suffix not in (".json", ".hjson") and _LOOKS_LIKE_YAML.search(text)
-    )
-    return _document(text, source, remarks, is_yaml=bool(is_yaml))
+    by_text = suffix not in (".json", ".hjson") and _LOOKS_LIKE_YAML.search(text) is not None
+    return _document(text, source, remarks, is_yaml=by_text or suffix in (".yaml", ".yml"))
 
 
 def parse_value(text: str, source: str, remarks: Remarks) -> Any:
@@ -69,9 +68,17 @@ def _document(text: str, source: str, remarks: Remarks, *, is_yaml: bool) -> Doc
         raise BadInput(f"{source}: is empty. Give a DeepSpeed JSON or an accelerate YAML, or no config.")
     if not isinstance(tree, _Section):
         raise BadInput(f"{source}:1: holds no keys. Give a DeepSpeed JSON or an accelerate YAML.")
-    document = Document(source, {})
+    document = Document(source, {}, is_hjson=not (is_yaml or _is_json(text)))
     document.data.update(_plain(tree, document, remarks))
     return document
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _plain(tree: _Section, document: Document, remarks: Remarks) -> Any:
@@ -107,6 +114,8 @@ def _plain(tree: _Section, document: Document, remarks: Remarks) -> Any:
 def _parse_hjson(text: str, source: str) -> Any:
     line_ends = [match.start() for match in re.finditer("\n", text)]
     reached = 0
+    # Lines on which a value without quotes took in a closing bracket: the usual cause of an error further on.
+    swallowing: list[int] = []
 
     def line_at(offset: int) -> int:
         return bisect.bisect_left(line_ends, offset) + 1
@@ -119,7 +128,10 @@ def _parse_hjson(text: str, source: str) -> Any:
             nonlocal reached
             reached = offset
             lines.append(line_at(string.rfind(":", 0, offset)))
-            return scan(string, offset)
+            value, end = scan(string, offset)
+            if isinstance(value, str) and string[offset] not in "\"'" and re.search(r"[]}]", value):
+                swallowing.append(lines[-1])
+            return value, end
 
         pairs, end = JSONObject(state, encoding, strict, scan_value, *rest)
         return _Section([_Entry(k, line, v) for (k, v), line in zip(pairs, lines, strict=True)]), end
@@ -130,11 +142,15 @@ def _parse_hjson(text: str, source: str) -> Any:
     try:
         return decoder.decode(text)
     except hjson.HjsonDecodeError as error:
-        if error.pos >= len(text.rstrip()):
-            problem = "the file ends too soon. Is a closing bracket missing, or a pair of quotes?"
+        line = line_at(min(error.pos, len(text.rstrip())))
+        if swallowing:
+            line, problem = swallowing[0], "a value needs quotes. Only numbers, true, false and null do not."
+        elif error.pos >= len(text.rstrip()):
+            problem = "the file ends too soon. Is a closing bracket missing?"
+        elif error.msg == "Extra data":
+            problem = "there is text before or after the config. Is there a closing bracket too many?"
         else:
             problem = error.msg.replace("%r", repr(text[error.pos])).removesuffix(" at").rstrip(".") + "."
-        line = line_at(min(error.pos, len(text.rstrip())))
     except IndexError:
         line, problem = line_at(reached), "a comment or a string after this line is never closed."
     except (OverflowError, ValueError):
