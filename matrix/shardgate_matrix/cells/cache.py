@@ -2,6 +2,7 @@
 
 cells/DIGEST/       an environment, named for its content
 requests/KEY.json   which cell answered a request, and on what that answer rests
+releases/KEY        a cell that holds a release, from which later cells can link it
 bytecode/           what the cells' ``__pycache__`` folders link to
 """
 
@@ -49,6 +50,16 @@ def site_packages(cell: Path) -> Path:
 
 def installed_in(cell: Path) -> dict[str, Installed]:
     return by_name(survey.distributions([str(site_packages(cell))]))
+
+
+def _write(file: Path, text: str) -> None:
+    file.parent.mkdir(exist_ok=True)
+    draft = file.with_name(f".{os.urandom(8).hex()}")
+    try:
+        draft.write_text(text)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def default_cache() -> Cache:
@@ -115,11 +126,17 @@ class Cache:
                     # Renamed first: a kill while it is being removed must not leave half a cell in place.
                     shutil.rmtree(cell.rename(f"{folder}-damaged"), ignore_errors=True)
                 folder.rename(cell)
-        requests = self.root / "requests"
-        requests.mkdir(exist_ok=True)
-        draft = requests / f".{request}"
-        draft.write_text(json.dumps(dataclasses.asdict(answer)))
-        draft.replace(requests / f"{request}.json")
+        _write(self.root / "requests" / f"{request}.json", json.dumps(dataclasses.asdict(answer)))
+
+    def note_release(self, release: str, cell: str) -> None:
+        _write(self.root / "releases" / release, cell)
+
+    def find_release(self, release: str, name: str) -> Installed | None:
+        try:
+            cell = (self.root / "releases" / release).read_text()
+            return installed_in(self.root / "cells" / cell).get(name)
+        except (OSError, ValueError):
+            return None
 
     def _is_intact(self, answer: Answer) -> bool:
         try:

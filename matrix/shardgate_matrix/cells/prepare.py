@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -26,20 +25,11 @@ from shardgate_matrix.cells.interpreters import (
     is_version,
 )
 from shardgate_matrix.cells.resolving import Order
-from shardgate_matrix.cells.sources import SettingsError, Sources, read_sources, redact
+from shardgate_matrix.cells.sources import SettingsError, Sources, fingerprint, read_sources, redact
 from shardgate_matrix.cells.wants import Want, parse_wants
 
 #: For how many seconds a requirement of each kind is taken to mean what it meant last time.
 _LIFETIMES = {"exact": math.inf, "local": math.inf, "range": 600, "url": 0}
-#: uv's variables that bear on what it picks, besides those that `Sources` holds.
-_UV_CHOICES = (
-    "UV_EXCLUDE_NEWER",
-    "UV_INDEX",
-    "UV_OVERRIDE",
-    "UV_PRERELEASE",
-    "UV_RESOLUTION",
-    "UV_TORCH_BACKEND",
-)
 
 
 @dataclass(frozen=True)
@@ -54,15 +44,13 @@ class _Request:
     @property
     def key(self) -> str:
         python = self.interpreter
-        places = [self.sources.index, *self.sources.extra_indexes, *self.sources.find_links]
         return digest(
             [
                 sorted([want.line, str(want.marker), want.digest] for want in self.wants),
                 self.needs,
                 str(self.baseline.python.parent),
                 python if isinstance(python, str) else [python.base, python.version],
-                # Redacted, so that a token that is renewed every hour does not empty the cache.
-                [redact(place) for place in (*places, *(os.environ.get(name, "") for name in _UV_CHOICES))],
+                fingerprint(self.sources, [want.name for want in self.wants if want.name]),
             ]
         )
 
@@ -151,10 +139,12 @@ def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> 
         cache.building_site(request.key) as folder,
         tempfile.TemporaryDirectory(prefix="shardgate-") as scratch,
     ):
-        content = build(order, folder, cache, Installer(Path(scratch), download_cache(cache.root), progress))
+        built = build(order, folder, cache, Installer(Path(scratch), download_cache(cache.root), progress))
         versions = {name: package.version for name, package in installed_in(folder).items()}
-        answer = Answer(content, versions, _state(request.baseline, versions), time.time())
+        answer = Answer(built.digest, versions, _state(request.baseline, versions), time.time())
         cache.publish(request.key, folder, answer)
+    for release in built.releases:
+        cache.note_release(release, answer.cell)
     return answer
 
 

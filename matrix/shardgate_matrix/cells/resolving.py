@@ -17,6 +17,7 @@ from shardgate_matrix.cells.sources import (
     Sources,
     cpu_torch_pages,
     cpu_torches_on_disk,
+    files_on_disk,
     has_gpu,
 )
 from shardgate_matrix.cells.wants import Want
@@ -77,6 +78,12 @@ def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Ins
         arguments = [
             *("pip", "install", "--python", str(cell), "--exact", "--link-mode", "hardlink"),
             *("--no-compile-bytecode", "-r", requirements.name, "-c", constraints.name, *sources.arguments),
+            # uv remembers a wheel in a folder by its name, even if it has been built again since.
+            *(
+                f"--refresh-package={name}"
+                for name in order.named.keys() - lent.keys()
+                if files_on_disk(sources, name)
+            ),
             # To keep a version is not worth compiling it.
             *(f"--only-binary={name}" for name in wishes if _is_compiled(order.baseline.packages.get(name))),
         ]

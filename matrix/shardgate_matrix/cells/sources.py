@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import configparser
 import dataclasses
-import http.client
 import os
 import re
 import shutil
-import ssl
 import sys
 import urllib.parse
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +21,15 @@ _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _CPU_INDEX_SECONDS = 3
 #: These are compiled against torch, so they must come from where it does.
 TORCH_FAMILY = ("torch", "torchaudio", "torchvision")
+#: uv's variables that bear on what it picks, besides those that `Sources` holds.
+_UV_CHOICES = (
+    "UV_EXCLUDE_NEWER",
+    "UV_INDEX",
+    "UV_OVERRIDE",
+    "UV_PRERELEASE",
+    "UV_RESOLUTION",
+    "UV_TORCH_BACKEND",
+)
 
 
 class SettingsError(Exception):
@@ -155,11 +161,31 @@ def has_gpu() -> bool:
     return shutil.which("nvidia-smi") is not None or any(Path(device).exists() for device in devices)
 
 
+def files_on_disk(sources: Sources, name: str) -> list[Path]:
+    """The wheels and source archives of a package in the find-links folders."""
+    pattern = re.compile("[-_.]+".join(map(re.escape, name.split("-"))) + r"-\d", re.IGNORECASE)
+    folders = [path for url in sources.find_links if (path := local_path(url))]
+    return sorted(
+        file for folder in folders for file in folder.glob("*") if pattern.match(file.name) and file.is_file()
+    )
+
+
+def fingerprint(sources: Sources, names: Sequence[str]) -> list[str]:
+    """What changes if asking for the same versions of these packages could give other files."""
+    settings = [sources.index, *sources.extra_indexes, *sources.find_links]
+    settings += [os.environ.get(name, "") for name in _UV_CHOICES]
+    # Unlike a release on an index, a wheel in a folder can be built again under the same version.
+    files = sorted(file for name in names for file in files_on_disk(sources, name))
+    # Redacted, so that a token that is renewed every hour does not empty the cache.
+    return [*map(redact, settings), *(f"{file.name} {file.stat().st_mtime_ns}" for file in files)]
+
+
 def cpu_torches_on_disk(sources: Sources, python: str) -> list[str]:
     """The versions of the CPU builds of torch for Python X.Y in the find-links folders."""
     tag = "cp" + "".join(python.split(".")[:2])
-    folders = [path for url in sources.find_links if (path := local_path(url))]
-    wheels = [wheel.name.split("-") for folder in folders for wheel in folder.glob("torch-*+cpu*.whl")]
+    wheels = [
+        file.name.split("-") for file in files_on_disk(sources, "torch") if file.match("*+cpu*-*-*-*.whl")
+    ]
     return [parts[1] for parts in wheels if parts[-3] in (tag, "py3")]
 
 
@@ -176,11 +202,20 @@ def cpu_torch_pages(sources: Sources, names: Sequence[str] = ("torch",)) -> list
     if not index or sources.no_index:
         return []
     pages = [f"{index.rstrip('/')}/{name}/" for name in names]
+    return pages if _answers(pages[0], sources.transport.get("SSL_CERT_FILE")) else []
+
+
+def _answers(url: str, certificates: str | None) -> bool:
+    # Imported here because they take as long as finding a cached cell.
+    import http.client
+    import ssl
+    import urllib.request
+
     try:
-        context = ssl.create_default_context(cafile=sources.transport.get("SSL_CERT_FILE"))
-        # uv logs in to a mirror that wants it. Here it is enough that the mirror answers.
-        address = re.sub(r"(?<=://)[^/]*@", "", pages[0])
-        urllib.request.urlopen(address, timeout=_CPU_INDEX_SECONDS, context=context).close()
+        context = ssl.create_default_context(cafile=certificates)
+        anonymous = re.sub(r"(?<=://)[^/]*@", "", url)
+        urllib.request.urlopen(anonymous, timeout=_CPU_INDEX_SECONDS, context=context).close()
     except (OSError, ValueError, http.client.HTTPException) as error:
-        return pages if getattr(error, "code", None) == 401 else []
-    return pages
+        # uv logs in to a mirror that wants it.
+        return getattr(error, "code", None) == 401
+    return True
