@@ -1,0 +1,33 @@
+"""Every form of ``--model``, turned into a specimen."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from shardgate_compat.models import miniatures, tasks, user
+from shardgate_compat.models.specimen import Specimen, make_checkable
+
+
+# Ranks that are forked after the first call inherit the cache, and so neither download nor build.
+@functools.cache
+def load_specimen(name: str, seed: int, directory: str) -> Specimen:
+    """The same specimen in every process, for the same arguments."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        specimen = _specimen(name, directory)
+        make_checkable(specimen.template)
+    return specimen
+
+
+def _specimen(name: str, directory: str) -> Specimen:
+    if name == "miniature":
+        return Specimen(miniatures.LanguageModel(), tasks.causal_lm(miniatures.VOCABULARY), miniatures.WIDTH)
+    if name == "mlp":
+        return user.from_module(miniatures.perceptron(), name)
+    if ":" in name:
+        return user.from_factory(name, directory)
+    from shardgate_compat.models import pretrained
+
+    return pretrained.from_name(name, directory)

@@ -1,0 +1,1 @@
+"""Decides what a subject should have computed, how far it may be off, and why it is further."""

@@ -1,0 +1,107 @@
+"""Says in a sentence why a gradient is wrong, by explaining it with the true gradients of its parts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.oracle import contract
+from shardgate_compat.oracle.expectation import Expectation
+from shardgate_compat.oracle.locate import locate
+from shardgate_compat.oracle.probe import fit_weights
+from shardgate_compat.oracle.tolerance import Comparison
+from shardgate_compat.trials.deepspeed_config import loss_scale
+from shardgate_compat.trials.trial import Trial
+from shardgate_compat.verdict import percent
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    sentence: str
+    #: The weight that each [rank, micro-batch] got, if such weights explain what was seen.
+    weights: Tensor | None = None
+
+
+def diagnose(trial: Trial, expected: Expectation, seen: Comparison, previous: Comparison | None) -> Diagnosis:
+    """The simplest explanation that leaves nothing but noise. `previous` is the step before."""
+    if not seen.observed.any():
+        return Diagnosis("no-update", "The weights did not move.")
+    if seen.observed.isfinite().all():
+        if seen.fits(seen.scale * seen.truth):
+            sentence = f"The gradient is {describe_scale(seen.scale, trial)}."
+            return Diagnosis("scale", sentence, seen.scale * expected.weights)
+        for name, words in contract.WEIGHTINGS.items():
+            if (found := _other_weighting(trial, expected.under(name), seen, words)) is not None:
+                return found
+        weights = fit_weights(expected.parts, seen.observed)
+        if seen.fits(weights @ expected.parts):
+            return _reweighted(weights.view_as(expected.weights), expected.weights)
+        if previous is not None and (found := _stale(expected, seen, previous)) is not None:
+            return found
+    return Diagnosis(*locate(trial, seen))
+
+
+def describe_scale(scale: float, trial: Trial) -> str:
+    """Such as "4.00 times too large, the accumulation count"."""
+    if scale <= 0:
+        return f"{scale:.2f} times the true one: it points the wrong way"
+    factor, way = (scale, "large") if scale > 1 else (1 / scale, "small")
+    if factor < 1.1:
+        return f"{percent(abs(scale - 1))} too {way} (scale {scale:.6g})"
+    return f"{factor:.2f} times too {way}{_name_factor(factor, trial)}"
+
+
+def _name_factor(factor: float, trial: Trial) -> str:
+    accumulate, world = trial.job.setup.accumulate, trial.job.world
+    counts = {
+        "the accumulation count": accumulate,
+        "the number of ranks": world,
+        "the loss scale": loss_scale(trial),
+    }
+    if accumulate > 1 and world > 1:
+        counts["the accumulation count times the number of ranks"] = accumulate * world
+    names = [name for name, count in counts.items() if math.isclose(factor, count, rel_tol=0.01)]
+    return ", " + " or ".join(names) if names else ""
+
+
+def _other_weighting(trial: Trial, other: Expectation, seen: Comparison, words: str) -> Diagnosis | None:
+    scale = float(seen.observed.dot(other.gradient) / other.gradient.dot(other.gradient))
+    if not seen.fits(scale * other.gradient):
+        return None
+    besides = f" It is also {describe_scale(scale, trial)}." if abs(scale - 1) > 2 * seen.noise.scale else ""
+    return Diagnosis(other.promise, f"The gradient is {words}.{besides}", scale * other.weights)
+
+
+def _reweighted(weights: Tensor, expected: Tensor) -> Diagnosis:
+    ratios = weights / expected
+    absent = ratios.abs() < 0.05 * ratios.abs().max()
+    ranks, micro_batches = absent.all(dim=1), absent.all(dim=0)
+    if ranks.any() and torch.equal(absent, ranks.view(-1, 1).expand_as(absent)):
+        sentence = f"{_some('Rank', 'Ranks', ranks, 0)} missing from the gradient."
+        return Diagnosis("missing-rank", sentence, weights)
+    if micro_batches.any() and torch.equal(absent, micro_batches.expand_as(absent)):
+        which = _some("Micro-batch", "Micro-batches", micro_batches, 1)
+        return Diagnosis(
+            "missing-micro-batch", f"{which} missing from the gradient, of {absent.shape[1]}.", weights
+        )
+    rows = [", ".join(f"{round(ratio, 2) + 0.0:.2f}" for ratio in row) for row in ratios.tolist()]
+    table = rows[0] if len(set(rows)) == 1 else "; ".join(f"{row} on rank {r}" for r, row in enumerate(rows))
+    return Diagnosis("weights", f"The micro-batches count {table} times as much as they should.", weights)
+
+
+def _stale(expected: Expectation, seen: Comparison, previous: Comparison) -> Diagnosis | None:
+    parts = torch.cat([expected.parts, previous.observed.view(1, -1)])
+    weights = fit_weights(parts, seen.observed)
+    if not seen.fits(weights @ parts):
+        return None
+    sentence = f"The gradient still holds {float(weights[-1]):.2f} times that of the step before: it was not cleared."
+    return Diagnosis("stale", sentence, weights[:-1].view_as(expected.weights))
+
+
+def _some(one: str, many: str, chosen: Tensor, first: int) -> str:
+    *others, last = [str(index + first) for index in chosen.nonzero().flatten().tolist()]
+    return f"{many} {', '.join(others)} and {last} are" if others else f"{one} {last} is"

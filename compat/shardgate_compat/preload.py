@@ -1,0 +1,48 @@
+"""Imports what a plan's ranks will need, once, so that each rank is a fork and not a start."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import traceback
+
+from shardgate_compat.catalog import SUBJECTS, packages_needed
+from shardgate_compat.protocol import Job
+from shardgate_compat.verdict import Verdict
+
+#: What the libraries import lazily, in the middle of a first step. Releases differ in which they have.
+_LAZY = {
+    "torch": ("torch._dynamo", "torch.profiler._cupti_monitor"),
+    "deepspeed": (),
+    "accelerate": (),
+    "transformers": (),
+}
+
+
+def modules_for(job: Job) -> list[str]:
+    packages = packages_needed(job.subject, job.setup.backend, job.model)
+    return [*packages, "shardgate_compat.trials.recorder", SUBJECTS[job.subject].module]
+
+
+def preload(job: Job) -> Verdict | None:
+    """None if all is imported. A package that is missing is unchecked; one that fails to import is a fault."""
+    packages = packages_needed(job.subject, job.setup.backend, job.model)
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        return Verdict("unchecked", f"{missing[0]} is not installed. Install it, or add --with {missing[0]}.")
+    for name in modules_for(job):
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            what = name if name in packages else f"what the {job.subject} subject needs"
+            reason = (
+                f"Importing {what} raised {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+            )
+            return Verdict("fault", reason, "import", stacks=traceback.format_exc())
+    for name in (name for package in packages for name in _LAZY[package]):
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    return None

@@ -1,0 +1,52 @@
+"""Runs the jobs of a plan, in this process and the ranks that it launches."""
+
+from __future__ import annotations
+
+import importlib
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from shardgate_compat.bench import Bench, label
+from shardgate_compat.catalog import CHECKS
+from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
+from shardgate_compat.ranks import Launcher
+from shardgate_compat.verdict import Unchecked, Verdict
+
+
+def run_jobs(plan: Plan, launcher: Launcher, obstacles: dict[int, Verdict]) -> Iterator[Event]:
+    """`obstacles` has a verdict for each job, by its index, that is known not to be able to start."""
+    truths: dict[tuple[str, int, float], Truth] = {}
+    for index, job in enumerate(plan.jobs):
+        bench = Bench(job, plan, launcher, truths)
+        obstacle = obstacles.get(index) or _missing_device(job)
+        for check in job.checks:
+            yield Progress(index, check)
+            results = [label(job, check, obstacle)] if obstacle else _run_check(bench, check)
+            yield from (Judged(index, result) for result in results)
+
+
+def _run_check(bench: Bench, check: str) -> list[Result]:
+    """All of a check's results or none, so that one cut short cannot be taken for a pass."""
+    results: list[Result] = []
+    try:
+        for result in importlib.import_module(CHECKS[check].module).check(bench):
+            results.append(result)
+    except BadInput:
+        raise
+    except Unchecked as unchecked:
+        results.append(label(bench.job, check, Verdict("unchecked", str(unchecked))))
+    except Exception as error:
+        reason = f"shardgate itself failed: {type(error).__name__}: {error}"
+        results.append(label(bench.job, check, Verdict("unchecked", reason, stacks=traceback.format_exc())))
+    return results
+
+
+def _missing_device(job: Job) -> Verdict | None:
+    if job.device == "cuda" and (found := torch.cuda.device_count()) < job.world:
+        return Verdict(
+            "unchecked", f"This needs {job.world} CUDA GPU{'s' * (job.world > 1)}, and torch finds {found}."
+        )
+    return None

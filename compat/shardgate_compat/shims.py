@@ -1,0 +1,119 @@
+"""What lets a library run on a CPU. A shim touches device plumbing, never arithmetic.
+
+Each is applied inside a rank, and says whether it had anything to do; results name those that did.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardgate_compat.trials.trial import LOSS_SCALE, Trial
+
+
+@dataclass(frozen=True)
+class Shim:
+    summary: str
+    wanted: Callable[[Trial], bool]
+    apply: Callable[[], bool]
+
+
+def apply_shims(trial: Trial) -> list[str]:
+    if trial.job.device != "cpu":
+        return []
+    return [name for name, shim in SHIMS.items() if shim.wanted(trial) and shim.apply()]
+
+
+def _on_deepspeed(trial: Trial) -> bool:
+    return trial.backend == "deepspeed" and trial.job.subject != "reference"
+
+
+def _on_accelerate(trial: Trial) -> bool:
+    return trial.job.subject in ("accelerate", "trainer")
+
+
+def _deepspeed_fp16() -> bool:
+    from deepspeed.accelerator import get_accelerator
+
+    accelerator = get_accelerator()
+    if accelerator.is_fp16_supported():
+        return False
+    accelerator.is_fp16_supported = lambda: True
+    accelerator.supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
+    return True
+
+
+def _deepspeed_shared_memory() -> bool:
+    from deepspeed.comm import torch as backend
+
+    if not hasattr(backend, "build_shm_op"):
+        return False
+    backend.build_shm_op = lambda: None
+    return True
+
+
+def _accelerate_fsdp() -> bool:
+    from accelerate.state import AcceleratorState, PartialState
+    from accelerate.utils import DistributedType
+
+    original = AcceleratorState.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        # The original turns a GPU world, and no other, into an FSDP one.
+        if PartialState._shared_state.get("distributed_type") == DistributedType.MULTI_CPU:
+            PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+        original(self, *args, **kwargs)
+
+    AcceleratorState.__init__ = init
+    return True
+
+
+def _accelerate_fp16() -> bool:
+    from accelerate import Accelerator
+
+    original = Accelerator.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.mixed_precision == "fp16" and self.scaler is None:
+            scaler: Any = torch.amp.GradScaler
+            if self.distributed_type == "FSDP" and not getattr(self, "is_fsdp2", False):
+                from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+                scaler = ShardedGradScaler
+            self.native_amp, self.scaler = True, scaler("cpu", init_scale=LOSS_SCALE)
+
+    Accelerator.__init__ = init
+    return True
+
+
+SHIMS = {
+    "deepspeed-fp16": Shim(
+        "Answers yes when DeepSpeed asks whether the CPU has fp16. torch emulates it.",
+        lambda trial: _on_deepspeed(trial) and trial.job.setup.precision == "fp16",
+        _deepspeed_fp16,
+    ),
+    "deepspeed-no-shm": Shim(
+        "Leaves out DeepSpeed's shared-memory all-reduce, which compiles for minutes. gloo does the work.",
+        _on_deepspeed,
+        _deepspeed_shared_memory,
+    ),
+    "accelerate-fsdp": Shim(
+        "Passes accelerate's test for a GPU, without which it turns FSDP into DDP.",
+        lambda trial: _on_accelerate(trial) and trial.backend == "fsdp",
+        _accelerate_fsdp,
+    ),
+    "accelerate-fp16": Shim(
+        "Gives accelerate the autocast and gradient scaler for fp16 that it sets up only on a GPU.",
+        lambda trial: (
+            _on_accelerate(trial) and trial.backend != "deepspeed" and trial.job.setup.precision == "fp16"
+        ),
+        _accelerate_fp16,
+    ),
+}

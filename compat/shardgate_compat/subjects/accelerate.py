@@ -1,0 +1,66 @@
+"""A training loop under ``Accelerator``, on the backend that the config names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from accelerate import Accelerator, PartialState, utils
+from torch.utils.data import DataLoader
+
+from shardgate_compat.models.specimen import loss_of
+from shardgate_compat.subjects import launch
+from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer, script_schedule
+from shardgate_compat.trials.deepspeed_config import deepspeed_config
+from shardgate_compat.trials.recorder import Recorder
+from shardgate_compat.trials.trial import LOSS_SCALE, Trial
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    recipe, setup = trial.recipe, trial.job.setup
+    accelerator = _accelerator(trial, recorder)
+    groups = declare_groups(recorder.model, recipe)
+    if recipe.optimizer_in_config:
+        optimizer = utils.DummyOptim(param_groups(recorder.model, groups))
+    else:
+        optimizer = script_optimizer(recorder.model, groups, recipe)
+    schedules = []
+    if recipe.schedule_in_config:
+        schedules = [utils.DummyScheduler(optimizer)]
+    elif not recipe.optimizer_in_config:
+        schedules = [script_schedule(optimizer, recipe, ticks=trial.job.world)]
+    rows: Any = list(range(trial.size))
+    model, optimizer, loader, *schedules = accelerator.prepare(
+        recorder.model, optimizer, DataLoader(rows, batch_size=setup.micro_batch), *schedules
+    )
+    launch.attach(recorder, accelerator, model, optimizer, groups)
+    for rows in loader:
+        with accelerator.accumulate(model):
+            loss = loss_of(model(**recorder.feed(tuple(rows.tolist()))))
+            recorder.losses.append(loss.item())
+            accelerator.backward(loss)
+            if accelerator.sync_gradients and recipe.clip:
+                accelerator.clip_grad_norm_(model.parameters(), recipe.clip)
+            optimizer.step()
+            for schedule in schedules:
+                schedule.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            recorder.end_step()
+
+
+def _accelerator(trial: Trial, recorder: Recorder) -> Any:
+    launch.set_launch_environment(trial, recorder)
+    # Joining the ranks first, with the CPU flag, lets Accelerator go without it. With the flag it would
+    # turn DeepSpeed into DDP, and with neither each rank would train a model of its own.
+    PartialState(cpu=trial.job.device == "cpu")
+    plugin = None
+    if trial.backend == "deepspeed":
+        plugin = utils.DeepSpeedPlugin(hf_ds_config=deepspeed_config(trial, recorder.adjustments))
+    return Accelerator(
+        gradient_accumulation_steps=trial.job.setup.accumulate,
+        deepspeed_plugin=plugin,
+        kwargs_handlers=[
+            utils.DistributedDataParallelKwargs(find_unused_parameters=True),
+            utils.GradScalerKwargs(init_scale=LOSS_SCALE),
+        ],
+    )

@@ -1,0 +1,17 @@
+"""DeepSpeed, called directly."""
+
+from __future__ import annotations
+
+import deepspeed
+
+from shardgate_compat.subjects import engine_loop
+from shardgate_compat.subjects.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.trials.recorder import Recorder
+from shardgate_compat.trials.trial import Trial
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    engine, groups = engine_loop.initialize(deepspeed, trial, recorder)
+    weights = DeepSpeedWeights(engine, recorder.notes)
+    recorder.attach(weights, engine.optimizer, groups, weights.describe(), engine.dp_world_size)
+    engine_loop.run_loop(engine, trial, recorder)

@@ -1,0 +1,39 @@
+"""The training script for any engine with DeepSpeed's calls: DeepSpeed itself, and ours."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardgate_compat.models.specimen import loss_of
+from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer
+from shardgate_compat.trials.deepspeed_config import deepspeed_config
+from shardgate_compat.trials.recorder import Recorder
+from shardgate_compat.trials.trial import Group, Trial
+
+
+def initialize(library: Any, trial: Trial, recorder: Recorder) -> tuple[Any, list[Group]]:
+    model = recorder.model.to(recorder.device)
+    groups = declare_groups(model, trial.recipe)
+    config = deepspeed_config(trial, recorder.adjustments)
+    if trial.recipe.optimizer_in_config:
+        given: dict[str, Any] = {"model_parameters": param_groups(model, groups)}
+    else:
+        given = {"optimizer": script_optimizer(model, groups, trial.recipe)}
+    return library.initialize(model=model, config=config, **given)[0], groups
+
+
+def run_loop(engine: Any, trial: Trial, recorder: Recorder) -> None:
+    for window in recorder.windows():
+        for rows in window:
+            last = rows is window[-1]
+            loss = loss_of(engine(**recorder.feed(rows)))
+            recorder.losses.append(loss.item())
+            if trial.calls != "direct":
+                engine.set_gradient_accumulation_boundary(last)
+            if trial.calls == "prescaled":
+                engine.backward(loss / len(window), scale_wrt_gas=False)
+            else:
+                engine.backward(loss)
+            if last or trial.calls == "direct":
+                engine.step()
+        recorder.end_step()

@@ -1,0 +1,44 @@
+"""shardgate's own engine."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+from torch import nn
+
+import shardgate_engine
+from shardgate_compat.subjects import engine_loop
+from shardgate_compat.trials.recorder import Recorder
+from shardgate_compat.trials.trial import Snapshot, Trial
+from shardgate_compat.verdict import Unchecked
+from shardgate_engine.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from shardgate_engine.zero import GatheredParameters
+
+
+class EngineWeights:
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = dict(model.named_parameters())
+
+    def read(self) -> Snapshot:
+        with GatheredParameters(list(self._parameters.values())):
+            running = {name: p.detach().to("cpu", copy=True) for name, p in self._parameters.items()}
+        found = {name: safe_get_full_fp32_param(p) for name, p in self._parameters.items()}
+        masters = {name: master.to("cpu", copy=True) for name, master in found.items() if master is not None}
+        return Snapshot(running, running | masters)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                safe_set_full_fp32_param(parameter, snapshot.master[name])
+
+    def held(self) -> int:
+        return sum(p.numel() for p in self._parameters.values())
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    try:
+        engine, groups = engine_loop.initialize(shardgate_engine, trial, recorder)
+    except shardgate_engine.ConfigError as error:
+        raise Unchecked(f"The reference engine does not take this config: {error}") from None
+    ran_as = f"reference ZeRO-{engine.zero_optimization_stage()}"
+    recorder.attach(EngineWeights(recorder.model), engine.optimizer, groups, ran_as, dist.get_world_size())
+    engine_loop.run_loop(engine, trial, recorder)

@@ -1,0 +1,46 @@
+"""What the subjects' training scripts share: parameter groups, the optimizer and the schedule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardgate_compat.trials.recipe import STEPS, WARMUP, Recipe
+from shardgate_compat.trials.trial import Group
+
+
+def declare_groups(model: nn.Module, recipe: Recipe) -> list[Group]:
+    """Matrices decay. The rest do not, and outside a probe learn at half the rate, so that groups differ."""
+    trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    lr = recipe.options["lr"]
+    groups = [
+        Group(tuple(name for name, p in trainable if p.dim() > 1), lr, recipe.options["weight_decay"]),
+        Group(tuple(name for name, p in trainable if p.dim() <= 1), lr if recipe.probe else lr / 2, 0.0),
+    ]
+    return [group for group in groups if group.names]
+
+
+def param_groups(model: nn.Module, groups: list[Group]) -> list[dict[str, Any]]:
+    parameters = dict(model.named_parameters())
+    return [
+        {"params": [parameters[name] for name in g.names], "lr": g.lr, "weight_decay": g.weight_decay}
+        for g in groups
+    ]
+
+
+def script_optimizer(model: nn.Module, groups: list[Group], recipe: Recipe) -> torch.optim.Optimizer:
+    kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[recipe.optimizer]
+    optimizer: torch.optim.Optimizer = kind(param_groups(model, groups), **recipe.options)
+    return optimizer
+
+
+def script_schedule(optimizer: torch.optim.Optimizer, recipe: Recipe, ticks: int = 1) -> Any:
+    """Linear warm-up and decay, stretched for a library that advances it `ticks` times a step."""
+
+    def factor(tick: int) -> float:
+        step = tick / ticks
+        return 1.0 if recipe.schedule == "constant" else min(step / WARMUP, (STEPS - step) / (STEPS - WARMUP))
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

@@ -1,0 +1,119 @@
+"""transformers' ``Trainer``, on the backend that the config names."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import tempfile
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from shardgate_compat.models.tasks import select
+from shardgate_compat.protocol import BadInput
+from shardgate_compat.subjects import launch
+from shardgate_compat.trials.deepspeed_config import deepspeed_config
+from shardgate_compat.trials.recipe import WARMUP
+from shardgate_compat.trials.recorder import Recorder
+from shardgate_compat.trials.trial import Group, Trial
+
+#: The column that tells us which samples Trainer drew. It is taken out before the model sees the batch.
+_ROWS = "shardgate_rows"
+
+
+class _Watcher(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "loss" in logs:
+            self._recorder.losses.append(float(logs["loss"]))
+            self._recorder.end_step()
+
+
+class _ObservedTrainer(Trainer):  # type: ignore[misc]
+    recorder: Recorder
+    groups: list[Group] | None
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if self.groups is not None:
+            launch.attach(self.recorder, self.accelerator, model, self.optimizer, self.groups)
+            self.groups = None
+        self.recorder.feed(tuple(inputs.pop(_ROWS).tolist()))
+        return super().training_step(model, inputs, *args, **kwargs)
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    launch.set_launch_environment(trial, recorder)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _ObservedTrainer(
+            model=recorder.model,
+            args=_arguments(trial, recorder, folder),
+            train_dataset=list(range(trial.size)),
+            data_collator=lambda rows: select(recorder.samples, rows) | {_ROWS: torch.tensor(rows)},
+            callbacks=[_Watcher(recorder)],
+        )
+        trainer.recorder, trainer.groups = recorder, _groups(trainer, trial)
+        trainer.train()
+
+
+def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
+    setup, recipe = trial.job.setup, trial.recipe
+    known = [field.name for field in dataclasses.fields(TrainingArguments)]
+    for name in setup.trainer.keys() - set(known):
+        hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
+        raise BadInput(f"--set trainer.{name}: this release's TrainingArguments has no such argument.{hint}")
+    beta1, beta2 = recipe.options.get("betas", (0.9, 0.999))
+    ours = {
+        "output_dir": folder,
+        "use_cpu": trial.job.device == "cpu",
+        "per_device_train_batch_size": setup.micro_batch,
+        "gradient_accumulation_steps": setup.accumulate,
+        "bf16": setup.precision == "bf16",
+        "fp16": setup.precision == "fp16",
+        "max_steps": trial.steps,
+        "learning_rate": recipe.options["lr"],
+        "weight_decay": recipe.options["weight_decay"],
+        "adam_beta1": beta1,
+        "adam_beta2": beta2,
+        "adam_epsilon": recipe.options.get("eps", 1e-8),
+        "max_grad_norm": recipe.clip,
+        "warmup_steps": 0 if recipe.probe else WARMUP,
+        "logging_strategy": "steps",
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": [],
+        "push_to_hub": False,
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+    }
+    if recipe.probe:
+        ours |= {"optim": "sgd", "lr_scheduler_type": "constant"}
+    if trial.backend == "deepspeed":
+        ours["deepspeed"] = deepspeed_config(trial, recorder.adjustments, keep_auto=True)
+    arguments = (
+        {"seed": trial.job.seed, "dataloader_pin_memory": trial.job.device == "cuda"} | setup.trainer | ours
+    )
+    try:
+        return TrainingArguments(**arguments)
+    except (TypeError, ValueError) as error:
+        if any(name in str(error) or str(value) in str(error) for name, value in setup.trainer.items()):
+            raise BadInput(f"--set trainer.*: {error}") from None
+        raise
+
+
+def _groups(trainer: Any, trial: Trial) -> list[Group]:
+    """The groups that Trainer documents: one for an optimizer from the config, else decay and no decay."""
+    names = tuple(name for name, p in trainer.model.named_parameters() if p.requires_grad)
+    lr, decay = trial.recipe.options["lr"], trial.recipe.options["weight_decay"]
+    if trial.recipe.optimizer_in_config:
+        return [Group(names, lr, decay)]
+    decayed = set(trainer.get_decay_parameter_names(trainer.model))
+    groups = [
+        Group(tuple(name for name in names if name in decayed), lr, decay),
+        Group(tuple(name for name in names if name not in decayed), lr, 0.0),
+    ]
+    # DeepSpeed drops an empty group, and torch keeps it.
+    return [group for group in groups if group.names or trial.backend != "deepspeed"]

@@ -1,0 +1,49 @@
+"""Proof that a subject ran as it was asked to. Libraries fall back quietly, and a fallback passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardgate_compat.trials.trial import Observation, Trial
+from shardgate_compat.verdict import Unchecked
+
+#: Shards are padded, so together they may hold somewhat more than the model. Two whole copies hold twice.
+_PADDING = 1.5
+
+
+def prove_engagement(trial: Trial, ranks: Sequence[Observation]) -> str:
+    """What was seen, in a line. Raises `Unchecked` if that is not what was asked for."""
+    job, first = trial.job, ranks[0]
+    name = job.subject
+    if (worlds := {rank.world for rank in ranks}) != {job.world}:
+        raise Unchecked(
+            f"{name} saw a world of {min(worlds)}, not {job.world}: the ranks did not train together."
+        )
+    if not all(rank.steps for rank in ranks):
+        raise Unchecked(f"{name} took no step.")
+    # Some models keep a few layers in fp32 on purpose.
+    seen = frozenset().union(*(rank.dtypes for rank in ranks))
+    if seen and (trial.dtype not in seen or (job.setup.precision == "fp32" and len(seen) > 1)):
+        dtypes = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in seen))
+        raise Unchecked(f"{name} computed in {dtypes}, not in {job.setup.precision}.")
+    if not seen and job.setup.precision != "fp32":
+        raise Unchecked(
+            f"The model has no linear or convolution layer to show that it ran in {job.setup.precision}."
+        )
+    if first.devices - {job.device}:
+        raise Unchecked(f"{name} computed on {min(first.devices - {job.device})}, not on {job.device}.")
+    proof = f"{first.ran_as} on {job.world} rank{'s' * (job.world > 1)} in {job.setup.precision}"
+    if trial.stage == 0 or job.world == 1:
+        return proof
+    total = sum(p.numel() for p in trial.specimen.template.parameters())
+    shares = {"optimizer state": [rank.optimized / sum(trial.specimen.trainable_sizes()) for rank in ranks]}
+    if trial.stage == 3:
+        shares["parameters"] = [rank.held / total for rank in ranks]
+    for what, held in shares.items():
+        if sum(held) > _PADDING and min(held) >= 1:
+            raise Unchecked(f"{name} did not shard: every rank held all of the {what}.")
+    return (
+        proof
+        + "; rank 0 held "
+        + " and ".join(f"{held[0]:.0%} of the {what}" for what, held in shares.items())
+    )
