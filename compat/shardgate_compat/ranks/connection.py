@@ -110,16 +110,12 @@ class Connection:
         return [Ending(**ending) for ending in news["endings"]]
 
     def _fail(self, message: str) -> NoReturn:
-        log = ""
-        if not self.closed:
-            self._log.seek(0)
-            log = self._log.read()[-4000:].decode(errors="replace")
-        self.close()
-        raise LauncherError(f"{message}\n{log}".rstrip())
+        raise LauncherError(f"{message}\n{self.close()}".rstrip())
 
-    def close(self) -> None:
+    def close(self) -> str:
+        """End the server. Returns the last of what it printed."""
         if self.closed or os.getpid() != self._owner:
-            return
+            return ""
         self.closed = True
         # Terminated during its imports, a server has nothing to clean up; after them, it cleans up first.
         with contextlib.suppress(ProcessLookupError):
@@ -134,7 +130,9 @@ class Connection:
         if self._greeting:
             shutil.rmtree(Path(self._greeting["root"]), ignore_errors=True)
         self._control.close()
-        self._log.close()
+        with self._log as log:
+            log.seek(0)
+            return log.read()[-4000:].decode(errors="replace")
 
 
 def _hang_up(channel: socket.socket) -> None:

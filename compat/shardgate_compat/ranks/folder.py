@@ -37,6 +37,7 @@ class Raised:
     exception: str = ""
     message: str = ""
     traceback: str = ""
+    module: str = ""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from shardgate_compat.ranks import pickling, system
 from shardgate_compat.ranks.connection import Connection, LauncherError
 from shardgate_compat.ranks.folder import Folder, Job, write_record
-from shardgate_compat.ranks.outcomes import Outcome, RanksFailed, read_outcome, root_cause
+from shardgate_compat.ranks.outcomes import RanksFailed, read_outcome, root_cause
 
 T = TypeVar("T")
 
@@ -24,8 +24,9 @@ MAX_DEADLINE = 7 * 24 * 3600
 class Launcher:
     """Runs functions on fresh ranks, forked from a server that has imported `preload`.
 
-    The server starts at once and imports in the background. Where a fork is unsafe (an import started a thread
-    or CUDA; macOS), or with `spawn=True`, each rank is a new interpreter instead. Launches run one at a time.
+    The server starts at once and imports in the background. Where a fork is unsafe (an import started a
+    thread or CUDA; macOS), or with `spawn=True`, each rank is a new interpreter instead. Launches run one at
+    a time.
     """
 
     def __init__(self, preload: Sequence[str] = ("torch",), *, spawn: bool = False) -> None:
@@ -87,10 +88,11 @@ class Launcher:
     ) -> list[T]:
         """Call `fn(*args)` on `world` new ranks and return their values by rank, or raise `RanksFailed`.
 
-        `fn`, `args` and the values are pickled. The ranks get this process's `sys.path`, working directory and
-        environment, torchrun's variables, a TMPDIR that is removed with them, and then `env`. With `join` they
-        start in a default process group: gloo for "cpu", NCCL with a GPU each for "cuda". `deadline` is in
-        seconds from the start of the ranks. Once they have ended, `on_output(rank, text)` gets what each printed.
+        `fn`, `args` and the values are pickled. The ranks get this process's `sys.path`, working directory
+        and environment, torchrun's variables, a TMPDIR that is removed with them, and then `env`. With `join`
+        they start in a default process group: gloo for "cpu", NCCL with a GPU each for "cuda". `deadline` is
+        in seconds from the start of the ranks. Once they have ended, `on_output(rank, text)` is given what
+        each one printed.
         """
         job = _job(world, deadline, device, join, env or {})
         server = self._server()
@@ -100,7 +102,7 @@ class Launcher:
             pickling.dump((fn, args), folder.call)
             write_record(folder.job, job)
             outcomes = [read_outcome(folder, ending, deadline) for ending in server.launch(folder, world)]
-            by_rank: tuple[Outcome, ...] = tuple(sorted(outcomes, key=lambda outcome: outcome.rank))
+            by_rank = tuple(sorted(outcomes, key=lambda outcome: outcome.rank))
             if on_output:
                 for outcome in by_rank:
                     on_output(outcome.rank, outcome.output)

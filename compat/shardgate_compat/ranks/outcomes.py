@@ -23,6 +23,11 @@ _PEER_GONE = re.compile(
 )
 
 
+def blames_peer(exception: str, traceback: str) -> bool:
+    """Whether an exception, or one that led to it, only says that another rank has gone."""
+    return exception != "AssertionError" and bool(_PEER_GONE.search(traceback))
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How one rank ended.
@@ -44,6 +49,7 @@ class Outcome:
     output: str = ""
     exit_status: int | None = None
     signal: str | None = None
+    exception_module: str = ""  # where the exception's class is defined
 
     @property
     def secondary(self) -> bool:
@@ -51,7 +57,7 @@ class Outcome:
         if self.kind == "crashed":  # An error in one of gloo's own threads aborts the process.
             return self.signal == "SIGABRT" and bool(_PEER_GONE.search(self.output[-2000:]))
         if self.kind == "raised":
-            return self.exception != "AssertionError" and bool(_PEER_GONE.search(self.message))
+            return blames_peer(self.exception, self.traceback)
         return self.kind == "stopped"
 
     @property
@@ -76,6 +82,8 @@ class RanksFailed(Exception):
         for outcome in (self.worst, *others):
             lines = [outcome.summary]
             same = outcome is not self.worst and outcome.traceback == self.worst.traceback
+            if outcome is not self.worst and outcome.kind == "raised" and outcome.secondary:
+                lines[0] = f"rank {outcome.rank} lost its connection to another rank"
             if outcome.traceback and same:
                 lines.append(f"(at the same place as rank {self.worst.rank})")
             elif outcome.traceback:
@@ -99,7 +107,15 @@ def read_outcome(folder: Folder, ending: Ending, deadline: float) -> Outcome:
         return Outcome(rank, kind, output=output)
     raised = Raised(**read_record(folder.raised(rank))) if folder.raised(rank).exists() else Raised()
     if kind == "raised":
-        return Outcome(rank, kind, raised.exception, raised.message, raised.traceback, output)
+        return Outcome(
+            rank,
+            kind,
+            raised.exception,
+            raised.message,
+            raised.traceback,
+            output,
+            exception_module=raised.module,
+        )
     stack = raised.traceback or stacks.as_traceback(_read_text(folder.stack(rank)))
     if ending.status is None:
         why = f"still running after {deadline:g} s" if kind == "hung" else "another rank had failed"

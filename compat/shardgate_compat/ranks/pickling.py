@@ -1,7 +1,14 @@
-"""Calls and values travel by pickle, through files."""
+"""Calls and values travel by pickle, through files.
 
+A tensor's bytes go straight from its storage to a second file, and from there into a new storage. Left to
+itself, torch makes several copies of them, and sends a whole flat buffer again for each view of it.
+"""
+
+import ctypes
+import functools
 import importlib
 import importlib.util
+import io
 import os
 import pickle
 import sys
@@ -16,14 +23,14 @@ _IMPORTING_MAIN = "SHARDGATE_IMPORTING_MAIN"
 
 
 def dump(value: object, path: Path) -> None:
-    with path.open("wb") as file:
-        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+    with path.open("wb") as file, path.with_suffix(".storages").open("wb") as storages:
+        _Pickler(file, storages).dump(value)
 
 
 def load(path: Path, main: str | None = None) -> Any:
     """Read a value. A rank passes `main`, the caller's answer to `locate_main`."""
-    with path.open("rb") as file:
-        return _Unpickler(file, main).load()
+    with path.open("rb") as file, path.with_suffix(".storages").open("rb") as storages:
+        return _Unpickler(file, storages, main).load()
 
 
 def locate_main() -> str | None:
@@ -39,12 +46,52 @@ def importing_main() -> bool:
     return _IMPORTING_MAIN in os.environ
 
 
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes], storages: IO[bytes]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._storages = storages
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and type(value) is torch.TypedStorage:
+            return _typed_storage, (value._untyped_storage, value.dtype)
+        if torch and type(value) is torch.UntypedStorage and value.device.type == "cpu":
+            offset = self._storages.tell()
+            self._storages.write(_memory(value))
+            return _read_storage, (offset, value.nbytes())
+        return NotImplemented
+
+
+def _memory(storage: Any) -> memoryview:
+    size = storage.nbytes()
+    return memoryview((ctypes.c_char * size).from_address(storage.data_ptr()) if size else bytearray())
+
+
+def _read_storage(storages: io.BufferedReader, offset: int, size: int) -> object:
+    import torch
+
+    storage = torch.UntypedStorage(size)
+    storages.seek(offset)
+    if storages.readinto(_memory(storage)) != size:
+        raise pickle.UnpicklingError(f"{storages.name} ends in the middle of a tensor.")
+    return storage
+
+
+def _typed_storage(storage: Any, dtype: Any) -> object:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], main: str | None) -> None:
+    def __init__(self, file: IO[bytes], storages: io.BufferedReader, main: str | None) -> None:
         super().__init__(file)
+        self._storages = storages
         self._main = main
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _read_storage.__name__):
+            return functools.partial(_read_storage, self._storages)
         if module == _MAIN_ALIAS and module not in sys.modules:
             module = "__main__"
         elif module == "__main__" and self._main:

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from shardgate_compat.ranks import pickling, system
 from shardgate_compat.ranks.folder import Folder, Job, Raised, read_record, write_record
+from shardgate_compat.ranks.outcomes import blames_peer
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,10 @@ def _run(seat: Seat) -> int:
         pickling.dump(value, folder.value(seat.rank))
     except BaseException as error:
         if os.getpid() == pid:
-            write_record(folder.raised(seat.rank), _describe(error))
+            raised = _describe(error)
+            write_record(folder.raised(seat.rank), raised)
             if not isinstance(error, SystemExit):
-                _report(seat, "raised")
+                _report(seat, "cut-off" if blames_peer(raised.exception, raised.traceback) else "raised")
         return _exit_status(error)
     _report(seat, "returned")
     # Leaving now would close connections that a slower rank still reads. The server ends all ranks together.
@@ -161,7 +163,7 @@ def _describe(error: BaseException) -> Raised:
     except Exception:
         message = "(str() of the exception failed)"
     text = "".join(traceback.format_exception(type(error), error, below_launcher))
-    return Raised(type(error).__name__, message, text)
+    return Raised(type(error).__name__, message, text, type(error).__module__)
 
 
 def _exit_status(error: BaseException) -> int:

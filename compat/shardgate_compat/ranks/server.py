@@ -49,7 +49,8 @@ def serve(control: int, caller: int, preload: Sequence[str], spawn: bool) -> NoR
     """Never returns: in a fork, the frames above this one are the caller's."""
     try:
         os.set_inheritable(control, False)
-        _Server(socket.socket(fileno=control), caller, list(preload), spawn).run()
+        server = _Server(socket.socket(fileno=control), caller, list(preload), spawn)
+        server.run()  # The variable keeps the socket open until an error has been printed.
     except BaseException:
         traceback.print_exc()
     finally:
@@ -163,11 +164,11 @@ class _Server:
 
     def _fork(self, seat: rank.Seat, sockets: Sequence[socket.socket]) -> int:
         system.flush_output()
-        if pid := os.fork():
-            return pid
-        for inherited in (self.control, *sockets):
-            inherited.close()
-        rank.live(seat)
+        if (pid := os.fork()) == 0:
+            for inherited in (self.control, *sockets):
+                inherited.close()
+            rank.live(seat)
+        return pid
 
     def _spawn(self, seat: rank.Seat) -> int:
         os.set_inheritable(seat.reports, True)

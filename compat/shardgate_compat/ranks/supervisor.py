@@ -14,6 +14,8 @@ from shardgate_compat.ranks.folder import Ending, Job
 
 # After one rank fails, how long the others get to fail or finish in their own way.
 GRACE_SECONDS = 0.5
+# The same while the only failures are lost connections: the rank that hung up may still be cleaning up.
+CAUSE_SECONDS = 5.0
 # How long ranks get to write their stacks. Only one that blocks the signal uses it up.
 STACK_SECONDS = 3.0
 
@@ -31,6 +33,7 @@ class Supervisor:
         self._pids: list[int] = []
         self._alive: set[int] = set()
         self._endings: dict[int, Ending] = {}  # in the order in which they happened
+        self._cut_off: set[int] = set()  # ranks that raised only because another had gone
         self._cancelled = False
 
     def run(self, start: Callable[[int, int], int]) -> list[Ending]:
@@ -43,6 +46,7 @@ class Supervisor:
             self._caller.sendall(json.dumps({"pids": self._pids}).encode() + b"\n")
             self._wait(lambda: self._all_ended() or self._any_failed(), deadline)
             if self._any_failed():
+                self._wait(lambda: self._all_ended() or self._cause_known(), time.monotonic() + CAUSE_SECONDS)
                 self._wait(self._all_ended, time.monotonic() + GRACE_SECONDS)
             if not self._all_ended() and not self._cancelled:
                 self._take_stacks("stopped" if self._any_failed() else "hung")
@@ -57,6 +61,9 @@ class Supervisor:
 
     def _any_failed(self) -> bool:
         return any(ending.kind != "returned" for ending in self._endings.values())
+
+    def _cause_known(self) -> bool:
+        return any(end.kind != "returned" and end.rank not in self._cut_off for end in self._endings.values())
 
     def _wait(self, done: Callable[[], bool], until: float) -> None:
         with selectors.PollSelector() as selector:
@@ -80,6 +87,9 @@ class Supervisor:
                 system.kill_group(pid)  # Its children may hold its connections open.
         for line in drain(self._reports).decode().splitlines():
             number, kind = line.split()
+            if kind == "cut-off":
+                self._cut_off.add(int(number))
+                kind = "raised"
             self._endings.setdefault(int(number), Ending(int(number), kind))
         for rank, status in exits.items():
             known = self._endings.get(rank)
