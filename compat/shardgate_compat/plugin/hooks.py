@@ -1,0 +1,97 @@
+"""The entry point. Every user's pytest loads it, so it stays light and is idle until it meets a marker."""
+
+import os
+from typing import Any
+
+import pytest
+
+from shardgate_compat.plugin.deferred import per_rank
+from shardgate_compat.plugin.marker import SIGNATURE, WORLD_PARAMETER, default_deadline, read_marker, world_of
+
+_RUNNER = "shardgate-ranks"
+
+_REMARKS = {
+    ("ranks_fallback", "cpu"): "asked for GPUs and ran on CPU ranks.",
+    ("ranks_start", "spawn"): "ran on spawned ranks, which is slow: a fork needs Linux, and imports that "
+    "start neither a thread nor CUDA.",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("shardgate")
+    deadline = "seconds after which a test's ranks count as hung, unless its marker says otherwise"
+    group.addoption("--ranks-deadline", metavar="SECONDS", help=deadline)
+    group.addoption(
+        "--ranks-require-gpus",
+        action="store_true",
+        help="fail a test that has too few GPUs, instead of skipping it or running it on CPU ranks",
+    )
+    parser.addini("ranks_deadline", f"{deadline} (default: 60)", default="60")
+    parser.addini("ranks_preload", "more modules to import once, before ranks are forked", type="args")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{SIGNATURE}: run the test on ranks, once for each world size.")
+    default_deadline(config)  # A bad one stops the run now.
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if ranks := read_marker(metafunc.definition):
+        worlds = list(dict.fromkeys(ranks.worlds))
+        metafunc.fixturenames.append(WORLD_PARAMETER)
+        metafunc.parametrize(WORLD_PARAMETER, worlds, ids=[f"world{world}" for world in worlds])
+
+
+# Registered after pytest's own plugins, this runs once skip markers are settled, before fixtures are made.
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if ranks := read_marker(item):
+        from shardgate_compat.plugin.runner import Runner
+
+        runner = item.config.pluginmanager.get_plugin(_RUNNER)
+        if runner is None:
+            runner = Runner(item.session)
+            item.config.pluginmanager.register(runner, _RUNNER)
+        runner.prepare(item, ranks)
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    # Read from the reports, because under xdist this process ran none of the tests.
+    reports = [
+        report
+        for outcome in ("passed", "failed", "xfailed", "xpassed")
+        for report in terminalreporter.stats.get(outcome, ())
+    ]
+    for recorded, remark in _REMARKS.items():
+        if count := sum(recorded in getattr(report, "user_properties", ()) for report in reports):
+            terminalreporter.write_line(f"{count} test{'s' if count > 1 else ''} {remark}", yellow=True)
+
+
+@pytest.fixture
+def world_size(request: pytest.FixtureRequest) -> int:
+    """How many ranks run this test."""
+    return world_of(request.node)
+
+
+@pytest.fixture
+def rank(request: pytest.FixtureRequest) -> Any:
+    """The number of the rank that runs this test."""
+    world_of(request.node)
+    return per_rank(_rank)()
+
+
+@pytest.fixture
+def rank_device(request: pytest.FixtureRequest) -> Any:
+    """The `torch.device` of the rank that runs this test."""
+    world_of(request.node)
+    return per_rank(_rank_device)(dict(request.node.user_properties)["ranks_device"])
+
+
+def _rank() -> int:
+    return int(os.environ["RANK"])
+
+
+def _rank_device(kind: str) -> object:
+    import torch
+
+    return torch.device("cuda", _rank()) if kind == "cuda" else torch.device("cpu")
