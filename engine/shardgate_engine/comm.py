@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,9 +25,11 @@ def init_distributed(
     if dist.is_initialized():
         return
     backend = dist_backend or ("nccl" if torch.cuda.is_available() else "gloo")
-    known = {key: options[key] for key in ("init_method", "rank", "world_size") if key in options}
+    known: dict[str, Any] = {
+        key: options[key] for key in ("init_method", "rank", "world_size") if key in options
+    }
     if not known.get("init_method") and "WORLD_SIZE" not in os.environ:
-        known = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        known = {"store": torch._C._distributed_c10d.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group(backend, timeout=timeout, **known)
     local_device()
 
@@ -117,16 +120,22 @@ class Group:
         self.all_gather(rows.view(-1))()
         return rows
 
-    def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
-        """Send and receive (tensor, peer) pairs as one batch, so that crossing messages cannot block."""
-        operations = [
-            dist.P2POp(call, tensor, dist.get_global_rank(self.handle, peer), self.handle)
-            for call, pairs in ((dist.irecv, receives), (dist.isend, sends))
-            for tensor, peer in pairs
-            if tensor.numel()
-        ]
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+    def gather_json(self, value: Any, device: torch.device) -> list[Any]:
+        """Every rank's small value. torch's own call for objects would unpickle them."""
+        text = json.dumps(value).encode()
+        longest = int(self.stack(torch.tensor(len(text), device=device)).max())
+        rows = self.stack(torch.tensor(list(text.ljust(longest)), dtype=torch.uint8, device=device))
+        return [json.loads(bytes(row)) for row in rows.tolist()]
+
+    def send(self, tensor: Tensor, peer: int) -> Wait:
+        return _after(
+            [self.handle.send([_bytes(tensor)], peer, _TAG)] if tensor.numel() else [], lambda: tensor
+        )
+
+    def receive(self, tensor: Tensor, peer: int) -> Tensor:
+        if tensor.numel():
+            self.handle.recv([_bytes(tensor)], peer, _TAG).wait()
+        return tensor
 
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> list[Any]:
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]

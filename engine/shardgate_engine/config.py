@@ -103,6 +103,13 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    bits: int
+    group_size: int
+    group_dim: int
+
+
+@dataclass(frozen=True)
 class Config:
     raw: Mapping[str, Any]
     zero: Zero
@@ -119,6 +126,8 @@ class Config:
     predivide: float
     optimizer: Recipe | None
     scheduler: Recipe | None
+    quantization: Mapping[str, Quantization]  # by a part of the layer's name
+    drop_last: bool
     tensor_parallel: int
     pipeline_schedule: str
     batch: tuple[int, int, int]  # total, micro-batch, accumulation; 0 where the config is silent
@@ -218,6 +227,8 @@ def read_config(source: ConfigSource) -> Config:
         predivide=read.number("gradient_predivide_factor", 1.0, least=1e-9),
         optimizer=read.recipe("optimizer"),
         scheduler=read.recipe("scheduler"),
+        quantization=_quantization(read),
+        drop_last=read.flag("dataloader_drop_last"),
         tensor_parallel=read.count("tensor_parallel.autotp_size", 1) or 1,
         pipeline_schedule=read.choice("pipeline.schedule", {"1f1b": "1f1b", "gpipe": "gpipe"}, "1f1b"),
         batch=(
@@ -284,6 +295,23 @@ def _zero(read: _Reader) -> Zero:
         max_live_parameters=read.count(at + "stage3_max_live_parameters", 1_000_000_000),
         max_reuse_distance=read.count(at + "stage3_max_reuse_distance", 1_000_000_000),
     )
+
+
+def _quantization(read: _Reader) -> dict[str, Quantization]:
+    sections = dict(read.section("weight_quantization.post_init_quant"))
+    if everywhere := read.section("weight_quantization.quantized_initialization"):
+        sections[""] = everywhere
+    rules = {}
+    for key, section in sections.items():
+        inner = _Reader({"rule": section})  # the key may hold dots
+        inner.choice("rule.symmetric", {False: False})
+        rules[key] = Quantization(
+            bits=inner.choice("rule.num_bits", {4: 4, 8: 8}, 8),
+            group_size=inner.count("rule.group_size", 64, least=1),
+            group_dim=inner.choice("rule.group_dim", {0: 0, 1: 1, -1: -1}, 1),
+        )
+        read.errors += [error.replace("rule", f"weight_quantization[{key!r}]", 1) for error in inner.errors]
+    return rules
 
 
 def _scaling(read: _Reader) -> Scaling:

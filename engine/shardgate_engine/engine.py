@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from .checkpoint import state
+from .checkpoint.store import PathLike
 from .config import Config
 from .fetch import Fetcher
 from .gradients import squared_norm
@@ -20,7 +22,7 @@ from .layout import build_units
 from .lockstep import Lockstep
 from .loss_scale import LossScale
 from .optimizers import Lamb, rebind, trained_parameters
-from .unit import Unit
+from .unit import Unit, split_of
 
 
 class Engine(nn.Module):
@@ -40,7 +42,7 @@ class Engine(nn.Module):
         self._unreduced = self._applied = False
         self._norm: float | None = None
 
-        sharded = config.zero.stage > 0 and grid.data.size > 1
+        sharded = (config.zero.stage > 0 and grid.data.size > 1) or grid.tensor.size > 1
         trained = trained_parameters(optimizer, module, sharded=sharded) if optimizer else set()
         self.units = build_units(module, trained, config, grid)
         self.lockstep = Lockstep(self.units, config, grid)
@@ -51,27 +53,20 @@ class Engine(nn.Module):
             optimizer.over_ranks = self._sum_over_pieces
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.settings.cast_inputs:
-            args, kwargs = tree_map_only(
-                Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
-            )
-        return self.module(*args, **kwargs)
+        return self.module(*self._cast(args), **self._cast(kwargs))
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Collective. Returns the loss, divided by the accumulation count unless `scale_wrt_gas` is off."""
-        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        if scale_wrt_gas and self._accumulation > 1:
-            loss = loss / self._accumulation
+        if not loss.requires_grad:
+            raise RuntimeError("The loss has no gradient. Was it computed under torch.no_grad()?")
         # From stage 2 on, no rank keeps a whole gradient between micro-batches.
         reduce = self.settings.zero.stage >= 2 or self.is_gradient_accumulation_boundary()
+        self._unreduced = not reduce
         with (
             self.fetcher.backward() if self.fetcher else nullcontext(),
             self.lockstep.backward(reduce=reduce),
         ):
-            if loss.requires_grad:  # it does not on a rank that ran frozen layers only
-                loss.backward(torch.full_like(loss, self.loss_scale), retain_graph=retain_graph)
-        self._unreduced = not reduce
-        return loss
+            return self._backpropagate(loss, self._accumulation if scale_wrt_gas else 1, retain_graph)
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Collective. Call it after every micro-batch: it updates the weights only on a boundary."""
@@ -87,6 +82,47 @@ class Engine(nn.Module):
             bucket.clear()
         for piece in self.pieces.values():
             piece.grad = None
+
+    def save_checkpoint(
+        self, save_dir: PathLike, tag: object = None, client_state: Any = None, save_latest: bool = True
+    ) -> bool:
+        """Collective. Until it has finished, the checkpoint that was there before stays whole."""
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        state.save(self, save_dir, name, {} if client_state is None else client_state, latest=save_latest)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: PathLike,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, Any]:
+        """Collective. Returns its path and client state, or two Nones if nothing has been saved there."""
+        parts = {
+            "optimizer": load_optimizer_states and not load_module_only,
+            "scheduler": load_lr_scheduler_states and not load_module_only,
+            "progress": not load_module_only,
+        }
+        name = None if tag is None else str(tag)
+        return state.load(self, load_dir, name, strict=load_module_strict, parts=parts)
+
+    def _cast(self, inputs: Any) -> Any:
+        if not self.settings.cast_inputs:
+            return inputs
+        return tree_map_only(Tensor, lambda each: each.half() if each.is_floating_point() else each, inputs)
+
+    def _backpropagate(self, loss: Tensor, share: int, retain_graph: bool = False) -> Tensor:
+        if loss.numel() != 1:
+            raise ValueError(f"The loss must be one number, but has the shape {tuple(loss.shape)}.")
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) / share
+        for unit in self.units:
+            unit.grad_scale = self.loss_scale
+        if loss.requires_grad:  # a pipeline's last stage may have nothing to train, nor any before it
+            loss.backward(torch.full_like(loss, self.loss_scale), retain_graph=retain_graph)
+        return loss
 
     def _update(self, lr_kwargs: Mapping[str, Any]) -> None:
         if self.optimizer is None:
@@ -137,14 +173,13 @@ class Engine(nn.Module):
     def _sum_over_pieces(self, pieces: list[Tensor], sums: Tensor) -> Tensor:
         slots = {piece: slot for slot, piece in self.pieces.items()}
         sums = slots[pieces[0]].unit.owners.all_reduce(sums.to(self.device))()
-        split = torch.tensor([hasattr(slots[piece].param, "_split") for piece in pieces], device=self.device)
+        split = torch.tensor([split_of(slots[piece].param).size > 1 for piece in pieces], device=self.device)
         return torch.where(split[:, None], self.grid.tensor.all_reduce(sums.clone())(), sums)
 
     def destroy(self) -> None:
         """Take the engine's hooks off the model."""
         for unit in self.units:
-            while unit.hooks:
-                unit.hooks.pop().remove()
+            unit.remove_hooks()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         counted = (self.micro_steps + 1) % self._accumulation == 0

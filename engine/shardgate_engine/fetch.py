@@ -8,9 +8,10 @@ whatever still uses the memory keeps it valid: a wrong guess here costs time or 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,9 +46,12 @@ class Fetcher:
                 vars(child)["_parameters"] = _Parameters(self, child._parameters)
             if any(_sharded(param) for param in child.parameters()):
                 self.order[0].hooks += [
-                    child.register_forward_pre_hook(self._enter, prepend=True),
-                    child.register_forward_hook(self._leave, always_call=True),
+                    child.register_forward_pre_hook(self._enter, prepend=True).remove,
+                    child.register_forward_hook(self._leave, always_call=True).remove,
                 ]
+            if callable(generate := getattr(type(child), "generate", None)):
+                vars(child)["generate"] = partial(self._generate, generate, child)
+                self.order[0].hooks.append(partial(vars(child).pop, "generate", None))
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
@@ -84,6 +88,13 @@ class Fetcher:
                 views = [each.view(full) for each in unit.slots]
             made[tracked] = dict(zip(unit.slots, views, strict=True))
         return made[tracked][slot]
+
+    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Ranks may stop at different lengths. The meetings see to that, so transformers need not."""
+        if "synced_gpus" in kwargs:
+            kwargs["synced_gpus"] = False
+        with torch.no_grad(), self.one_pass():
+            return generate(*args, **kwargs)
 
     def _enter(self, *_: object) -> None:
         self.depth += 1

@@ -36,3 +36,12 @@ class Grid:
         device = local_device()
         control = data if device.type == "cpu" else Group.among(teams[1], on_host=True)
         return Grid(device, world, pipes, data, tensors, control)
+
+    def random_state(self) -> list[torch.Tensor]:
+        on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
+        return [torch.get_rng_state(), *on_gpu]
+
+    def set_random_state(self, state: list[torch.Tensor]) -> None:
+        torch.set_rng_state(state[0])
+        if self.device.type == "cuda":
+            torch.cuda.set_rng_state(state[1], self.device)

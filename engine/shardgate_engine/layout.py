@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator
 from torch import Tensor, nn
 
 from .comm import Group
-from .config import Config
+from .config import Config, ConfigError, Quantization
 from .grid import Grid
 from .placement import Placer
-from .unit import Kind, Unit, shape_of, slot_of
+from .quantization import QuantizedUnit
+from .unit import Kind, Unit, shape_of, split_of
 
 
 def plan_units(
@@ -28,12 +29,16 @@ def plan_units(
     for name, param in module.named_parameters():
         numel = shape_of(param).numel()
         tie, stages = getattr(param, "_tie", (None, 1))
+        rule = _quantization(name, param, config)
+        if rule and param in trained:
+            raise ConfigError(f"weight_quantization matches {name}, which is trained. Freeze it first.")
         kind = Kind(
-            placement=placer.place(numel),
+            placement=placer.place(numel, may_persist=rule is None),
             dtype=config.dtype if config.dtype and param.is_floating_point() else param.dtype,
             trained=param in trained,
-            copies=stages * (1 if hasattr(param, "_split") else grid.tensor.size),
+            copies=stages * grid.tensor.size // split_of(param).size,
             tie=tie,
+            quantization=rule,
         )
         key = (kind, "" if kind.placement.persistent else blocks[name.rpartition(".")[0]])
         members, size = filling.get(key, ([], 0))
@@ -43,6 +48,13 @@ def plan_units(
         members.append(param)
         filling[key] = (members, size + numel)
     return plan
+
+
+def _quantization(name: str, param: Tensor, config: Config) -> Quantization | None:
+    """The first rule whose key is part of the layer's name. Only matrices are quantised."""
+    shape, layer = shape_of(param), name.rpartition(".")[0]
+    fits = len(shape) > 1 and shape.numel() and param.is_floating_point()
+    return next((rule for key, rule in config.quantization.items() if fits and key in layer), None)
 
 
 def _blocks(module: nn.Module, name: str, block: str | None) -> Iterator[tuple[str, str]]:
@@ -59,12 +71,13 @@ def build_units(module: nn.Module, trained: Collection[Tensor], config: Config, 
     for name, param in module.named_parameters():
         if param.is_meta:
             raise ValueError(f"{name} is on the meta device and has no values. Build it under zero.Init.")
-        if slot := slot_of(param):
-            while slot.unit.hooks:
-                slot.unit.hooks.pop().remove()
+        vars(param).pop("_placement", None)  # zero.Init's part is over
     for buffer in module.buffers():
         dtype = config.buffer_dtype if buffer.is_floating_point() else None
         buffer.data = grid.data.broadcast(buffer.data.to(grid.device, dtype))
     owners = grid.data if config.zero.stage else Group()
     plan = plan_units(module, trained, config, grid)
-    return [Unit(params, kind, grid.data, owners) for kind, params in plan]
+    return [
+        (QuantizedUnit if kind.quantization else Unit)(params, kind, grid.data, owners)
+        for kind, params in plan
+    ]

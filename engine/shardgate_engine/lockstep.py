@@ -34,7 +34,8 @@ class Lockstep:
         self.in_flight: list[Wait] = []
         for unit in self.buckets:
             for slot in unit.slots:
-                unit.hooks.append(slot.param.register_post_accumulate_grad_hook(partial(self._collect, slot)))
+                hook = slot.param.register_post_accumulate_grad_hook(partial(self._collect, slot))
+                unit.hooks.append(hook.remove)
 
     @contextmanager
     def backward(self, *, reduce: bool) -> Iterator[None]:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .config import ConfigError, Recipe
-from .unit import Slot, slot_of
+from .unit import Slot, slot_of, split_of
 
 # These look at a whole tensor, or at all of them, so a flat piece would silently give another update.
 _NEED_WHOLE_TENSORS = ("Adafactor", "LBFGS", "Muon", "SparseAdam")
+# State that torch's optimizers keep once for a tensor, even if that tensor is a single number.
+_SCALARS = ("step", "mu_product", "eta", "mu")
 
 
 class Lion(Optimizer):
@@ -128,17 +130,20 @@ def trained_parameters(optimizer: Optimizer, module: nn.Module, *, sharded: bool
     """What the optimizer will move. Refuses one that holds parameters which the model does not run."""
     if sharded and type(optimizer).__name__ in _NEED_WHOLE_TENSORS:
         raise ConfigError(f"{type(optimizer).__name__} needs whole tensors. Use zero_optimization.stage 0.")
-    running = set(module.parameters())
+    running = {param: name for name, param in module.named_parameters()}
     strays = [
-        getattr(param, "_former_name", f"number {index} of group {number}, of shape {tuple(param.shape)}")
+        group["param_names"][index] if "param_names" in group else f"number {index} of group {number}"
         for number, group in enumerate(optimizer.param_groups)
         for index, param in enumerate(group["params"])
         if param not in running
     ]
     if strays:
+        held = {param for group in optimizer.param_groups for param in group["params"]}
+        idle = [name for param, name in running.items() if param.requires_grad and param not in held]
         raise ValueError(
-            f"The optimizer holds parameters that the model does not run: {'; '.join(strays)}. "
-            "Build it from the model as it is after wrapping, and give it to one engine only."
+            f"The optimizer holds parameters that the model does not run: {', '.join(strays)}. "
+            + (f"These run in their place and would never move: {', '.join(idle)}. " if idle else "")
+            + "Build it from the model as it is after wrapping, and give it to one engine only."
         )
     return {param for group in optimizer.param_groups for param in group["params"] if param.requires_grad}
 
@@ -156,13 +161,23 @@ def rebind(optimizer: Optimizer) -> dict[Slot, Tensor]:
         for index, slot in kept.items():
             piece = pieces[slot] = slot.piece(slot.unit.master)
             for key, value in states[index].items():
-                if isinstance(value, Tensor) and key != "step":
-                    if value.shape != slot.shape:  # Adagrad made it from an empty, sharded parameter
-                        start = group.get("initial_accumulator_value", 0)
-                        value = value.new_full((), start).expand(slot.shape)
-                    value = slot.cut(value).to(piece, copy=True)
-                optimizer.state[piece][key] = value
+                optimizer.state[piece][key] = _cut_state(key, value, slot, piece, group)
         group["params"][:] = [pieces[slot] for slot in kept.values()]
         if "param_names" in group:
             group["param_names"] = [group["param_names"][index] for index in kept]
     return pieces
+
+
+def is_elementwise(key: str, value: Any, weights: Tensor) -> bool:
+    """Whether an entry of an optimizer's state has one number for each weight."""
+    return isinstance(value, Tensor) and value.shape == weights.shape and key not in _SCALARS
+
+
+def _cut_state(key: str, value: Any, slot: Slot, piece: Tensor, group: Mapping[str, Any]) -> Any:
+    if not isinstance(value, Tensor) or key in _SCALARS:
+        return value
+    if not value.numel():  # Adagrad made it from a parameter that zero.Init had emptied
+        return torch.full_like(piece, group.get("initial_accumulator_value", 0))
+    if list(value.shape) == split_of(slot.param).whole_shape(slot.shape):
+        value = split_of(slot.param).cut(value)
+    return slot.cut(value).to(piece, copy=True) if value.shape == slot.shape else value

@@ -26,9 +26,10 @@ class Placer:
         self.zero, self.device = zero, device
         self.room = zero.model_persistence_threshold // ranks
 
-    def place(self, numel: int) -> Placement:
+    def place(self, numel: int, *, may_persist: bool = True) -> Placement:
         zero = self.zero
-        persistent = zero.stage < 3 or numel <= min(zero.param_persistence_threshold, self.room)
+        small = numel <= min(zero.param_persistence_threshold, self.room)
+        persistent = may_persist and (zero.stage < 3 or small)
         if persistent:
             self.room -= numel
         offload = zero.offload_param and not persistent

@@ -10,14 +10,15 @@ At stage 0 the group of owners is this rank alone, so the part is the whole.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .comm import Group, Wait
+from .config import Quantization
 from .placement import Placement
 
 
@@ -30,6 +31,7 @@ class Kind:
     trained: bool = False
     copies: int = 1  # how many tensor- or pipeline-parallel ranks hold the same values
     tie: str | None = None  # the key under which pipeline stages share it
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,20 +74,19 @@ class Slot:
             owners.broadcast(whole[self.span(rank)], rank)
         return whole.view(self.shape)
 
-    def read(self) -> Tensor:
-        """Collective: the running weights. A persistent parameter's are not copied."""
-        full = self.unit.full
-        return self.join(self.piece(self.unit.shard)) if full is None else self.view(full)
 
-    def write(self, whole: Tensor) -> None:
-        """Set master and running weights. Every rank passes the same value."""
-        unit, whole = self.unit, whole.detach()
-        self.piece(unit.master).copy_(self.cut(whole))
-        if unit.full is None:
-            self.piece(unit.shard).copy_(self.cut(whole))
-        else:
-            self.view(unit.full).copy_(whole.reshape(self.shape))
-        unit.version += 1
+class Split(NamedTuple):
+    """Which slice of a tensor-parallel parameter this rank has."""
+
+    dim: int = 0
+    rank: int = 0
+    size: int = 1
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return whole if self.size == 1 else whole.chunk(self.size, self.dim)[self.rank]
+
+    def whole_shape(self, shape: Sequence[int]) -> list[int]:
+        return [length * (self.size if dim == self.dim else 1) for dim, length in enumerate(shape)]
 
 
 class Unit:
@@ -98,24 +99,32 @@ class Unit:
             self.slots.append(Slot(self, param, shape_of(param), self.numel))
             self.numel += shape_of(param).numel()
         self.part = -(-self.numel // owners.size)
+        self.claims = len(params)  # how many of them no other unit has taken over
         self.grad: Tensor | None = None
+        self.grad_scale = 1.0  # the loss scale that `grad` carries
         self.version = 0  # of the weights, so that a gathered copy is known to be stale
-        self.hooks: list[Any] = []  # to be removed if another engine takes the parameters over
+        self.hooks: list[Callable[[], object]] = []  # each undoes something that the engine did to the model
 
-        place, full = kind.placement, self.new_full()
+        full = self.new_full()
         for slot in self.slots:
             slot.view(full).copy_(value_of(slot.param))
-        replicas.broadcast(full)
-        self.full = full if place.persistent else None
-        self.shard = self.own(full) if place.persistent else self.own(full).to(place.shard, copy=True)
-        if place.pinned:
-            self.shard = self.shard.pin_memory()
-        precise = torch.promote_types(kind.dtype, torch.float32)
-        self.master = self.shard.to(place.optimizer, precise) if kind.trained else self.shard
+        self._store(replicas.broadcast(full))
         for slot in self.slots:
+            _disown(slot.param)
             slot.param.grad = None
-            slot.param.data = slot.view(full) if place.persistent else full.new_empty(0)
+            slot.param.data = full.new_empty(0) if self.full is None else slot.view(full)
             vars(slot.param).update(_slot=slot, ds_shape=slot.shape, ds_numel=slot.shape.numel())
+
+    def _store(self, full: Tensor) -> None:
+        place = self.kind.placement
+        self.full: Tensor | None = full if place.persistent else None
+        self.shard = self.own(full) if place.persistent else self._keep(self.own(full))
+        precise = torch.promote_types(self.kind.dtype, torch.float32)
+        self.master = self.shard.to(place.optimizer, precise) if self.kind.trained else self.shard
+
+    def _keep(self, part: Tensor) -> Tensor:
+        place = self.kind.placement
+        return torch.empty_like(part, device=place.shard, pin_memory=place.pinned).copy_(part)
 
     def new_full(self, dtype: torch.dtype | None = None) -> Tensor:
         """An unset buffer whose padding is zero."""
@@ -133,6 +142,24 @@ class Unit:
         full = self.new_full()
         self.own(full).copy_(self.shard, non_blocking=self.kind.placement.pinned)
         return self.owners.all_gather(full)
+
+    def read(self, slot: Slot) -> Tensor:
+        """Collective: one parameter's running weights. A persistent parameter's are not copied."""
+        return slot.join(slot.piece(self.shard)) if self.full is None else slot.view(self.full)
+
+    def write(self, slot: Slot, whole: Tensor) -> None:
+        """Set one parameter's master and running weights. Every rank passes the same value."""
+        whole = whole.detach().reshape(slot.shape)
+        slot.piece(self.master).copy_(slot.cut(whole))
+        if self.full is None:
+            slot.piece(self.shard).copy_(slot.cut(whole))
+        else:
+            slot.view(self.full).copy_(whole)
+        self.version += 1
+
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop()()
 
     def publish(self) -> Wait:
         """Collective: make the running weights follow the master weights."""
@@ -156,4 +183,23 @@ def shape_of(param: Tensor) -> torch.Size:
 def value_of(param: Tensor) -> Tensor:
     """Collective: a parameter's running weights, whether it is sharded or not."""
     slot = slot_of(param)
-    return slot.read() if slot and slot.unit.full is None else param.detach()
+    return slot.unit.read(slot) if slot and slot.unit.full is None else param.detach()
+
+
+def split_of(param: Tensor) -> Split:
+    split: Split = getattr(param, "_split", Split())
+    return split
+
+
+def make_whole(param: Tensor) -> None:
+    """Collective: turn a parameter back into an ordinary one."""
+    param.data = value_of(param)
+    _disown(param)
+
+
+def _disown(param: Tensor) -> None:
+    if slot := vars(param).pop("_slot", None):
+        slot.unit.remove_hooks()
+        slot.unit.claims -= 1
+        if not slot.unit.claims:
+            slot.unit.slots.clear()  # a cycle would keep the old shard until the next garbage collection

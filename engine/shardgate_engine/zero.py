@@ -8,9 +8,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .unit import Slot, slot_of
+from .comm import Group, local_device
+from .construction import Init
+from .unit import slot_of
 
-__all__ = ["GatheredParameters"]
+__all__ = ["GatheredParameters", "Init"]
 
 
 @contextmanager
@@ -21,24 +23,28 @@ def GatheredParameters(
     enabled: bool = True,
 ) -> Iterator[None]:
     """Collective: make parameters whole. With `modifier_rank`, what that rank writes into them is kept."""
-    listed = [params] if isinstance(params, Tensor) else list(params or ())
-    slots = [slot for param in dict.fromkeys(listed) if enabled and (slot := slot_of(param))]
+    listed = list(dict.fromkeys([params] if isinstance(params, Tensor) else params or ())) if enabled else []
+    views = [param.data for param in listed]  # inside Init, this alone makes them whole and keeps them so
+    slots = [slot for param in listed if (slot := slot_of(param))]
     opened = [slot for slot in slots if slot.param.shape != slot.shape]
     for slot in opened:
-        slot.param.data = slot.read()
+        slot.param.data = slot.unit.read(slot)
     try:
         yield
         if modifier_rank is not None:
-            for slot in slots:
-                _keep_changes(slot, modifier_rank)
+            for param in listed:
+                _keep_changes(param, modifier_rank)
     finally:
+        del views
         for slot in opened:
             slot.param.data = slot.param.new_empty(0)
 
 
-def _keep_changes(slot: Slot, source: int) -> None:
-    unit = slot.unit
-    value = unit.replicas.broadcast(slot.param.data, source)
-    master = slot.join(slot.piece(unit.master))
-    # A weight that was left alone keeps the extra digits of its master copy.
-    slot.write(torch.where(master.to(value.dtype) == value, master, value))
+def _keep_changes(param: Tensor, source: int) -> None:
+    if slot := slot_of(param):
+        value = slot.unit.replicas.broadcast(param.data, source)
+        master = slot.join(slot.piece(slot.unit.master)) if slot.unit.kind.trained else value
+        # A weight that was left alone keeps the extra digits of its master copy.
+        slot.unit.write(slot, torch.where(master.to(value.dtype) == value, master, value))
+    elif hasattr(param, "_placement"):  # made under Init
+        param.data.copy_(Group.world().broadcast(param.data.to(local_device()), source))
