@@ -50,7 +50,9 @@ def build(order: Order, folder: Path, cache: Cache, installer: Installer) -> Bui
             lender = kept.get(name)
         share_bytecode(package, cache.bytecode, lender)
         files = sorted(row for row in record(package) if not row[0].endswith(_INCIDENTAL))
-        content.append([name, str(lender.metadata) if lender else "", files])
+        # The lender's bytecode fits only the very files that it has now, not the same ones installed again.
+        origin = lender and [str(lender.metadata), (lender.metadata / "METADATA").stat().st_mtime_ns]
+        content.append([name, origin, files])
     return Built(digest([order.interpreter.base, order.interpreter.abi, content]), tuple(releases.values()))
 
 
