@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import os
 import traceback
+from unittest import mock
 
 from shardgate_compat.catalog import SUBJECTS, packages_needed
 from shardgate_compat.protocol import Job
@@ -13,16 +15,21 @@ from shardgate_compat.verdict import Verdict
 
 #: What the libraries import lazily, in the middle of a first step. Releases differ in which they have.
 _LAZY = {
-    "torch": ("torch._dynamo", "torch.profiler._cupti_monitor"),
-    "deepspeed": (),
-    "accelerate": (),
-    "transformers": (),
+    "torch": ("torch.profiler._cupti_monitor",),
+    "deepspeed": (
+        "deepspeed.comm.mori",
+        "deepspeed.module_inject.auto_ep_config",
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.determinism",
+        "deepspeed.runtime.quantization.config",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+    ),
 }
 
 
 def modules_for(job: Job) -> list[str]:
     packages = packages_needed(job.subject, job.setup.backend, job.model)
-    return [*packages, "shardgate_compat.trials.recorder", SUBJECTS[job.subject].module]
+    return [*packages, "torch._dynamo", "shardgate_compat.trials.recorder", SUBJECTS[job.subject].module]
 
 
 def preload(job: Job) -> Verdict | None:
@@ -42,7 +49,9 @@ def preload(job: Job) -> Verdict | None:
                 f"Importing {what} raised {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
             )
             return Verdict("fault", reason, "import", stacks=traceback.format_exc())
-    for name in (name for package in packages for name in _LAZY[package]):
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
+    # Importing Muon, which no trial runs, would set up torch.compile: two seconds.
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        for name in (name for package in packages for name in _LAZY.get(package, ())):
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
     return None

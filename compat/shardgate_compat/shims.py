@@ -6,6 +6,7 @@ Each is applied inside a rank, and says whether it had anything to do; results n
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,8 +49,8 @@ def _deepspeed_fp16() -> bool:
 
 
 def _deepspeed_shared_memory() -> bool:
-    from deepspeed.comm import torch as backend
-
+    # Not `from deepspeed.comm import torch`, which is torch itself.
+    backend: Any = importlib.import_module("deepspeed.comm.torch")
     if not hasattr(backend, "build_shm_op"):
         return False
     backend.build_shm_op = lambda: None

@@ -76,4 +76,4 @@ def _allowed(trial: Trial, steps: list[Expectation], observed: Tensor) -> float:
     largest = max(abs(exact.loss) for exact, _ in pairs)
     # Older releases of Trainer round what they log to four decimals.
     printed = 5e-5 if torch.equal(observed, observed.round(decimals=4)) else 0.0
-    return MARGIN * max(measured(pairs[0][1].dtype) * largest) + printed
+    return MARGIN * max(measured, torch.finfo(pairs[0][1].dtype).eps / 2 * largest) + printed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -21,6 +22,8 @@ class EngineWeights:
     def read(self) -> Snapshot:
         with GatheredParameters(list(self._parameters.values())):
             running = {name: p.detach().to("cpu", copy=True) for name, p in self._parameters.items()}
+        if all(weight.dtype == torch.float32 for weight in running.values()):
+            return Snapshot(running, running)
         found = {name: safe_get_full_fp32_param(p) for name, p in self._parameters.items()}
         masters = {name: master.to("cpu", copy=True) for name, master in found.items() if master is not None}
         return Snapshot(running, running | masters)

@@ -84,7 +84,7 @@ class Recorder:
         self._rows.clear()
         self.losses.clear()
         self._stepped.clear()
-        if self.trial.recipe.probe:
+        if self.trial.recipe.probe and len(self._steps) < self.trial.steps:
             with torch.no_grad():
                 for tensor, original in self._optimized.values():
                     tensor.copy_(original)
