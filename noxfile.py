@@ -22,3 +22,10 @@ def tests(session: nox.Session) -> None:
     """The tests, in a fresh environment. Add `--force-python 3.10` for another Python."""
     install(session)
     session.run("pytest", "--numprocesses", "auto", "--dist", "worksteal", *session.posargs)
+
+
+@nox.session
+def benchmark_plugin(session: nox.Session) -> None:
+    """Two-rank tests under the pytest plugin and under torch's MultiProcessTestCase. Takes six minutes."""
+    install(session, "expecttest")  # torch's test classes import it
+    session.run("python", "benchmarks/plugin.py", *session.posargs)

@@ -1,5 +1,7 @@
 """The entry point. Every user's pytest loads it, so it stays light and is idle until it meets a marker."""
 
+from __future__ import annotations  # An old pytest, which lacks some of these types, must still start.
+
 import os
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What a `ranks` marker asks for."""
 
+from __future__ import annotations
+
 import contextlib
 from dataclasses import dataclass
 
