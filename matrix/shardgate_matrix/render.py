@@ -139,8 +139,9 @@ def _unchecked(report: Report, ran: Sequence[Result]) -> list[str]:
     for reason, own in _grouped(missed, lambda result: [result.reason or "No reason was given."]).items():
         rows = set(map(_row, own))
         is_whole = len(own) == sum(_row(result) in rows for result in ran)
+        tail = " (--json has the stacks.)" if any(result.stacks for result in own) else ""
         items.append(
-            f"{_rows(own, ran)}, {'every check' if is_whole else listed(map(_check, own))}: {reason}"
+            f"{_rows(own, ran)}, {'every check' if is_whole else listed(map(_check, own))}: {reason}{tail}"
         )
     return items
 

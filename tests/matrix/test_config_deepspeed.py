@@ -82,8 +82,8 @@ def test_an_unknown_top_level_key_is_a_warning(key, meant):
 
 
 def test_a_flood_of_errors_is_cut_short():
-    errors = errors_of({ZERO: {f"key{n}": 1 for n in range(5000)}})
-    assert len(errors) == 41 and errors[-1] == "... and 4960 more."
+    errors = errors_of({ZERO: {f"key{n}": 1 for n in range(2000)}})
+    assert len(errors) == 41 and errors[-1] == "... and 1960 more."
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.config.document import Document, Key, Place, Remarks, dotted
 from shardgate_matrix.files import read_text
 
-MAX_BYTES = 256 * 1024
+MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32
 #: Counted with YAML's aliases written out, since a few lines of them can stand for billions.
 MAX_VALUES = 20_000
@@ -31,8 +32,6 @@ class _Entry:
     name: str
     line: int
     value: Any
-    #: Whether it came by a YAML merge, so that another entry may overrule it.
-    merged: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class _Section:
     """A mapping as it was written, repeated keys included."""
 
     entries: list[_Entry]
+    #: What YAML's ``<<`` merges in. An earlier one overrules a later one, and `entries` overrule all.
+    bases: Sequence[_Section] = ()
 
 
 def read_document(path: Path, remarks: Remarks) -> Document:
@@ -96,6 +97,8 @@ def _plain(tree: _Section, document: Document, remarks: Remarks) -> Any:
         if not isinstance(value, _Section):
             return value
         section: dict[str, Any] = {}
+        for base in reversed(value.bases):
+            section |= convert(base, key, depth + 1)
         written: dict[str, int] = {}
         for entry in value.entries:
             inner = (*key, entry.name)
@@ -103,8 +106,7 @@ def _plain(tree: _Section, document: Document, remarks: Remarks) -> Any:
             if entry.name in written:
                 first = written[entry.name]
                 remarks.errors.append((place, f"{dotted(inner)} is also on line {first}. Keep one."))
-            if not entry.merged:
-                written.setdefault(entry.name, entry.line)
+            written.setdefault(entry.name, entry.line)
             section[entry.name] = convert(entry.value, inner, depth + 1)
         return section
 
@@ -167,6 +169,8 @@ def _parse_yaml(text: str, source: str) -> Any:
         problem = ", ".join(part for part in (error.context, error.problem) if part)
     except yaml.reader.ReaderError as error:
         line, problem = text.count("\n", 0, error.position) + 1, "it holds a control character"
+    except (OverflowError, ValueError):
+        line, problem = loader.line + 1, "an escape names no character"
     raise BadInput(f"{source}:{line}: is not valid YAML: {problem}.")
 
 
@@ -185,21 +189,20 @@ def _from_node(node: yaml.Node | None, loader: yaml.SafeLoader, seen: dict[int, 
 
 
 def _from_mapping(node: yaml.MappingNode, loader: yaml.SafeLoader, seen: dict[int, Any]) -> _Section:
-    merged: dict[str, _Entry] = {}
-    own = []
+    entries: list[_Entry] = []
+    bases: list[_Section] = []
     for name, child in node.value:
         if not isinstance(name, yaml.ScalarNode):
             raise _refusal(name, "a key must be a plain name")
         value = _from_node(child, loader, seen)
-        if name.tag != "tag:yaml.org,2002:merge":
-            own.append(_Entry(name.value, name.start_mark.line + 1, value))
-            continue
-        for section in value if isinstance(value, list) else [value]:
-            if not isinstance(section, _Section):
-                raise _refusal(name, "only sections can be merged with <<")
-            for entry in reversed(section.entries):
-                merged.setdefault(entry.name, _Entry(entry.name, entry.line, entry.value, merged=True))
-    return _Section([*merged.values(), *own])
+        if name.tag == "tag:yaml.org,2002:merge":
+            merged = value if isinstance(value, list) else [value]
+            if len(bases) + len(merged) > MAX_DEPTH or not all(isinstance(each, _Section) for each in merged):
+                raise _refusal(name, f"<< takes only sections, and at most {MAX_DEPTH}")
+            bases += merged
+        else:
+            entries.append(_Entry(name.value, name.start_mark.line + 1, value))
+    return _Section(entries, bases)
 
 
 def _from_scalar(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
