@@ -22,6 +22,7 @@ _LAZY = {
         "deepspeed.module_inject.auto_ep_layer",
         "deepspeed.runtime.determinism",
         "deepspeed.runtime.quantization.config",
+        "deepspeed.runtime.superoffload.superoffload_stage3",
         "deepspeed.runtime.zero.muon.muon_optimizer",
     ),
 }

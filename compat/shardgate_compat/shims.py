@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,8 @@ def _accelerate_fsdp() -> bool:
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import DistributedType
 
+    # accelerate would say "cpu:0", which FSDP1 takes for another device than "cpu".
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     original = AcceleratorState.__init__
 
     @functools.wraps(original)

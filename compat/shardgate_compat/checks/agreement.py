@@ -22,6 +22,8 @@ def check(bench: Bench) -> Iterator[Result]:
 
 def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     given = bench.truth.layout.split(bench.truth.initial)
+    if untied := ranks[0].steps[0].before.running.keys() - given.keys():
+        return Verdict("fault", f"{min(untied)} was tied to another parameter, and now is a copy.", "untied")
     if found := _difference(ranks[0].steps[0].before.running, given):
         return _fault(
             "initial-weights", "Before the first step the weights are not those that were given", found

@@ -19,11 +19,15 @@ from shardgate_compat.oracle.optimizers import Stepper, true_options
 from shardgate_compat.oracle.probe import clip_factor
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
 from shardgate_compat.protocol import Result
-from shardgate_compat.trials.trial import Group, Trial
+from shardgate_compat.trials.trial import Observation, Trial
 from shardgate_compat.verdict import Unchecked, Verdict, percent
 
 #: Kernels take betas in fp32, where 1 - 0.999 is off by about this much.
 _HYPERPARAMETER_ROUNDING = 1e-5
+_PRIMED = (
+    "By design DeepSpeed steps this optimizer once on zeros during set-up, so Adam's bias correction is a "
+    "step ahead: with the usual betas the first update is 0.74 times torch's."
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     # For a parameter that took no part, torch skips the update and ZeRO takes a gradient of zero. Both are right.
     trained = frozenset(name for group in groups for name in group.names)
     conventions = (False, True) if any(trained - step.used for step in steps) else (False,)
-    candidates = [_updates(trial, layout, groups, steps, skip_idle) for skip_idle in conventions]
+    candidates = [_updates(trial, layout, ranks[0], steps, skip_idle) for skip_idle in conventions]
     observed = [
         layout.flatten(s.ranks[0].after.master) - layout.flatten(s.ranks[0].before.master) for s in steps
     ]
@@ -67,7 +71,8 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
         raise Unchecked("The learning rate was 0 on every step.")
     number, worst = next((c for c in compared if c[1].excess > 1), max(compared, key=lambda c: c[1].excess))
     if worst.excess <= 1:
-        return worst.verdict()
+        primed = ranks[0].primed and trial.recipe.optimizer in ("adam", "adamw")
+        return dataclasses.replace(worst.verdict(), notes=(_PRIMED,) if primed else ())
     what = f"{trial.recipe.title} update of step {number}"
     cause, reason = "update-scale", f"The {what} is {worst.scale:.4g} times the true one."
     if not worst.fits(worst.scale * worst.truth):
@@ -76,14 +81,19 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
 
 
 def _updates(
-    trial: Trial, layout: Layout, groups: tuple[Group, ...], steps: list[Expectation], skip_idle: bool
+    trial: Trial, layout: Layout, observation: Observation, steps: list[Expectation], skip_idle: bool
 ) -> list[_Update]:
     """Adam and Lion give the sign of a tiny gradient a full step, so noise there says nothing about them.
 
     Two more optimizers run on the gradient plus and minus its noise. Where they part, elements are left out.
     """
+    groups = observation.groups
     true, above, below = (Stepper(trial.recipe, groups, layout) for _ in range(3))
     twin = Stepper(trial.recipe, groups, layout, torch.float32)
+    if observation.primed:
+        zeros = torch.zeros_like(steps[0].gradient)
+        for stepper in (true, above, below, twin):
+            stepper.update(zeros, zeros, [0.0] * len(groups), frozenset())
     roots = torch.tensor(layout.sizes).sqrt()
     found = []
     for step in steps:

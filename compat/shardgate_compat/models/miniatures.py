@@ -55,9 +55,13 @@ class LanguageModel(nn.Module):
         self.sometimes = Sometimes(WIDTH)
         self.unused = nn.Linear(WIDTH, 5, bias=False)
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-        self.head.weight = self.embedding.weight
+        self.tie_weights()
         nn.init.normal_(self.embedding.weight, std=0.3)
         nn.init.normal_(self.frozen.weight, std=0.3)
+
+    def tie_weights(self) -> None:
+        """accelerate calls this, by this name, after a move to the meta device has undone the tie."""
+        self.head.weight = self.embedding.weight
 
     def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)

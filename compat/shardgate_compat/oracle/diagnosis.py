@@ -52,7 +52,7 @@ def describe_scale(scale: float, trial: Trial) -> str:
     factor, way = (scale, "large") if scale > 1 else (1 / scale, "small")
     if factor < 1.1:
         return f"{percent(abs(scale - 1))} too {way} (scale {scale:.6g})"
-    return f"{factor:.2f} times too {way}{_name_factor(factor, trial)}"
+    return f"{factor:.{2 if factor < 100 else 0}f} times too {way}{_name_factor(factor, trial)}"
 
 
 def _name_factor(factor: float, trial: Trial) -> str:

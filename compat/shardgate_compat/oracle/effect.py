@@ -37,7 +37,7 @@ def describe_effect(truth: Truth, recipe: Recipe, steps: Sequence[Comparison]) -
 
 
 def _hides(left: float, error: float) -> str:
-    return "hides it" if left < min(0.05, error / 4) else "does not hide it"
+    return "hides it" if left < min(0.1, error / 4) else "does not hide it"
 
 
 def _update_error(truth: Truth, recipe: Recipe, steps: Sequence[Comparison], clip: float) -> float:

@@ -15,10 +15,13 @@ from shardgate_compat.trials.recipe import PROBE_LR
 from shardgate_compat.trials.trial import Observation, Trial
 from shardgate_compat.verdict import Unchecked
 
+#: What torch and DeepSpeed add to the norm before they divide by it. Leaving it out is no fault.
+_GUARD = 1e-6
+
 
 def clip_factor(gradient: Tensor, limit: float) -> float:
     """The factor by which torch and DeepSpeed both say that they clip."""
-    return min(1.0, limit / (float(gradient.norm()) + 1e-6)) if limit else 1.0
+    return min(1.0, limit / (float(gradient.norm()) + _GUARD)) if limit else 1.0
 
 
 def read_probe(
@@ -48,8 +51,8 @@ def _compare(truth: Truth, trial: Trial, expected: Expectation) -> Comparison:
     )
     unit = expected.arithmetic.roundoff
     if factor < 1:
-        # The norm and the factor are both rounded, and either error is a pure scale.
-        unit *= 2
+        # The norm and the factor are both rounded, and either error is a pure scale. So is the guard.
+        unit = 2 * unit + _GUARD / float(expected.gradient.norm())
     exact = factor * expected.gradient
     twin = (before - stored) / PROBE_LR
     noise = measure_noise(layout, exact, twin, factor * expected.terms, factor * expected.twin_terms, unit)

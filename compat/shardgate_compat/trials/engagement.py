@@ -37,7 +37,7 @@ def prove_engagement(trial: Trial, ranks: Sequence[Observation]) -> str:
         return proof
     total = sum(p.numel() for p in trial.specimen.template.parameters())
     shares = {"optimizer state": [rank.optimized / sum(trial.specimen.trainable_sizes()) for rank in ranks]}
-    if trial.stage == 3:
+    if trial.stage == 3 and _some_must_shard(trial):
         shares["parameters"] = [rank.held / total for rank in ranks]
     for what, held in shares.items():
         if sum(held) > _PADDING and min(held) >= 1:
@@ -46,4 +46,17 @@ def prove_engagement(trial: Trial, ranks: Sequence[Observation]) -> str:
         proof
         + "; rank 0 held "
         + " and ".join(f"{held[0]:.0%} of the {what}" for what, held in shares.items())
+    )
+
+
+def _some_must_shard(trial: Trial) -> bool:
+    """ZeRO-3 keeps small parameters whole, and as written that may be all of a miniature's."""
+    if trial.backend != "deepspeed":
+        return True
+    key = "stage3_param_persistence_threshold"
+    zero = trial.job.setup.deepspeed["zero_optimization"] | trial.thresholds
+    threshold = zero.get(key, zero.get(key.removeprefix("stage3_"), 100_000))
+    return bool(
+        max(trial.specimen.trainable_sizes())
+        > (10 * trial.specimen.hidden if threshold == "auto" else threshold)
     )

@@ -62,6 +62,8 @@ class Recorder:
         self._weights, self._optimizer, self._groups = weights, optimizer, groups
         self._ran_as, self._world = ran_as, world
         self._before = weights.read()
+        self._primed = bool(self._stepped)
+        self._stepped.clear()
 
     def windows(self) -> list[list[tuple[int, ...]]]:
         """For scripts with no data loader: this rank's micro-batches of each step."""
@@ -96,6 +98,7 @@ class Recorder:
         return Observation(
             steps=tuple(self._steps),
             groups=tuple(self._groups),
+            primed=self._primed,
             ran_as=self._ran_as,
             world=self._world,
             dtypes=frozenset(dtype for dtype, _ in self._products),

@@ -122,6 +122,8 @@ class Observation:
 
     steps: tuple[Step, ...]
     groups: tuple[Group, ...]
+    #: Whether the optimizer was stepped during set-up, which DeepSpeed does to allocate its state.
+    primed: bool
     #: What the subject says that it ran as, and on how many ranks.
     ran_as: str
     world: int
