@@ -37,9 +37,7 @@ def local_modules(config: pytest.Config, test_modules: Iterable[ModuleType]) -> 
         for module in list(sys.modules.values())
         if type(module) is ModuleType
         and isinstance(getattr(vars(module).get("__spec__"), "loader", None), rewrite.AssertionRewritingHook)
-        # pytest also rewrites every installed package that has a plugin. Those import in the ordinary way.
-        and not {"site-packages", "dist-packages"} & set(Path(str(module.__file__)).parts)
-        and not module.__name__.startswith("shardgate_")
+        and _is_in_project(module, config.rootpath)
     ]
     conftests = [
         plugin
@@ -48,7 +46,7 @@ def local_modules(config: pytest.Config, test_modules: Iterable[ModuleType]) -> 
     ]
     files: dict[str, str | None] = {}
     for module in (*rewritten, *conftests, *test_modules):
-        if not is_imported(module):
+        if not _is_imported(module):
             continue
         files[module.__name__] = module.__file__
         if config.getoption("importmode") == "importlib":  # Its parents need not be on sys.path, or exist.
@@ -57,7 +55,16 @@ def local_modules(config: pytest.Config, test_modules: Iterable[ModuleType]) -> 
     return files
 
 
-def is_imported(module: ModuleType) -> bool:
+def _is_in_project(module: ModuleType, root: Path) -> bool:
+    """pytest also rewrites every package that has a plugin. Those import in the ordinary way."""
+    file = Path(str(module.__file__))
+    installed = {"site-packages", "dist-packages"} & set(file.parts) or module.__name__.startswith(
+        "shardgate_"
+    )
+    return file.is_relative_to(root) and not installed
+
+
+def _is_imported(module: ModuleType) -> bool:
     """False for one that lost its name to another, as all but one of several `conftest` modules do."""
     return sys.modules.get(module.__name__) is module
 

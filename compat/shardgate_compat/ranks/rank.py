@@ -148,7 +148,7 @@ def _join(job: Job, rank: int, folder: Folder) -> None:
         torch.cuda.set_device(rank)
     dist.init_process_group(
         "nccl" if job.device == "cuda" else "gloo",
-        store=dist.FileStore(str(folder.rendezvous), job.world),
+        store=dist.FileStore(str(folder.rendezvous), job.world),  # type: ignore[attr-defined,unused-ignore]
         rank=rank,
         world_size=job.world,
         # Later than the deadline, which gives stacks where the backend's own timeout gives none.

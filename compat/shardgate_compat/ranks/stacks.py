@@ -13,7 +13,7 @@ _RANK_FILE = str(Path(__file__).with_name("rank.py"))
 
 def as_traceback(dump: str) -> str:
     """The main thread first, without the frames of the server from which the rank was forked."""
-    threads = []
+    threads: list[str] = []
     for block in reversed(_THREAD.split(dump)[1:]):  # faulthandler lists the main thread last
         frames = [
             traceback.FrameSummary(_unescape(file), int(line), _unescape(name))
