@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardgate_compat.protocol import Backend
 
 #: The built-in models, which need torch alone.
-MINIATURES = ("miniature", "mlp")
+MINIATURES = ("miniature", "idle-layer", "with-logits", "mlp")
 
 
 @dataclass(frozen=True)

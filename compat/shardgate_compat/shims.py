@@ -1,6 +1,6 @@
 """What lets a library run on a CPU. A shim touches device plumbing, never arithmetic.
 
-Each is applied inside a rank, and says whether it had anything to do; results name those that did.
+Each is applied inside a rank and calls `used` when it has something to do. Results name those that did.
 """
 
 from __future__ import annotations
@@ -16,18 +16,20 @@ import torch
 
 from shardgate_compat.trials.trial import LOSS_SCALE, Trial
 
+Used = Callable[[], None]
+
 
 @dataclass(frozen=True)
 class Shim:
     summary: str
     wanted: Callable[[Trial], bool]
-    apply: Callable[[], bool]
+    apply: Callable[[Used], None]
 
 
-def apply_shims(trial: Trial) -> list[str]:
-    if trial.job.device != "cpu":
-        return []
-    return [name for name, shim in SHIMS.items() if shim.wanted(trial) and shim.apply()]
+def apply_shims(trial: Trial, used: set[str]) -> None:
+    for name, shim in SHIMS.items():
+        if trial.job.device == "cpu" and shim.wanted(trial):
+            shim.apply(functools.partial(used.add, name))
 
 
 def _on_deepspeed(trial: Trial) -> bool:
@@ -38,27 +40,42 @@ def _on_accelerate(trial: Trial) -> bool:
     return trial.job.subject in ("accelerate", "trainer")
 
 
-def _deepspeed_fp16() -> bool:
+def _deepspeed_fp16(used: Used) -> None:
     from deepspeed.accelerator import get_accelerator
 
     accelerator = get_accelerator()
     if accelerator.is_fp16_supported():
-        return False
+        return
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
-    return True
+    used()
 
 
-def _deepspeed_shared_memory() -> bool:
+def _deepspeed_shared_memory(used: Used) -> None:
     # Not `from deepspeed.comm import torch`, which is torch itself.
     backend: Any = importlib.import_module("deepspeed.comm.torch")
     if not hasattr(backend, "build_shm_op"):
-        return False
+        return
     backend.build_shm_op = lambda: None
-    return True
+    used()
 
 
-def _accelerate_fsdp() -> bool:
+def _deepspeed_gather(used: Used) -> None:
+    backend: Any = importlib.import_module("deepspeed.comm.torch").TorchBackend
+    original = backend.all_gather_into_tensor
+
+    def gather(
+        self: Any, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        if output_tensor.requires_grad and torch.is_grad_enabled():
+            used()
+            output_tensor, input_tensor = output_tensor.detach(), input_tensor.detach()
+        return original(self, output_tensor, input_tensor, *args, **kwargs)
+
+    backend.all_gather_into_tensor = gather
+
+
+def _accelerate_fsdp(used: Used) -> None:
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import DistributedType
 
@@ -74,10 +91,10 @@ def _accelerate_fsdp() -> bool:
         original(self, *args, **kwargs)
 
     AcceleratorState.__init__ = init
-    return True
+    used()
 
 
-def _accelerate_fp16() -> bool:
+def _accelerate_fp16(used: Used) -> None:
     from accelerate import Accelerator
 
     original = Accelerator.__init__
@@ -94,7 +111,7 @@ def _accelerate_fp16() -> bool:
             self.native_amp, self.scaler = True, scaler("cpu", init_scale=LOSS_SCALE)
 
     Accelerator.__init__ = init
-    return True
+    used()
 
 
 SHIMS = {
@@ -107,6 +124,11 @@ SHIMS = {
         "Leaves out DeepSpeed's shared-memory all-reduce, which compiles for minutes. gloo does the work.",
         _on_deepspeed,
         _deepspeed_shared_memory,
+    ),
+    "deepspeed-gloo-gather": Shim(
+        "Hides a gather's buffer from autograd. NCCL writes to it unseen, and gloo by a copy that autograd refuses.",
+        _on_deepspeed,
+        _deepspeed_gather,
     ),
     "accelerate-fsdp": Shim(
         "Passes accelerate's test for a GPU, without which it turns FSDP into DDP.",

@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from shardgate_compat.catalog import MINIATURES
 from shardgate_compat.models import miniatures, tasks, user
 from shardgate_compat.models.specimen import Specimen, make_checkable
 
@@ -22,10 +23,11 @@ def load_specimen(name: str, seed: int, directory: str) -> Specimen:
 
 
 def _specimen(name: str, directory: str) -> Specimen:
-    if name == "miniature":
-        return Specimen(miniatures.LanguageModel(), tasks.causal_lm(miniatures.VOCABULARY), miniatures.WIDTH)
     if name == "mlp":
         return user.from_module(miniatures.perceptron(), name)
+    if name in MINIATURES:
+        model = miniatures.LanguageModel(idle=name == "idle-layer", logits=name == "with-logits")
+        return Specimen(model, tasks.causal_lm(miniatures.VOCABULARY), miniatures.WIDTH)
     if ":" in name:
         return user.from_factory(name, directory)
     from shardgate_compat.models import pretrained

@@ -42,17 +42,22 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """A causal transformer with tied, frozen, unused and sometimes unused parameters."""
+    """A causal transformer with tied, frozen and unused parameters.
+
+    With `idle`, a layer runs on some steps only. With `logits`, it returns those beside the loss, as
+    transformers' models do. Each has faults of its own, which would hide a config's if they were always on.
+    """
 
     #: Where accelerate splits a model for FSDP.
     _no_split_modules: ClassVar[list[str]] = ["Block"]
 
-    def __init__(self) -> None:
+    def __init__(self, *, idle: bool = False, logits: bool = False) -> None:
         super().__init__()
+        self.returns_logits = logits
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
         self.frozen = nn.Embedding(LENGTH, WIDTH).requires_grad_(False)
         self.blocks = nn.ModuleList([Block(WIDTH), Block(WIDTH)])
-        self.sometimes = Sometimes(WIDTH)
+        self.sometimes = Sometimes(WIDTH) if idle else nn.Identity()
         self.unused = nn.Linear(WIDTH, 5, bias=False)
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.tie_weights()
@@ -72,7 +77,7 @@ class LanguageModel(nn.Module):
         if labels is None:
             return {"logits": logits}
         loss = functional.cross_entropy(logits[:, :-1].float().transpose(1, 2), labels[:, 1:])
-        return {"loss": loss, "logits": logits}
+        return {"loss": loss, "logits": logits} if self.returns_logits else {"loss": loss}
 
 
 def perceptron() -> nn.Module:
@@ -95,4 +100,4 @@ class WithLoss(nn.Module):
         logits = self.model(inputs if input_ids is None else input_ids)
         if labels is None:
             return {"logits": logits}
-        return {"loss": self.loss({"logits": logits.float()}, {"labels": labels}, 0.0), "logits": logits}
+        return {"loss": self.loss({"logits": logits.float()}, {"labels": labels}, 0.0)}

@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import configuration_auto, modeling_auto
 
+from shardgate_compat.catalog import MINIATURES
 from shardgate_compat.models import shrink, tasks
 from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen
 from shardgate_compat.protocol import BadInput
@@ -152,6 +153,6 @@ def _read_config(path: Path, name: str) -> dict[str, Any]:
 
 
 def _nearest(name: str) -> str:
-    names = ["miniature", "mlp", *configuration_auto.CONFIG_MAPPING_NAMES, *_heads()]
+    names = [*MINIATURES, *configuration_auto.CONFIG_MAPPING_NAMES, *_heads()]
     close = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {close[0]}?" if close else "Try llama, or module:factory for your own code."

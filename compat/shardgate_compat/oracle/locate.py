@@ -36,7 +36,7 @@ def _pattern(seen: Comparison, wrong: Tensor) -> tuple[str, str]:
     if not observed.any():
         return "zeros", "zero"
     if not truth.any():
-        return "phantom", "not zero, as it should be,"
+        return "phantom", "not the zero that it should be"
     gaps = (observed - truth).abs()
     for shift in _SHIFTS:
         # Element by element, because a shift also drags in a few values from another tensor or rank.

@@ -40,7 +40,7 @@ class Recorder:
         self.device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
         self.samples = trial.samples()
         self.model = trial.specimen.build()
-        self.shims: list[str] = []
+        self.shims: set[str] = set()
         self.adjustments: list[Adjustment] = []
         self.notes: list[str] = []
         self.losses: list[float] = []
@@ -105,7 +105,7 @@ class Recorder:
             devices=frozenset(device for _, device in self._products),
             optimized=sum(local(tensor).numel() for tensor, _ in self._optimized.values()),
             held=self._weights.held(),
-            shims=tuple(self.shims),
+            shims=tuple(sorted(self.shims)),
             adjustments=tuple(self.adjustments),
             notes=tuple(self.notes),
         )
@@ -132,7 +132,7 @@ def run_trial(trial: Trial) -> Observation | Unchecked | BadInput:
     """The body of a rank. What the subject declines is returned, so that it is not taken for a crash."""
     try:
         recorder = Recorder(trial)
-        recorder.shims += apply_shims(trial)
+        apply_shims(trial, recorder.shims)
         importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)
     except (Unchecked, BadInput) as declined:
         return declined
