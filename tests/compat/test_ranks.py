@@ -108,6 +108,15 @@ def test_tensors_travel_by_value(launcher):
     assert back["flat"].untyped_storage().resize_(0).nbytes() == 0
 
 
+def test_unusual_tensors_travel_too(launcher):
+    dense = torch.tensor([0.0, 1.0, 2.0])
+    sent = [dense.to(torch.float8_e4m3fn), dense.to(torch.uint16), dense.to_sparse()]
+    (back,) = launcher.run(echo, [*sent, torch.empty(2, device="meta")], world=1)
+    assert back.pop().is_meta
+    assert [(tensor.dtype, tensor.layout) for tensor in back] == [(each.dtype, each.layout) for each in sent]
+    assert all(torch.equal(tensor.float().to_dense(), dense) for tensor in back)
+
+
 def on_last_rank(action, *args):
     """The others wait in a collective."""
     print("to stdout from", dist.get_rank())

@@ -53,8 +53,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch and type(value) is torch.TypedStorage:
-            return _typed_storage, (value._untyped_storage, value.dtype)
+        if torch and type(value) is torch.TypedStorage and value._untyped_storage.device.type == "cpu":
+            return _retype, (value._untyped_storage, value.dtype)
         if torch and type(value) is torch.UntypedStorage and value.device.type == "cpu":
             offset = self._storages.tell()
             self._storages.write(_memory(value))
@@ -74,13 +74,14 @@ def _read_storage(storages: io.BufferedReader, offset: int, size: int) -> object
     storages.seek(offset)
     if storages.readinto(_memory(storage)) != size:
         raise pickle.UnpicklingError(f"{storages.name} ends in the middle of a tensor.")
-    return storage
+    # Typed, as torch's own loader gives it and as the functions that rebuild tensors expect it.
+    return torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True)
 
 
-def _typed_storage(storage: Any, dtype: Any) -> object:
+def _retype(storage: Any, dtype: Any) -> object:
     import torch
 
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return torch.TypedStorage(wrap_storage=storage._untyped_storage, dtype=dtype, _internal=True)
 
 
 class _Unpickler(pickle.Unpickler):
