@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
+from typing import Any, TypeVar, cast
 
+from shardgate_compat.blame import confirm
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.oracle.expectation import rehearse
 from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
 from shardgate_compat.ranks import Launcher, RanksFailed
+from shardgate_compat.shims import apply_shims
 from shardgate_compat.trials.engagement import prove_engagement
 from shardgate_compat.trials.recorder import run_trial
 from shardgate_compat.trials.trial import Observation, Trial
 from shardgate_compat.verdict import Unchecked, Verdict
 
 Ranks = Sequence[Observation]
-
-#: Errors that say what this machine lacks, not what a library got wrong.
-_LACKS = re.compile(
-    r"No module named|Ninja is required|Unable to JIT load|CUDA_HOME|not compiled with CUDA|no NVIDIA driver"
-    r"|not implemented for '(Half|BFloat16)'|Unsupported (Half|BFloat16)|This op had not been implemented on CPU"
-    r"|needs a non-CPU accelerator|No space left on device|[Cc]annot allocate memory|out of memory"
-)
+T = TypeVar("T")
 
 
 class Bench:
@@ -51,13 +46,13 @@ class Bench:
             self._truths[key] = Truth(self.specimen, smoothing=key[2])
         return self._truths[key]
 
+    def beside(self, **changes: Any) -> Bench:
+        """A bench for this job with some fields changed, for a check that needs a model or setup of its own."""
+        return Bench(dataclasses.replace(self.job, **changes), self.plan, self._launcher, self._truths)
+
     def judge(self, check: str, trial: Trial, decide: Callable[[Bench, Trial, Ranks], Verdict]) -> Result:
-        """The result of `decide` on the trial. A fault is run again, in fresh processes, before it is reported."""
-        verdict = self._verdict(trial, decide, attempt=0)
-        if verdict.status == "fault" and self._verdict(trial, decide, attempt=1).status == "pass":
-            verdict = dataclasses.replace(
-                verdict, reason=f"{verdict.reason} It is intermittent: a second run passed."
-            )
+        """The result of `decide` on what the ranks saw in this trial."""
+        verdict = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
         result = label(self.job, check, verdict, trial.variant)
         ranks = self._runs.get((trial.variant, 0))
         if not isinstance(ranks, Sequence):
@@ -69,6 +64,30 @@ class Bench:
             shims=ranks[0].shims,
             engagement=prove_engagement(trial, ranks),
         )
+
+    def scenario(
+        self,
+        check: str,
+        variant: str,
+        body: Callable[..., T],
+        *arguments: Any,
+        decide: Callable[[list[T]], Verdict],
+        world: int | None = None,
+        join: bool = True,
+    ) -> Result:
+        """For a check that is no training run: `decide` on what ``body(job, *arguments)`` returns on each rank.
+
+        The subject's shims are in place, and `body` may raise `Unchecked`.
+        """
+        shims: set[str] = set()
+
+        def attempt(_: int) -> Verdict:
+            returned = self._on_ranks(_shimmed, body, self.job, *arguments, world=world, join=join)
+            shims.update(*(used for _, used in returned))
+            return decide([value for value, _ in returned])
+
+        result = label(self.job, check, confirm(attempt), variant)
+        return dataclasses.replace(result, shims=tuple(sorted(shims)))
 
     def observe(self, trial: Trial, attempt: int = 0) -> Ranks:
         """What the ranks saw. Raises `RanksFailed` or `Unchecked`, the same each time it is asked."""
@@ -84,32 +103,46 @@ class Bench:
         return run
 
     def _launch(self, trial: Trial) -> Ranks:
-        first, again = ([run for (_, attempt), run in self._runs.items() if attempt == n] for n in (0, 1))
-        if again and all(isinstance(run, RanksFailed) for run in (first[0], again[0])):
+        earliest = list(self._runs.values())[:2]
+        if len(earliest) == 2 and all(isinstance(run, RanksFailed) for run in earliest):
             # Every further run would fail alike, and a hang costs a whole deadline each time.
             raise Unchecked(f"Not run, because {self.job.subject} did not get through its first run.")
         # A model that fails in one process must not be blamed on the subject.
         rehearse(self.truth, trial)
-        job = self.job
+        ranks = self._on_ranks(run_trial, trial)
+        prove_engagement(trial, ranks)
+        return ranks
+
+    def _on_ranks(
+        self, body: Callable[..., T], *arguments: Any, world: int | None = None, join: bool = True
+    ) -> list[T]:
         returned = self._launcher.run(
-            run_trial, trial, world=job.world, deadline=self.plan.deadline, device=job.device
+            _or_declined,
+            body,
+            *arguments,
+            world=world or self.job.world,
+            deadline=self.plan.deadline,
+            device=self.job.device,
+            join=join,
         )
         for value in returned:
             if isinstance(value, (Unchecked, BadInput)):
                 raise value
-        ranks = [value for value in returned if isinstance(value, Observation)]
-        prove_engagement(trial, ranks)
-        return ranks
+        return cast(list[T], returned)
 
-    def _verdict(
-        self, trial: Trial, decide: Callable[[Bench, Trial, Ranks], Verdict], attempt: int
-    ) -> Verdict:
-        try:
-            return decide(self, trial, self.observe(trial, attempt))
-        except Unchecked as unchecked:
-            return Verdict("unchecked", str(unchecked))
-        except RanksFailed as failed:
-            return blame(failed)
+
+def _or_declined(body: Callable[..., T], *arguments: Any) -> T | Unchecked | BadInput:
+    """What a rank declines is returned, so that it is not taken for a crash."""
+    try:
+        return body(*arguments)
+    except (Unchecked, BadInput) as declined:
+        return declined
+
+
+def _shimmed(body: Callable[..., T], job: Job, *arguments: Any) -> tuple[T, set[str]]:
+    used: set[str] = set()
+    apply_shims(job, used)
+    return body(job, *arguments), used
 
 
 def label(job: Job, check: str, verdict: Verdict, variant: str = "") -> Result:
@@ -123,15 +156,3 @@ def label(job: Job, check: str, verdict: Verdict, variant: str = "") -> Result:
         device=job.device,
         **vars(verdict),
     )
-
-
-def blame(failed: RanksFailed) -> Verdict:
-    """A library's crash or hang on valid input is a fault. Ours, or this machine's, leaves it unchecked."""
-    worst, stacks = failed.worst, str(failed)
-    summary = worst.summary[0].upper() + worst.summary[1:].rstrip(".")
-    files = re.findall(r'File "([^"]+)"', worst.traceback)
-    if worst.signal == "SIGKILL" or _LACKS.search(worst.message):
-        return Verdict("unchecked", f"This machine lacks something. {summary}.", stacks=stacks)
-    if worst.kind == "raised" and (not files or Path(__file__).parent in Path(files[-1]).parents):
-        return Verdict("unchecked", f"shardgate could not drive this release. {summary}.", stacks=stacks)
-    return Verdict("fault", f"{summary}.", cause="hang" if worst.kind == "hung" else "crash", stacks=stacks)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from shardgate_compat.protocol import Backend
+from shardgate_compat.protocol import Backend, Setup
 
 #: The built-in models, which need torch alone.
 MINIATURES = ("miniature", "idle-layer", "with-logits", "mlp")
@@ -24,11 +25,29 @@ class SubjectEntry:
     default_model: str = "miniature"
 
 
+def always(setup: Setup) -> bool:
+    return True
+
+
+def on_request(setup: Setup) -> bool:
+    """For a check that no config bears on: it runs with ``--only NAME`` or ``--only all``."""
+    return False
+
+
 @dataclass(frozen=True)
 class CheckEntry:
     summary: str
     #: Where its code is.
     module: str
+    #: The subjects that it means anything for. Empty for all.
+    subjects: tuple[str, ...] = ()
+    #: Whether it bears on this config, and so runs when no check is named.
+    usual: Callable[[Setup], bool] = always
+    #: What it needs besides the subject's own packages.
+    packages: tuple[str, ...] = ()
+
+    def covers(self, subject: str) -> bool:
+        return not self.subjects or subject in self.subjects
 
 
 _ANY: tuple[Backend, ...] = ("ddp", "deepspeed", "fsdp")
@@ -84,10 +103,12 @@ CHECKS = {
 }
 
 
-def packages_needed(subject: str, backend: Backend, model: str) -> tuple[str, ...]:
+def packages_needed(
+    subject: str, backend: Backend, model: str, checks: Iterable[str] = ()
+) -> tuple[str, ...]:
     """The distributions without which this job cannot run."""
     entry = SUBJECTS[subject]
-    needed = ["torch", *entry.packages]
+    needed = ["torch", *entry.packages, *(name for check in checks for name in CHECKS[check].packages)]
     if entry.follows_backend and backend == "deepspeed":
         needed.append("deepspeed")
     if model not in MINIATURES and ":" not in model:

@@ -7,10 +7,12 @@ import importlib
 import importlib.util
 import os
 import traceback
+from collections.abc import Iterable
 from unittest import mock
 
-from shardgate_compat.catalog import SUBJECTS, packages_needed
+from shardgate_compat.catalog import CHECKS, SUBJECTS, packages_needed
 from shardgate_compat.protocol import Job
+from shardgate_compat.ranks.system import ONE_THREAD
 from shardgate_compat.verdict import Verdict
 
 #: What the libraries import lazily, in the middle of a first step. Releases differ in which they have.
@@ -28,14 +30,32 @@ _LAZY = {
 }
 
 
+def cell_environment(device: str) -> dict[str, str]:
+    """The variables that must be set before the libraries are imported."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    # A progress bar starts a thread, and a process with a second thread cannot be forked safely.
+    return {**ONE_THREAD, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "DS_ACCELERATOR": device, **hidden}
+
+
+def lazy_modules(packages: Iterable[str]) -> list[str]:
+    return [name for package in packages for name in _LAZY.get(package, ())]
+
+
 def modules_for(job: Job) -> list[str]:
-    packages = packages_needed(job.subject, job.setup.backend, job.model)
-    return [*packages, "torch._dynamo", "shardgate_compat.trials.recorder", SUBJECTS[job.subject].module]
+    packages = packages_needed(job.subject, job.setup.backend, job.model, job.checks)
+    checks = [CHECKS[name].module for name in job.checks]
+    return [
+        *packages,
+        "torch._dynamo",
+        "shardgate_compat.trials.recorder",
+        SUBJECTS[job.subject].module,
+        *checks,
+    ]
 
 
 def preload(job: Job) -> Verdict | None:
     """None if all is imported. A package that is missing is unchecked; one that fails to import is a fault."""
-    packages = packages_needed(job.subject, job.setup.backend, job.model)
+    packages = packages_needed(job.subject, job.setup.backend, job.model, job.checks)
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         return Verdict("unchecked", f"{missing[0]} is not installed. Install it, or add --with {missing[0]}.")
     for name in modules_for(job):
@@ -52,7 +72,7 @@ def preload(job: Job) -> Verdict | None:
             return Verdict("fault", reason, "import", stacks=traceback.format_exc())
     # Importing Muon, which no trial runs, would set up torch.compile: two seconds.
     with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
-        for name in (name for package in packages for name in _LAZY.get(package, ())):
+        for name in lazy_modules(packages):
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     return None

@@ -28,20 +28,16 @@ def run_jobs(plan: Plan, launcher: Launcher, obstacles: dict[int, Verdict]) -> I
             yield from (Judged(index, result) for result in results)
 
 
-def _run_check(bench: Bench, check: str) -> list[Result]:
-    """All of a check's results or none, so that one cut short cannot be taken for a pass."""
-    results: list[Result] = []
+def _run_check(bench: Bench, check: str) -> Iterator[Result]:
     try:
-        for result in importlib.import_module(CHECKS[check].module).check(bench):
-            results.append(result)
+        yield from importlib.import_module(CHECKS[check].module).check(bench)
     except BadInput:
         raise
     except Unchecked as unchecked:
-        results.append(label(bench.job, check, Verdict("unchecked", str(unchecked))))
+        yield label(bench.job, check, Verdict("unchecked", str(unchecked)))
     except Exception as error:
         reason = f"shardgate itself failed: {type(error).__name__}: {error}"
-        results.append(label(bench.job, check, Verdict("unchecked", reason, stacks=traceback.format_exc())))
-    return results
+        yield label(bench.job, check, Verdict("unchecked", reason, stacks=traceback.format_exc()))
 
 
 def _missing_device(job: Job) -> Verdict | None:

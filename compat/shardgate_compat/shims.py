@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from shardgate_compat.trials.trial import LOSS_SCALE, Trial
+from shardgate_compat.protocol import Job
+from shardgate_compat.trials.trial import LOSS_SCALE, backend_of
 
 Used = Callable[[], None]
 
@@ -22,22 +23,22 @@ Used = Callable[[], None]
 @dataclass(frozen=True)
 class Shim:
     summary: str
-    wanted: Callable[[Trial], bool]
+    wanted: Callable[[Job], bool]
     apply: Callable[[Used], None]
 
 
-def apply_shims(trial: Trial, used: set[str]) -> None:
+def apply_shims(job: Job, used: set[str]) -> None:
     for name, shim in SHIMS.items():
-        if trial.job.device == "cpu" and shim.wanted(trial):
+        if job.device == "cpu" and shim.wanted(job):
             shim.apply(functools.partial(used.add, name))
 
 
-def _on_deepspeed(trial: Trial) -> bool:
-    return trial.backend == "deepspeed" and trial.job.subject != "reference"
+def _on_deepspeed(job: Job) -> bool:
+    return backend_of(job) == "deepspeed" and job.subject != "reference"
 
 
-def _on_accelerate(trial: Trial) -> bool:
-    return trial.job.subject in ("accelerate", "trainer")
+def _on_accelerate(job: Job) -> bool:
+    return job.subject in ("accelerate", "trainer")
 
 
 def _deepspeed_fp16(used: Used) -> None:
@@ -117,7 +118,7 @@ def _accelerate_fp16(used: Used) -> None:
 SHIMS = {
     "deepspeed-fp16": Shim(
         "Answers yes when DeepSpeed asks whether the CPU has fp16. torch emulates it.",
-        lambda trial: _on_deepspeed(trial) and trial.job.setup.precision == "fp16",
+        lambda job: _on_deepspeed(job) and job.setup.precision == "fp16",
         _deepspeed_fp16,
     ),
     "deepspeed-no-shm": Shim(
@@ -132,14 +133,12 @@ SHIMS = {
     ),
     "accelerate-fsdp": Shim(
         "Passes accelerate's test for a GPU, without which it turns FSDP into DDP.",
-        lambda trial: _on_accelerate(trial) and trial.backend == "fsdp",
+        lambda job: _on_accelerate(job) and backend_of(job) == "fsdp",
         _accelerate_fsdp,
     ),
     "accelerate-fp16": Shim(
         "Gives accelerate the autocast and gradient scaler for fp16 that it sets up only on a GPU.",
-        lambda trial: (
-            _on_accelerate(trial) and trial.backend != "deepspeed" and trial.job.setup.precision == "fp16"
-        ),
+        lambda job: _on_accelerate(job) and backend_of(job) != "deepspeed" and job.setup.precision == "fp16",
         _accelerate_fp16,
     ),
 }

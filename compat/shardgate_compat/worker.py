@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardgate_compat import protocol
-from shardgate_compat.preload import modules_for, preload
+from shardgate_compat.preload import cell_environment, modules_for, preload
 from shardgate_compat.protocol import BadInput, Event, Plan
 from shardgate_compat.ranks import Launcher
 from shardgate_compat.verdict import Unchecked, Verdict
@@ -21,16 +21,10 @@ _REPORTED = ("torch", "transformers", "accelerate", "deepspeed")
 
 def prepare_environment(device: str) -> None:
     """Must come before the libraries are imported."""
-    # A process with a second thread cannot be forked safely.
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ[name] = "1"
     # These would change what runs, behind the config's back.
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
         del os.environ[name]
-    os.environ["DS_ACCELERATOR"] = device
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    if device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(cell_environment(device))
 
 
 def run_plan(plan: Plan) -> Iterator[Event]:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardgate_compat.catalog import MINIATURES, SUBJECTS, packages_needed
-from shardgate_compat.protocol import Adjustment, Job, Plan, Result
+from shardgate_compat.catalog import CHECKS, MINIATURES, SUBJECTS, packages_needed
+from shardgate_compat.protocol import Adjustment, Job, Plan, Result, Setup
 from shardgate_matrix.request import Request
 from shardgate_matrix.scaling import scaled_setup, worlds_of
 from shardgate_matrix.wording import listed
@@ -52,12 +52,13 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
     runnable: list[Job] = []
     results: list[Result] = []
     for job in jobs:
-        if absent := _absent(_needed(job), installed):
-            results += unchecked(job, absent)
-        else:
-            runnable.append(job)
-    scaled_away = (change for change in dict.fromkeys(adjustments) if change.kind == "not exercised")
-    gaps = [*request.config.gaps, *scaled_away, *_gaps_in_subjects(request, subjects)]
+        lacking = {name: _absent(_needed(replace(job, checks=(name,))), installed) for name in job.checks}
+        for name, absent in lacking.items():
+            results += unchecked(replace(job, checks=(name,)), absent) if absent else []
+        if able := tuple(name for name in job.checks if not lacking[name]):
+            runnable.append(replace(job, checks=able))
+    results += _uncovered(request, subjects)
+    gaps = [*request.config.gaps, *_gaps_in_subjects(request, subjects)]
     results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
     if not subjects:
         results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
@@ -96,16 +97,35 @@ def _subjects(request: Request, installed: Collection[str]) -> tuple[list[str], 
 def _jobs(request: Request, subjects: list[str]) -> tuple[list[Job], list[Adjustment]]:
     scaled = {world: scaled_setup(request, world) for world in worlds_of(request)}
     jobs = [
-        Job(subject, model, world, request.checks, setup, request.device, request.options.seed)
+        Job(subject, model, world, checks, setup, request.device, request.options.seed)
         for subject in subjects
         for model in request.models or (SUBJECTS[subject].default_model,)
         for world, (setup, _) in scaled.items()
+        if (checks := _checks(request, subject, setup))
     ]
     return jobs, [change for _, changes in scaled.values() for change in changes]
 
 
+def _checks(request: Request, subject: str, setup: Setup) -> tuple[str, ...]:
+    wanted = request.checks or (name for name, entry in CHECKS.items() if entry.usual(setup))
+    return tuple(name for name in wanted if CHECKS[name].covers(subject))
+
+
+def _uncovered(request: Request, subjects: list[str]) -> list[Result]:
+    """A check that was named and that none of the subjects has. "all" means all that they do have."""
+    if len(request.checks) == len(CHECKS) or not subjects:
+        return []
+    return [
+        _about_config(
+            request, name, f"{name} is a check of {listed(CHECKS[name].subjects)}. Name one with --via."
+        )
+        for name in request.checks
+        if not any(map(CHECKS[name].covers, subjects))
+    ]
+
+
 def _needed(job: Job) -> tuple[str, ...]:
-    return packages_needed(job.subject, job.setup.backend, job.model)
+    return packages_needed(job.subject, job.setup.backend, job.model, job.checks)
 
 
 def _absent(needed: Iterable[str], installed: Collection[str]) -> str:

@@ -21,7 +21,7 @@ _DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
 
 @dataclass(frozen=True)
 class Request:
-    """`subjects`, `models` and `worlds` are empty where the user left the choice to us."""
+    """`subjects`, `models`, `worlds` and `checks` are empty where the user left the choice to us."""
 
     options: Options
     config: Config
@@ -50,7 +50,7 @@ def make_request(options: Options) -> Request:
             errors.append(f"{option}: {shortened(str(value))} is not from {least} to {most}.")
 
     subjects = choose("--via", options.via, SUBJECTS)
-    checks = choose("--only", options.only, CHECKS)
+    checks = choose("--only", options.only, {**CHECKS, "all": None})
     models = _split("--model", options.models, errors)
     worlds = []
     for word in _split("--world", options.worlds, errors):
@@ -79,7 +79,7 @@ def make_request(options: Options) -> Request:
         subjects,
         models,
         tuple(dict.fromkeys(worlds)),
-        tuple(name for name in CHECKS if name in checks or not checks),
+        tuple(name for name in CHECKS if name in checks or "all" in checks),
         _PRECISIONS.get(options.precision or ""),
         _DEVICES[options.device],
     )

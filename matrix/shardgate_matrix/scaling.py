@@ -22,7 +22,6 @@ def worlds_of(request: Request) -> tuple[int, ...]:
 
 
 def scaled_setup(request: Request, world: int) -> tuple[Setup, list[Adjustment]]:
-    """A change of the kind "not exercised" is one that keeps the run from passing."""
     config = request.config
     changes: list[Adjustment] = []
     if (ranks := config.batch.ranks) and ranks != world:
@@ -34,7 +33,6 @@ def scaled_setup(request: Request, world: int) -> tuple[Setup, list[Adjustment]]
     precision = _precision(request, changes)
     micro, accumulate = _batch(request, world, changes)
     deepspeed = _in_step(config.deepspeed or default_config(), precision, micro, accumulate)
-    _drop_coarser_types(deepspeed, precision, changes)
     setup = Setup(config.backend, precision, accumulate, micro, deepspeed, config.fsdp, config.trainer)
     return setup, changes
 
@@ -97,16 +95,3 @@ def _in_step(written: dict[str, Any], precision: Precision, micro: int, accumula
         if name in config or name == precision:
             config.setdefault(name, {})["enabled"] = name == precision
     return config
-
-
-def _drop_coarser_types(config: dict[str, Any], precision: Precision, changes: list[Adjustment]) -> None:
-    """Tolerances are measured in the run's precision, so rounding to another would read as a fault."""
-    for section, prefix, name in (
-        (config, "", "communication_data_type"),
-        (config.get("data_types", {}), "data_types.", "grad_accum_dtype"),
-    ):
-        if section.get(name) not in (None, "fp32", precision):
-            detail = (
-                f"Gradients in {section.pop(name)} in a {precision} run cannot be checked. It went without."
-            )
-            changes.append(Adjustment(prefix + name, "not exercised", detail))

@@ -57,7 +57,6 @@ def test_default_subjects_fit_and_are_installed_and_the_rest_are_named(config, i
         (STAGE_2, ["torch"], {"settings": ("trainer.x=1",)}, "trainer.x: Only the trainer subject"),
         (STAGE_2, [], {}, "No subject"),
         ({"distributed_type": "FSDP"}, ["torch"], {}, "Version 1 runs only under accelerate"),
-        ({"communication_data_type": "fp16"}, ["torch"], {}, "Gradients in fp16 in a fp32 run"),
     ],
 )
 def test_what_was_asked_for_and_cannot_run_is_unchecked(config, installed, options, reason):

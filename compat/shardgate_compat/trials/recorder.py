@@ -13,10 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardgate_compat.catalog import SUBJECTS
 from shardgate_compat.models.specimen import enter_step
 from shardgate_compat.models.tasks import Batch, place, select
-from shardgate_compat.protocol import Adjustment, BadInput
+from shardgate_compat.protocol import Adjustment
 from shardgate_compat.shims import apply_shims
 from shardgate_compat.trials.trial import Group, Observation, Snapshot, Step, Trial
-from shardgate_compat.verdict import Unchecked
 
 
 class WeightAccess(Protocol):
@@ -128,12 +127,9 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def run_trial(trial: Trial) -> Observation | Unchecked | BadInput:
-    """The body of a rank. What the subject declines is returned, so that it is not taken for a crash."""
-    try:
-        recorder = Recorder(trial)
-        apply_shims(trial, recorder.shims)
-        importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)
-    except (Unchecked, BadInput) as declined:
-        return declined
+def run_trial(trial: Trial) -> Observation:
+    """The body of a rank."""
+    recorder = Recorder(trial)
+    apply_shims(trial.job, recorder.shims)
+    importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)
     return recorder.observation()
