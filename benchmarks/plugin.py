@@ -9,7 +9,6 @@ Exits with 1 if the plugin is less than 20 times faster.
 import argparse
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -96,11 +95,12 @@ def compare_launchers(folder: Path, tests: int) -> float:
     return wall
 
 
-def compare_idle(folder: Path, tests: int = 200, rounds: int = 9) -> None:
+def compare_idle(folder: Path, tests: int = 200, rounds: int = 15) -> None:
     file = write(folder / "test_plain.py", "", "def test_{0}(): pass\n", tests)
     pairs = [(run_pytest(file, tests), run_pytest(file, tests, "-p", "no:shardgate")) for _ in range(rounds)]
-    loaded, blocked = (statistics.median(cost.cpu for cost in side) for side in zip(*pairs, strict=True))
-    print(f"CPU seconds for {tests} empty, unmarked tests, median of {rounds} alternating runs")
+    # The least, because one run differs from the next by far more than the plugin costs.
+    loaded, blocked = (min(cost.cpu for cost in side) for side in zip(*pairs, strict=True))
+    print(f"CPU seconds for {tests} empty, unmarked tests, least of {rounds} alternating runs")
     print(f"  with the plugin {loaded:.3f}, without {blocked:.3f}: {loaded / blocked:.2f} times")
 
 
