@@ -30,6 +30,8 @@ class Bench:
     ) -> None:
         """`truths` is shared between the benches of a plan, so that subjects share the work."""
         self.job, self.plan, self._launcher, self._truths = job, plan, launcher, truths
+        #: What results are labelled with.
+        self._planned = job
         self._runs: dict[tuple[str, int], Ranks | RanksFailed | Unchecked] = {}
 
     @property
@@ -48,12 +50,14 @@ class Bench:
 
     def beside(self, **changes: Any) -> Bench:
         """A bench for this job with some fields changed, for a check that needs a model or setup of its own."""
-        return Bench(dataclasses.replace(self.job, **changes), self.plan, self._launcher, self._truths)
+        bench = Bench(dataclasses.replace(self.job, **changes), self.plan, self._launcher, self._truths)
+        bench._planned = self._planned
+        return bench
 
     def judge(self, check: str, trial: Trial, decide: Callable[[Bench, Trial, Ranks], Verdict]) -> Result:
         """The result of `decide` on what the ranks saw in this trial."""
         verdict = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
-        result = label(self.job, check, verdict, trial.variant)
+        result = label(self._planned, check, verdict, trial.variant)
         ranks = self._runs.get((trial.variant, 0))
         if not isinstance(ranks, Sequence):
             return result
@@ -86,7 +90,7 @@ class Bench:
             shims.update(*(used for _, used in returned))
             return decide([value for value, _ in returned])
 
-        result = label(self.job, check, confirm(attempt), variant)
+        result = label(self._planned, check, confirm(attempt), variant)
         return dataclasses.replace(result, shims=tuple(sorted(shims)))
 
     def observe(self, trial: Trial, attempt: int = 0) -> Ranks:

@@ -34,6 +34,10 @@ def on_request(setup: Setup) -> bool:
     return False
 
 
+def _has_pipeline(setup: Setup) -> bool:
+    return "pipeline" in setup.deepspeed
+
+
 @dataclass(frozen=True)
 class CheckEntry:
     summary: str
@@ -51,6 +55,9 @@ class CheckEntry:
 
 
 _ANY: tuple[Backend, ...] = ("ddp", "deepspeed", "fsdp")
+_ENGINES = ("reference", "deepspeed")
+
+_WITH_LOADER = ("accelerate", "trainer")
 
 SUBJECTS = {
     "reference": SubjectEntry(
@@ -99,6 +106,69 @@ CHECKS = {
     "agreement": CheckEntry(
         "After each step all ranks run the same weights, and those are the master weights.",
         "shardgate_compat.checks.agreement",
+    ),
+    "ownership": CheckEntry(
+        "The optimizer holds the parameters that run, in the groups that it was given, and each one moves.",
+        "shardgate_compat.checks.ownership",
+    ),
+    "samples": CheckEntry(
+        "An epoch trains every sample once.", "shardgate_compat.checks.samples", subjects=_WITH_LOADER
+    ),
+    "together": CheckEntry(
+        "The packages import, and take a step together.", "shardgate_compat.checks.together", usual=on_request
+    ),
+    "last-window": CheckEntry(
+        "An epoch's short last accumulation window is trained, and weighted rightly.",
+        "shardgate_compat.checks.last_window",
+        subjects=_WITH_LOADER,
+        usual=on_request,
+    ),
+    "first-label": CheckEntry(
+        "A causal model's first label, which is never predicted, is not counted either.",
+        "shardgate_compat.checks.first_label",
+        subjects=("trainer",),
+        usual=on_request,
+    ),
+    "model-shapes": CheckEntry(
+        "Gradients are right when a layer runs on some steps only, and when logits are returned beside the loss.",
+        "shardgate_compat.checks.model_shapes",
+        usual=on_request,
+    ),
+    "groups": CheckEntry(
+        "Empty and wholly frozen parameter groups train, with a scheduler too.",
+        "shardgate_compat.checks.groups",
+        subjects=("reference", "ddp", "fsdp2", "deepspeed"),
+        usual=on_request,
+    ),
+    "schedules": CheckEntry(
+        "Every common warm-up schedule gives each group its own rate, whichever the config names.",
+        "shardgate_compat.checks.schedules",
+        subjects=("reference", "trainer", "deepspeed"),
+        usual=on_request,
+    ),
+    "resume": CheckEntry(
+        "A run resumed inside its second epoch trains the same samples to the same weights, bit for bit.",
+        "shardgate_compat.checks.resume",
+        subjects=("reference", "accelerate", "trainer", "deepspeed"),
+        usual=on_request,
+    ),
+    "gather-metrics": CheckEntry(
+        "gather_for_metrics returns every evaluated sample once, with and without drop_last.",
+        "shardgate_compat.checks.gather_metrics",
+        subjects=("accelerate",),
+        usual=on_request,
+    ),
+    "pipeline": CheckEntry(
+        "Every stage of a pipeline gets the true gradient.",
+        "shardgate_compat.checks.pipeline",
+        subjects=_ENGINES,
+        usual=_has_pipeline,
+    ),
+    "pipeline-clipping": CheckEntry(
+        "A pipeline clips by the norm over all its stages, in which a tied layer counts once.",
+        "shardgate_compat.checks.pipeline_clipping",
+        subjects=_ENGINES,
+        usual=_has_pipeline,
     ),
 }
 

@@ -70,9 +70,7 @@ def _one_rank(recipe: Recipe, rank: int, seen: Observation) -> Verdict:
             if error <= _TOLERANCE:
                 largest = max(largest, error)
             elif done == 0 and recipe.schedule_in_config and lr in (0.0, group.lr):
-                notes.add(
-                    f"This release's scheduler starts after the first step, which runs at a rate of {lr:g}."
-                )
+                notes.add(f"The scheduler starts after the first step, which runs at a rate of {lr:g}.")
             else:
                 reason = (
                     f"At step {done + 1} on rank {rank}, parameter group {index} has a learning rate of {lr:.6g} "

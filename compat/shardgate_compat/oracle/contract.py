@@ -39,3 +39,8 @@ def promises(trial: Trial) -> tuple[str, ...]:
     if trial.job.setup.trainer.get("average_tokens_across_devices") is False:
         return (RANK_MEANS,)
     return (TOKEN_MEAN,)
+
+
+def share(trial: Trial, micro_batches: int) -> float:
+    """accelerate divides by the accumulation count even in a short last window, and Trainer by what it has."""
+    return micro_batches / trial.job.setup.accumulate if trial.job.subject == "accelerate" else 1.0

@@ -33,6 +33,8 @@ class Expectation:
     #: The number of labels by [rank, micro-batch].
     counts: Tensor
     promise: str
+    #: What the weights add up to.
+    share: float
     arithmetic: Arithmetic
 
     def under(self, promise: str) -> Expectation:
@@ -40,7 +42,7 @@ class Expectation:
 
     @cached_property
     def weights(self) -> Tensor:
-        return contract.weighting(self.promise, self.counts)
+        return self.share * contract.weighting(self.promise, self.counts)
 
     @cached_property
     def parts(self) -> Tensor:
@@ -106,10 +108,13 @@ def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> li
         weights = truth.layout.flatten(steps[0].before.master)
         batches = [select(samples, rows) for step in steps for rows in step.rows]
         counts = torch.tensor([truth.specimen.task.count(batch) for batch in batches], dtype=torch.float64)
+        share = contract.share(trial, len(steps[0].rows))
         exact = truth.evaluate(weights, batches, index)
         rounded = truth.evaluate(weights, batches, index, arithmetic)
         found.append(
-            Expectation(index + 1, steps, exact, rounded, counts.view(len(steps), -1), promise, arithmetic)
+            Expectation(
+                index + 1, steps, exact, rounded, counts.view(len(steps), -1), promise, share, arithmetic
+            )
         )
     if not found:
         raise Unchecked(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate import Accelerator, PartialState, utils
@@ -18,7 +19,7 @@ from shardgate_compat.trials.trial import LOSS_SCALE, Trial
 def train(trial: Trial, recorder: Recorder) -> None:
     recipe, setup = trial.recipe, trial.job.setup
     accelerator = _accelerator(trial, recorder)
-    groups = declare_groups(recorder.model, recipe)
+    groups = declare_groups(recorder.model, trial)
     if recipe.optimizer_in_config:
         optimizer = utils.DummyOptim(param_groups(recorder.model, groups))
     else:
@@ -32,8 +33,10 @@ def train(trial: Trial, recorder: Recorder) -> None:
     model, optimizer, loader, *schedules = accelerator.prepare(
         recorder.model, optimizer, DataLoader(rows, batch_size=setup.micro_batch), *schedules
     )
+    if trial.checkpoint and trial.checkpoint.resume:
+        accelerator.load_state(trial.checkpoint.folder)
     launch.attach(recorder, accelerator, model, optimizer, groups)
-    for rows in loader:
+    for rows in _batches(trial, accelerator, loader):
         with accelerator.accumulate(model):
             loss = loss_of(model(**recorder.feed(tuple(rows.tolist()))))
             recorder.losses.append(loss.item())
@@ -46,6 +49,15 @@ def train(trial: Trial, recorder: Recorder) -> None:
             optimizer.zero_grad()
         if accelerator.sync_gradients:
             recorder.end_step()
+            if trial.checkpoint and trial.saves_after(recorder.done):
+                accelerator.save_state(trial.checkpoint.folder)
+
+
+def _batches(trial: Trial, accelerator: Any, loader: Any) -> Iterator[Any]:
+    epoch, skipped = divmod(trial.first_step * trial.job.setup.accumulate, len(loader))
+    yield from accelerator.skip_first_batches(loader, skipped) if skipped else loader
+    for _ in range(epoch + 1, trial.epochs):
+        yield from loader
 
 
 def _accelerator(trial: Trial, recorder: Recorder) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from shardgate_compat.models.specimen import loss_of
-from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer
+from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer, script_schedule
 from shardgate_compat.trials.deepspeed_config import deepspeed_config
 from shardgate_compat.trials.recorder import Recorder
 from shardgate_compat.trials.trial import Group, Trial
@@ -13,13 +13,18 @@ from shardgate_compat.trials.trial import Group, Trial
 
 def initialize(library: Any, trial: Trial, recorder: Recorder) -> tuple[Any, list[Group]]:
     model = recorder.model.to(recorder.device)
-    groups = declare_groups(model, trial.recipe)
+    groups = declare_groups(model, trial)
     config = deepspeed_config(trial, recorder.adjustments)
     if trial.recipe.optimizer_in_config:
         given: dict[str, Any] = {"model_parameters": param_groups(model, groups)}
     else:
         given = {"optimizer": script_optimizer(model, groups, trial.recipe)}
-    return library.initialize(model=model, config=config, **given)[0], groups
+    if trial.idle_group == "scheduled":
+        given["lr_scheduler"] = script_schedule(given["optimizer"], trial.recipe)
+    engine = library.initialize(model=model, config=config, **given)[0]
+    if trial.checkpoint and trial.checkpoint.resume:
+        engine.load_checkpoint(trial.checkpoint.folder)
+    return engine, groups
 
 
 def run_loop(engine: Any, trial: Trial, recorder: Recorder) -> None:
@@ -37,3 +42,5 @@ def run_loop(engine: Any, trial: Trial, recorder: Recorder) -> None:
             if last or trial.calls == "direct":
                 engine.step()
         recorder.end_step()
+        if trial.checkpoint and trial.saves_after(recorder.done):
+            engine.save_checkpoint(trial.checkpoint.folder)

@@ -8,18 +8,24 @@ import torch
 from torch import nn
 
 from shardgate_compat.trials.recipe import STEPS, WARMUP, Recipe
-from shardgate_compat.trials.trial import Group
+from shardgate_compat.trials.trial import Group, Trial
 
 
-def declare_groups(model: nn.Module, recipe: Recipe) -> list[Group]:
+def declare_groups(model: nn.Module, trial: Trial) -> list[Group]:
     """Matrices decay. The rest do not, and outside a probe learn at half the rate, so that groups differ."""
+    recipe = trial.recipe
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     lr = recipe.options["lr"]
     groups = [
         Group(tuple(name for name, p in trainable if p.dim() > 1), lr, recipe.options["weight_decay"]),
         Group(tuple(name for name, p in trainable if p.dim() <= 1), lr if recipe.probe else lr / 2, 0.0),
     ]
-    return [group for group in groups if group.names]
+    groups = [group for group in groups if group.names]
+    if trial.idle_group is None:
+        return groups
+    # First, and with a rate of its own, so that it shows if dropping it shifts the others' rates.
+    frozen = tuple(name for name, p in model.named_parameters() if not p.requires_grad)
+    return [Group(frozen if trial.idle_group == "frozen" else (), lr / 4, 0.0), *groups]
 
 
 def param_groups(model: nn.Module, groups: list[Group]) -> list[dict[str, Any]]:

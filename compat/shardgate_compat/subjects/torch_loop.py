@@ -28,7 +28,7 @@ def run_loop(
     accumulating: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> None:
     """`accumulating` surrounds every micro-batch but a step's last."""
-    groups = declare_groups(recorder.model, trial.recipe)
+    groups = declare_groups(recorder.model, trial)
     optimizer = script_optimizer(recorder.model, groups, trial.recipe)
     schedule = script_schedule(optimizer, trial.recipe)
     device = recorder.device.type

@@ -55,7 +55,8 @@ def train(trial: Trial, recorder: Recorder) -> None:
             callbacks=[_Watcher(recorder)],
         )
         trainer.recorder, trainer.groups = recorder, _groups(trainer, trial)
-        trainer.train()
+        resumed = f"{trainer.args.output_dir}/checkpoint-{trial.first_step}" if trial.first_step else None
+        trainer.train(resume_from_checkpoint=resumed)
 
 
 def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
@@ -72,7 +73,8 @@ def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
         "gradient_accumulation_steps": setup.accumulate,
         "bf16": setup.precision == "bf16",
         "fp16": setup.precision == "fp16",
-        "max_steps": trial.steps,
+        "max_steps": -1,
+        "num_train_epochs": trial.epochs,
         "learning_rate": recipe.options["lr"],
         "weight_decay": recipe.options["weight_decay"],
         "adam_beta1": beta1,
@@ -89,6 +91,10 @@ def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
         "disable_tqdm": True,
         "remove_unused_columns": False,
     }
+    if trial.checkpoint:
+        ours["output_dir"] = trial.checkpoint.folder
+        if not trial.checkpoint.resume:
+            ours |= {"save_strategy": "steps", "save_steps": trial.checkpoint.after}
     if recipe.probe:
         ours |= {"optim": "sgd", "lr_scheduler_type": "constant"}
     if trial.backend == "deepspeed":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from shardgate_compat.models.tasks import Batch, place, select
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.shims import apply_shims
 from shardgate_compat.trials.trial import Group, Observation, Snapshot, Step, Trial
+from shardgate_compat.verdict import Unchecked
 
 
 class WeightAccess(Protocol):
@@ -46,6 +48,7 @@ class Recorder:
         self._steps: list[Step] = []
         self._rows: list[tuple[int, ...]] = []
         self._lrs: tuple[float, ...] = ()
+        self._decays: tuple[float, ...] = ()
         self._stepped: set[str] = set()
         self._optimized: dict[int, tuple[Tensor, Tensor]] = {}
         self._products: set[tuple[torch.dtype, str]] = set()
@@ -64,15 +67,21 @@ class Recorder:
         self._primed = bool(self._stepped)
         self._stepped.clear()
 
+    @property
+    def done(self) -> int:
+        """The number of steps so far, those before a checkpoint included."""
+        return self.trial.first_step + len(self._steps)
+
     def windows(self) -> list[list[tuple[int, ...]]]:
         """For scripts with no data loader: this rank's micro-batches of each step."""
-        return [step[dist.get_rank()] for step in self.trial.windows()]
+        return [step[dist.get_rank()] for step in self.trial.windows()[self.done :]]
 
     def feed(self, rows: tuple[int, ...]) -> Batch:
         """Note that these samples are trained on now, and return them as the model takes them."""
-        enter_step(self.model, len(self._steps))
+        enter_step(self.model, self.done)
         self._rows.append(rows)
         self._lrs = tuple(float(group["lr"]) for group in self._optimizer.param_groups)
+        self._decays = tuple(float(group.get("weight_decay", 0)) for group in self._optimizer.param_groups)
         dtype = self.trial.dtype if self.trial.backend == "deepspeed" else torch.float32
         return place(select(self.samples, rows), self.device, dtype)
 
@@ -80,7 +89,7 @@ class Recorder:
         after = self._weights.read()
         stepped = frozenset(self._stepped)
         self._steps.append(
-            Step(tuple(self._rows), tuple(self.losses), self._lrs, stepped, self._before, after)
+            Step(tuple(self._rows), tuple(self.losses), self._lrs, self._decays, stepped, self._before, after)
         )
         self._rows.clear()
         self.losses.clear()
@@ -129,6 +138,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def run_trial(trial: Trial) -> Observation:
     """The body of a rank."""
+    if trial.checkpoint and not Path(trial.checkpoint.folder).is_dir():
+        raise Unchecked("The ranks share no folder for a checkpoint. Set TMPDIR to one that they do share.")
     recorder = Recorder(trial)
     apply_shims(trial.job, recorder.shims)
     importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)

@@ -19,10 +19,20 @@ Weights = dict[str, Tensor]
 #: How a script drives a DeepSpeed engine: `step` after every micro-batch; boundaries set by hand, as
 #: accelerate does; or that, with a loss that is already divided, as Trainer does.
 Calls = Literal["direct", "boundaries", "prescaled"]
+IdleGroup = Literal["empty", "frozen", "scheduled"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 #: Large enough to matter if it is not undone, and small enough that a miniature does not overflow.
 LOSS_SCALE = 1024.0
+
+
+@dataclass(frozen=True)
+class Break:
+    """A checkpoint in the middle of a run. One trial saves it and goes on, and another starts from it."""
+
+    folder: str
+    after: int
+    resume: bool
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,16 @@ class Trial:
     calls: Calls = "direct"
     #: Keys of ``zero_optimization`` that are scaled to the model. DDP takes its bucket from here too.
     thresholds: dict[str, int] = field(default_factory=dict)
+    #: How many times the `steps` go through the samples.
+    epochs: int = 1
+    #: How many micro-batches an epoch's last step lacks. Only for subjects with a data loader.
+    shortfall: int = 0
+    #: Whether each row's first label is left in, as when a script passes ``labels=input_ids``.
+    first_label: bool = False
+    #: A group with nothing to train that the optimizer also gets. "scheduled" is an empty one, with a
+    #: scheduler that is built before the engine is.
+    idle_group: IdleGroup | None = None
+    checkpoint: Break | None = None
 
     @property
     def backend(self) -> Backend:
@@ -62,21 +82,33 @@ class Trial:
     @property
     def size(self) -> int:
         """The number of samples."""
-        return self.steps * self.job.world * self.job.setup.accumulate * self.job.setup.micro_batch
+        setup = self.job.setup
+        micro_batches = self.steps // self.epochs * setup.accumulate - self.shortfall
+        return micro_batches * self.job.world * setup.micro_batch
+
+    @property
+    def first_step(self) -> int:
+        """How many steps were taken before this trial starts."""
+        return self.checkpoint.after if self.checkpoint and self.checkpoint.resume else 0
+
+    def saves_after(self, steps: int) -> bool:
+        return self.checkpoint is not None and not self.checkpoint.resume and self.checkpoint.after == steps
 
     def samples(self) -> Batch:
         # Drawn a step at a time, so that a shorter trial has the same first steps and truth is reused.
         generator = torch.Generator().manual_seed(self.job.seed)
-        steps = [
-            self.specimen.task.sample(self.size // self.steps, generator, self.ragged)
-            for _ in range(self.steps)
-        ]
-        return {key: torch.cat([step[key] for step in steps]) for key in steps[0]}
+        count = self.job.world * self.job.setup.accumulate * self.job.setup.micro_batch
+        steps = [self.specimen.task.sample(count, generator, self.ragged) for _ in range(self.steps)]
+        samples = {key: torch.cat([step[key] for step in steps])[: self.size] for key in steps[0]}
+        if self.first_label:
+            samples["labels"][:, 0] = samples["input_ids"][:, 0]
+        return samples
 
     def windows(self) -> list[list[list[tuple[int, ...]]]]:
-        """The samples by [step][rank][micro-batch], dealt out as a data loader that does not shuffle would."""
-        rows = torch.arange(self.size).view(self.steps, self.job.setup.accumulate, self.job.world, -1)
-        return [[list(map(tuple, rank)) for rank in step] for step in rows.transpose(1, 2).tolist()]
+        """The samples by [step][rank][micro-batch], as a data loader that does not shuffle deals them out."""
+        rows = torch.arange(self.size).repeat(self.epochs)
+        by_step = rows.view(self.steps, self.job.setup.accumulate, self.job.world, -1).transpose(1, 2)
+        return [[list(map(tuple, rank)) for rank in step] for step in by_step.tolist()]
 
 
 def backend_of(job: Job) -> Backend:
@@ -109,7 +141,9 @@ class Step:
     rows: tuple[tuple[int, ...], ...]
     #: The loss of each micro-batch, or for Trainer the one loss that it logged.
     losses: tuple[float, ...]
+    #: Of each parameter group.
     lrs: tuple[float, ...]
+    decays: tuple[float, ...]
     #: The classes of the optimizers that stepped. Empty when the step was skipped.
     stepped: frozenset[str]
     before: Snapshot

@@ -1,0 +1,36 @@
+"""Compares weights that are copies of each other, and so may not differ at all."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.trials.trial import Weights
+from shardgate_compat.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Difference:
+    names: list[str]
+    #: The largest relative distance among those tensors.
+    gap: float
+
+    def fault(self, cause: str, what: str) -> Verdict:
+        others = f" and {len(self.names) - 1} more" if len(self.names) > 1 else ""
+        return Verdict("fault", f"{what}, in {self.names[0]}{others}.", cause, error=self.gap, tolerance=0.0)
+
+
+def difference(weights: Weights, wanted: Weights) -> Difference | None:
+    """`wanted` is first rounded to the precision of `weights`."""
+    gaps = {name: _gap(weight, wanted[name].to(weight.dtype)) for name, weight in weights.items()}
+    names = [name for name, gap in gaps.items() if gap]
+    return Difference(names, max(gaps.values())) if names else None
+
+
+def _gap(left: Tensor, right: Tensor) -> float:
+    left, right = left.nan_to_num().double(), right.nan_to_num().double()
+    return (
+        0.0 if torch.equal(left, right) else float((left - right).norm() / left.norm().maximum(right.norm()))
+    )
