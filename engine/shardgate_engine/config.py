@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from collections.abc import Mapping
@@ -12,8 +11,10 @@ from typing import Any
 
 import torch
 
+from .config_reader import ConfigError as ConfigError
+from .config_reader import Reader, load_file
+
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
-MAX_FILE_BYTES = 1 << 20
 
 _DTYPES = {
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
@@ -58,10 +59,6 @@ _ZERO_KEYS = """
     use_multi_rank_bucket_allreduce zenflow zero_hpz_partition_size zero_quantized_gradients
     zero_quantized_nontrainable_weights zero_quantized_weights zeropp_loco_param
 """
-
-
-class ConfigError(ValueError):
-    """The config is wrong, or asks for arithmetic that this engine does not implement."""
 
 
 @dataclass(frozen=True)
@@ -147,58 +144,11 @@ class Config:
         return micro, accumulation
 
 
-class _Reader:
-    """Typed look-ups by dotted path. It collects the errors, so that all are reported at once."""
-
-    def __init__(self, raw: Mapping[str, Any]) -> None:
-        self.raw = raw
-        self.errors: list[str] = []
-
-    def get(self, path: str) -> Any:
-        parent, _, key = path.rpartition(".")
-        section = self.section(parent) if parent else self.raw
-        return section.get(key, section.get(key.removeprefix("stage3_")))
-
-    def checked(self, path: str, default: Any, valid: bool, expected: str) -> Any:
-        value = self.get(path)
-        if value is not None and not valid:
-            advice = "Fill it in first, as transformers does" if value == "auto" else f"Write {expected}"
-            self.errors.append(f"{path} is {value!r}. {advice}.")
-        return value if valid else default
-
-    def section(self, path: str) -> Mapping[str, Any]:
-        return dict(self.checked(path, {}, isinstance(self.get(path), Mapping), "an object"))
-
-    def flag(self, path: str, default: bool = False) -> bool:
-        return bool(self.checked(path, default, self.get(path) in (True, False), "true or false"))
-
-    def number(self, path: str, default: float, least: float = 0) -> float:
-        value = self.get(path)
-        valid = type(value) in (int, float) and least <= value < math.inf
-        return float(self.checked(path, default, valid, f"a number of at least {least}, without quotes"))
-
-    def count(self, path: str, default: int, least: int = 0) -> int:
-        value = self.get(path)
-        valid = type(value) in (int, float) and value >= least and value % 1 == 0
-        return int(self.checked(path, default, valid, f"a whole number of at least {least}, without quotes"))
-
-    def choice(self, path: str, options: Mapping[Any, Any], default: Any = None) -> Any:
-        value = self.get(path)
-        valid = isinstance(value, str | int | float) and value in options
-        self.checked(path, None, valid, "one of " + ", ".join(map(str, options)))
-        return options[value] if valid else default
-
-    def recipe(self, path: str) -> Recipe | None:
-        kind = self.checked(f"{path}.type", None, isinstance(self.get(f"{path}.type"), str), "a name")
-        params = self.section(f"{path}.params")
-        for key, value in params.items():
-            self.checked(f"{path}.params.{key}", None, not isinstance(value, str) or value != "auto", "")
-        return Recipe(kind, params) if kind else None
-
-
 def read_config(source: ConfigSource) -> Config:
     """Read a dict, or a JSON or Hjson file."""
-    read = _Reader(source if isinstance(source, Mapping) else _load(Path(source)))
+    read = Reader(source if isinstance(source, Mapping) else load_file(Path(source)))
+    if isinstance(old_form := read.raw.get("zero_optimization"), bool):
+        read.raw = {**read.raw, "zero_optimization": {"stage": int(old_form)}}
     for path, neutral in _UNSUPPORTED.items():
         if read.get(path) not in (None, neutral, {}):
             read.errors.append(f"{path} changes the training in a way that this engine does not implement.")
@@ -225,8 +175,8 @@ def read_config(source: ConfigSource) -> Config:
         average=read.choice("gradient_allreduce_op", {"mean": True, "sum": False}, True),
         prescale=read.flag("prescale_gradients"),
         predivide=read.number("gradient_predivide_factor", 1.0, least=1e-9),
-        optimizer=read.recipe("optimizer"),
-        scheduler=read.recipe("scheduler"),
+        optimizer=_recipe(read, "optimizer"),
+        scheduler=_recipe(read, "scheduler"),
         quantization=_quantization(read),
         drop_last=read.flag("dataloader_drop_last"),
         tensor_parallel=read.count("tensor_parallel.autotp_size", 1) or 1,
@@ -243,35 +193,15 @@ def read_config(source: ConfigSource) -> Config:
     return config
 
 
-def _load(path: Path) -> Mapping[str, Any]:
-    import hjson
-
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES} bytes")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        raw = hjson.loads(text, object_pairs_hook=_without_repeats)
-    except (OSError, ValueError, IndexError, OverflowError, RecursionError) as error:
-        raise ConfigError(f"{path} cannot be read as a config: {error}") from None
-    if not isinstance(raw, dict):
-        raise ConfigError(f"{path} must hold an object, such as {{}}.")
-    return raw
+def _recipe(read: Reader, path: str) -> Recipe | None:
+    kind = read.checked(f"{path}.type", None, isinstance(read.get(f"{path}.type"), str), "a name")
+    params = read.section(f"{path}.params")
+    for key, value in params.items():
+        read.checked(f"{path}.params.{key}", None, not isinstance(value, str) or value != "auto", "")
+    return Recipe(kind, params) if kind else None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} stands twice")
-        found[key] = value
-    return found
-
-
-def _zero(read: _Reader) -> Zero:
-    if isinstance(old_form := read.raw.get("zero_optimization"), bool):
-        read.raw = {**read.raw, "zero_optimization": {"stage": int(old_form)}}
+def _zero(read: Reader) -> Zero:
     at = "zero_optimization."
     for key in read.section("zero_optimization"):
         if key.removeprefix("stage3_") not in _ZERO_KEYS.split():
@@ -297,13 +227,13 @@ def _zero(read: _Reader) -> Zero:
     )
 
 
-def _quantization(read: _Reader) -> dict[str, Quantization]:
+def _quantization(read: Reader) -> dict[str, Quantization]:
     sections = dict(read.section("weight_quantization.post_init_quant"))
     if everywhere := read.section("weight_quantization.quantized_initialization"):
         sections[""] = everywhere
     rules = {}
     for key, section in sections.items():
-        inner = _Reader({"rule": section})  # the key may hold dots
+        inner = Reader({"rule": section})  # the key may hold dots
         inner.choice("rule.symmetric", {False: False})
         rules[key] = Quantization(
             bits=inner.choice("rule.num_bits", {4: 4, 8: 8}, 8),
@@ -314,7 +244,7 @@ def _quantization(read: _Reader) -> dict[str, Quantization]:
     return rules
 
 
-def _scaling(read: _Reader) -> Scaling:
+def _scaling(read: Reader) -> Scaling:
     if fixed := read.number("fp16.loss_scale", 0):
         return Scaling(initial=fixed)
     return Scaling(

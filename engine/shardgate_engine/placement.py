@@ -17,6 +17,7 @@ class Placement:
     shard: torch.device  # this rank's share of the running weights
     optimizer: torch.device  # its master weights, reduced gradient and optimizer state
     pinned: bool = False
+    alignment: int = 1  # in elements: GPU kernels need, or are faster with, weights on 16-byte boundaries
 
 
 class Placer:
@@ -39,4 +40,5 @@ class Placer:
             shard=HOST if offload else self.device,
             optimizer=HOST if zero.offload_optimizer else self.device,
             pinned=offload and zero.pin_memory and self.device != HOST,
+            alignment=1 if self.device == HOST else 8,
         )

@@ -94,8 +94,10 @@ class Unit:
         """Collective: take over `params`, with the values that they have on the first replica."""
         self.kind, self.replicas, self.owners = kind, replicas, owners
         self.slots: list[Slot] = []
-        self.numel = 0
+        self.numel, self.gaps = 0, False
         for param in params:
+            gap = -self.numel % kind.placement.alignment
+            self.numel, self.gaps = self.numel + gap, self.gaps or gap > 0
             self.slots.append(Slot(self, param, shape_of(param), self.numel))
             self.numel += shape_of(param).numel()
         self.part = -(-self.numel // owners.size)
@@ -130,8 +132,8 @@ class Unit:
         """An unset buffer whose padding is zero."""
         size, device = self.part * self.owners.size, self.kind.placement.compute
         full = torch.empty(size, dtype=dtype or self.kind.dtype, device=device)
-        if size > self.numel:
-            full[self.numel :] = 0
+        if self.gaps or size > self.numel:
+            full[0 if self.gaps else self.numel :] = 0
         return full
 
     def own(self, full: Tensor) -> Tensor:
