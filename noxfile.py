@@ -29,3 +29,17 @@ def benchmark_plugin(session: nox.Session) -> None:
     """Two-rank tests under the pytest plugin and under torch's MultiProcessTestCase. Takes six minutes."""
     install(session, "expecttest")  # torch's test classes import it
     session.run("python", "benchmarks/plugin.py", *session.posargs)
+
+
+@nox.session
+def engine_sweep(session: nox.Session) -> None:
+    """The engine's tests with 15 times the examples, 1,000 steps, and a kill at every point of a save."""
+    install(session)
+    session.run("pytest", "-rP", *(session.posargs or ["tests/engine"]), env={"SHARDGATE_ENGINE_SWEEP": "1"})
+
+
+@nox.session
+def engine_proofs(session: nox.Session) -> None:
+    """Pretrained distilgpt2 against DeepSpeed, the examples, and two network namespaces (needs root)."""
+    install(session)
+    session.run("pytest", "-rP", "tests/engine/proofs.py", *session.posargs)
