@@ -43,3 +43,10 @@ def engine_proofs(session: nox.Session) -> None:
     """Pretrained distilgpt2 against DeepSpeed, the examples, and two network namespaces (needs root)."""
     install(session)
     session.run("pytest", "-rP", "tests/engine/proofs.py", *session.posargs)
+
+
+@nox.session
+def sweep_history(session: nox.Session) -> None:
+    """upgrade and bisect over real releases of transformers and DeepSpeed, against the known answers."""
+    install(session)
+    session.run("python", "sweeps/history.py", *session.posargs)

@@ -14,21 +14,30 @@ from shardgate_matrix.report import Report
 from shardgate_matrix.request import Request
 from shardgate_matrix.wording import counted
 
-__all__ = ["check_in", "run_check"]
+__all__ = ["check_in", "needs_for", "not_run", "run_check"]
 
 
 def run_check(request: Request, progress: Callable[[str], None]) -> Report:
     """Check in the environment that ``--with`` and ``--python`` describe. `progress` is told each step."""
     options = request.options
-    at_hand = {*local_versions(), *map(_name_in, options.requirements)}
-    needs = needs_of(request, at_hand)
+    needs = needs_for(request)
     try:
         cell = prepare_cell(options.requirements, python=options.python, needs=needs, progress=progress)
     except CellUnavailable as error:
-        planned = make_plan(request, {*at_hand, *needs})
-        lost = [result for job in planned.plan.jobs for result in unchecked(job, str(error))]
-        return Report(request, planned, (*lost, *planned.results))
+        return not_run(request, str(error))
     return check_in(cell, request, progress)
+
+
+def needs_for(request: Request) -> tuple[str, ...]:
+    """The distributions that an environment built for this request must hold."""
+    return needs_of(request, _at_hand(request))
+
+
+def not_run(request: Request, reason: str) -> Report:
+    """A report in which every check that would have run is unchecked."""
+    planned = make_plan(request, {*_at_hand(request), *needs_for(request)})
+    lost = [result for job in planned.plan.jobs for result in unchecked(job, reason)]
+    return Report(request, planned, (*lost, *planned.results))
 
 
 def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> Report:
@@ -39,6 +48,10 @@ def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> R
     outcome = run_plan(cell, planned.plan, _narrator(planned.plan, progress))
     results = (*outcome.results, *planned.results)
     return Report(request, planned, results, outcome.versions, outcome.python, cell.notes)
+
+
+def _at_hand(request: Request) -> set[str]:
+    return {*local_versions(), *map(_name_in, request.options.requirements)}
 
 
 def _name_in(requirement: str) -> str:

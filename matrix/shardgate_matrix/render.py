@@ -14,30 +14,47 @@ from shardgate_matrix.table import results_table
 from shardgate_matrix.terminal import Line, Style, safe
 from shardgate_matrix.wording import counted, listed
 
-__all__ = ["render"]
+__all__ = ["fault_blocks", "fine_print", "place", "render", "section", "stacked", "wrapped"]
 
 _STACK_LINES = 24
 _CPU_BLIND_SPOTS = "A CPU run cannot see CUDA kernels, stream races or NCCL. --device cuda runs on GPUs."
 
 
 def render(report: Report, width: int) -> list[Line]:
-    ran = [result for result in report.results if result.check != CONFIG_CHECK]
-    blocks = [
-        _header(report, width),
-        results_table(ran, width),
-        _section("What ran", _engagement(report, ran), width),
-        _section("Left out", _left_out(report), width),
-        _section("Differences from the config", _differences(report), width),
-        _section("Notes", _notes(report, ran), width),
-        _section("Warnings", report.request.config.warnings, width, "unchecked"),
-        _section("Not checked", _unchecked(report, ran), width, "unchecked"),
-        *(_fault(report, group, width) for group in _by_cause(ran)),
-        [_verdict(report)],
-    ]
+    faults = fault_blocks(report, report.results, width)
+    return stacked([*fine_print(report, width), *faults, [_verdict(report)]])
+
+
+def stacked(blocks: Iterable[list[Line]]) -> list[Line]:
+    """The blocks that are not empty, with a blank line between each two."""
     return [line for block in blocks if block for line in ([], *block)][1:]
 
 
-def _wrapped(text: str, width: int, first: str = "", rest: str = "", style: Style = "") -> list[Line]:
+def fine_print(report: Report, width: int) -> list[list[Line]]:
+    """Everything before the faults."""
+    ran = [result for result in report.results if result.check != CONFIG_CHECK]
+    return [
+        _header(report, width),
+        results_table(ran, width),
+        section("What ran", _engagement(report, ran), width),
+        section("Left out", _left_out(report), width),
+        section("Differences from the config", _differences(report), width),
+        section("Notes", _notes(report, ran), width),
+        section("Warnings", report.request.config.warnings, width, "unchecked"),
+        section("Not checked", _unchecked(report, ran), width, "unchecked"),
+    ]
+
+
+def fault_blocks(report: Report, results: Sequence[Result], width: int) -> list[list[Line]]:
+    """A paragraph for each cause of a fault among `results`, which are of `report`."""
+    return [_fault(report, group, width) for group in _by_cause(results)]
+
+
+def place(result: Result, *, variant: bool = True) -> str:
+    return f"{_row(result)}: {_check(result) if variant else result.check}"
+
+
+def wrapped(text: str, width: int, first: str = "", rest: str = "", style: Style = "") -> list[Line]:
     """Line breaks in `text` are kept, such as those of a resolver's explanation."""
     lines: list[Line] = []
     for paragraph in text.split("\n"):
@@ -48,8 +65,8 @@ def _wrapped(text: str, width: int, first: str = "", rest: str = "", style: Styl
     return lines
 
 
-def _section(title: str, items: Iterable[str], width: int, style: Style = "heading") -> list[Line]:
-    body = [line for item in items for line in _wrapped(item, width, "  ", "    ")]
+def section(title: str, items: Iterable[str], width: int, style: Style = "heading") -> list[Line]:
+    body = [line for item in items for line in wrapped(item, width, "  ", "    ")]
     return [[(title, style)], *body] if body else []
 
 
@@ -67,9 +84,9 @@ def _header(report: Report, width: int) -> list[Line]:
             f"on {report.request.device}",
         ]
         title = report.request.options.config or "No config file"
-        lines += _wrapped(f"{title}: {', '.join(facts)}", width, style="heading")
+        lines += wrapped(f"{title}: {', '.join(facts)}", width, style="heading")
     versions = {**report.versions, "Python": report.python} if report.python else report.versions
-    return lines + _wrapped(", ".join(f"{name} {version}" for name, version in versions.items()), width)
+    return lines + wrapped(", ".join(f"{name} {version}" for name, version in versions.items()), width)
 
 
 def _grouped(results: Iterable[Result], texts: Callable[[Result], Iterable[str]]) -> dict[str, list[Result]]:
@@ -188,8 +205,8 @@ def _fault(report: Report, group: Sequence[Result], width: int) -> list[Line]:
             for check, runs in _grouped(own, lambda result: [result.check]).items()
         ]
         body.append(f"The same fault in {'' if row == _row(first) else row + ': '}{listed(checks)}")
-    lines = _wrapped(f"FAULT in {_row(first)}: {_check(first)}", width, rest="  ", style="fault")
-    lines += (line for text in body for line in _wrapped(text, width, "  ", "  "))
+    lines = wrapped(f"FAULT in {place(first)}", width, rest="  ", style="fault")
+    lines += (line for text in body for line in wrapped(text, width, "  ", "  "))
     lines += _stack(first.stacks)
     # Never wrapped, so that it can be pasted.
     return [*lines, [("  Repeat: ", ""), (repeat_command(report.request.options, group), "heading")]]

@@ -16,6 +16,8 @@ __all__ = ["main"]
 #: Each command, and the module whose function ``command`` it is. That function returns the exit status.
 _COMMANDS = {
     "check": "shardgate_matrix.cli.check",
+    "upgrade": "shardgate_matrix.cli.upgrade",
+    "bisect": "shardgate_matrix.cli.bisect",
 }
 
 _BAD_INPUT = 2

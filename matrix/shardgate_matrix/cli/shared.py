@@ -1,7 +1,10 @@
 """The options that several commands take, and what ``--json`` does."""
 
+import functools
+import inspect
 import json
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
@@ -10,8 +13,8 @@ from typer import Argument, Option
 from shardgate_compat.catalog import CHECKS, MINIATURES, SUBJECTS
 from shardgate_compat.protocol import BadInput, Plan
 from shardgate_matrix.files import require_writable, write_atomic
-from shardgate_matrix.options import MAX_ACCUMULATE, MAX_WORLD
-from shardgate_matrix.terminal import emit
+from shardgate_matrix.options import MAX_ACCUMULATE, MAX_WORLD, Options
+from shardgate_matrix.terminal import Line, emit, show
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -68,6 +71,50 @@ JsonFile = Annotated[Path | None, _option("--json", "FILE", "Also write the resu
 
 _STDOUT = Path("-")
 
+#: How each field of `Options` is typed, but for the config: commands differ in how they take that.
+_CHECK_OPTIONS: dict[str, Any] = {
+    "via": Via,
+    "models": Models,
+    "worlds": Worlds,
+    "accumulate": Accumulate,
+    "precision": Precision,
+    "settings": Settings,
+    "device": Device,
+    "only": Only,
+    "requirements": Requirements,
+    "python": Python,
+    "seed": Seed,
+    "deadline": Deadline,
+}
+
+
+def takes_check_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Add the options of ``check`` to a command, whose first parameter receives them as `Options`.
+
+    Its parameter ``config`` declares the config, and goes into the options too.
+    """
+    defaults = Options()
+    parameters = list(inspect.signature(command).parameters.values())[1:]
+    for name, kind in _CHECK_OPTIONS.items():
+        default = None if (value := getattr(defaults, name)) == () else value
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        )
+
+    @functools.wraps(command)
+    def run(**given: Any) -> int:
+        typed = {name: given.pop(name) for name in _CHECK_OPTIONS}
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in typed.items()
+            if value is not None
+        }
+        return command(Options(given["config"], **fields), **given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
 
 def prepare_json(path: Path | None, config: Path | None) -> TextIO:
     """Refuse a bad ``--json`` before the run. Returns the stream that is left for the text."""
@@ -86,3 +133,11 @@ def write_json(path: Path | None, data: dict[str, Any]) -> None:
         emit(text, sys.stdout)
     elif path is not None:
         write_atomic(path, text)
+
+
+def deliver(lines: Iterable[Line], stream: TextIO, path: Path | None, data: dict[str, Any]) -> None:
+    """Give the results as text and as JSON. Neither is lost because the other cannot be written."""
+    try:
+        show(lines, stream)
+    finally:
+        write_json(path, data)

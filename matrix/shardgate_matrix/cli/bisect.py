@@ -1,0 +1,39 @@
+"""``shardgate bisect``."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shardgate_matrix.cli import shared
+from shardgate_matrix.options import Options
+
+
+@shared.takes_check_options
+def command(
+    options: Options,
+    package: Annotated[str, Argument(metavar="PACKAGE", help="Whose releases to search.")],
+    good: Annotated[str, Option("--good", metavar="V", help="A release without the fault.")],
+    bad: Annotated[str, Option("--bad", metavar="V", help="A release with it, later or earlier.")],
+    config: shared.ConfigFile = None,
+    scan: Annotated[
+        bool, Option("--all", help="Run every release in between, and list each change.")
+    ] = False,
+    json_file: shared.JsonFile = None,
+) -> int:
+    """Find the release of a package that brought a fault in.
+
+    Exit status: 1 found, 2 bad input, 3 the ends could not be confirmed, 0 (with --all) every release passed.
+    """
+    from shardgate_matrix.bisecting import run_bisect
+    from shardgate_matrix.bisection import bisection_data
+    from shardgate_matrix.render_changes import render_bisection
+    from shardgate_matrix.report import EXIT_STATUS
+    from shardgate_matrix.request import make_request
+    from shardgate_matrix.terminal import progress_line, width_of
+
+    request = make_request(options)
+    stream = shared.prepare_json(json_file, config)
+    with progress_line() as progress:
+        found = run_bisect(request, package, good, bad, scan=scan, progress=progress)
+    shared.deliver(render_bisection(found, width_of(stream)), stream, json_file, bisection_data(found))
+    return EXIT_STATUS[found.status]

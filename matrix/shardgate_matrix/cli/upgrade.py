@@ -1,0 +1,44 @@
+"""``shardgate upgrade``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shardgate_matrix.cli import shared
+from shardgate_matrix.options import Options
+
+_Candidates = Annotated[
+    list[str],
+    Argument(
+        metavar="REQUIREMENT..", help="What to move to, such as transformers==5.27.1.", show_default=False
+    ),
+]
+_Config = Annotated[
+    Path | None,
+    Option("--config", metavar="CONFIG", help="A DeepSpeed JSON or an accelerate YAML.", show_default=False),
+]
+
+
+@shared.takes_check_options
+def command(
+    options: Options, candidates: _Candidates, config: _Config = None, json_file: shared.JsonFile = None
+) -> int:
+    """Compare today's versions with candidates: new, fixed and unchanged faults.
+
+    Today's versions are those of this environment, or those that --with and --python describe.
+
+    Exit status: 0 no new fault, 1 a new fault, 2 bad input, 3 something could not be checked.
+    """
+    from shardgate_matrix.render_changes import render_upgrade
+    from shardgate_matrix.report import EXIT_STATUS
+    from shardgate_matrix.request import make_request
+    from shardgate_matrix.terminal import progress_line, width_of
+    from shardgate_matrix.upgrading import run_upgrade, upgrade_data
+
+    request = make_request(options)
+    stream = shared.prepare_json(json_file, config)
+    with progress_line() as progress:
+        upgrade = run_upgrade(request, candidates, progress)
+    shared.deliver(render_upgrade(upgrade, width_of(stream)), stream, json_file, upgrade_data(upgrade))
+    return EXIT_STATUS[upgrade.status]
