@@ -60,7 +60,7 @@ def preload(job: Job) -> Verdict | None:
         return Verdict("unchecked", f"{missing[0]} is not installed. Install it, or add --with {missing[0]}.")
     for name in modules_for(job):
         try:
-            importlib.import_module(name)
+            _import(name, job)
         except Exception as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
@@ -76,3 +76,12 @@ def preload(job: Job) -> Verdict | None:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     return None
+
+
+def _import(name: str, job: Job) -> None:
+    if name == "deepspeed" and job.device == "cpu":
+        from shardgate_compat import old_deepspeed
+
+        if old_deepspeed.needs_intel():
+            old_deepspeed.import_without_intel()
+    importlib.import_module(name)

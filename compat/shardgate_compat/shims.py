@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from shardgate_compat import old_deepspeed
 from shardgate_compat.protocol import Job
 from shardgate_compat.trials.trial import LOSS_SCALE, backend_of
 
@@ -116,6 +117,11 @@ def _accelerate_fp16(used: Used) -> None:
 
 
 SHIMS = {
+    "deepspeed-old-cpu": Shim(
+        "Before 0.14: empty stand-ins for Intel's extensions, gloo for oneCCL, and gradients sorted by dtype.",
+        _on_deepspeed,
+        old_deepspeed.shim,
+    ),
     "deepspeed-fp16": Shim(
         "Answers yes when DeepSpeed asks whether the CPU has fp16. torch emulates it.",
         lambda job: _on_deepspeed(job) and job.setup.precision == "fp16",
