@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from shardgate_compat import extensions
 from shardgate_compat.protocol import Backend, Setup
 
 #: The built-in models, which need torch alone.
@@ -171,6 +172,9 @@ CHECKS = {
         usual=_has_pipeline,
     ),
 }
+
+SUBJECTS |= extensions.added(extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS)
+CHECKS |= extensions.added(extensions.CHECK_GROUP, CheckEntry, CHECKS)
 
 
 def packages_needed(

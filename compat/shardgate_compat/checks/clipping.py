@@ -24,13 +24,18 @@ _MOVED = Adjustment(
 
 
 def check(bench: Bench) -> Iterator[Result]:
+    for trial in probes(bench):
+        yield bench.judge("clipping", trial, decide)
+
+
+def probes(bench: Bench) -> list[Trial]:
+    """With the limit below the norm, and above it."""
     first = trials.first_probe(bench)
     norm = _typical_norm(bench, first)
-    for variant, limit, steps in ((_BITES, norm / 8, 2), ("limit above the norm", norm * 8, 1)):
-        trial = dataclasses.replace(
-            first, variant=variant, recipe=probe_recipe(limit, (_MOVED,)), steps=steps
-        )
-        yield bench.judge("clipping", trial, decide)
+    return [
+        dataclasses.replace(first, variant=variant, recipe=probe_recipe(limit, (_MOVED,)), steps=steps)
+        for variant, limit, steps in ((_BITES, norm / 8, 2), ("limit above the norm", norm * 8, 1))
+    ]
 
 
 def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:

@@ -6,8 +6,9 @@ import functools
 
 import torch
 
+from shardgate_compat import shapes
 from shardgate_compat.catalog import MINIATURES
-from shardgate_compat.models import miniatures, tasks, user
+from shardgate_compat.models import generated, miniatures, tasks, user
 from shardgate_compat.models.specimen import Specimen, make_checkable
 
 
@@ -28,6 +29,8 @@ def _specimen(name: str, directory: str) -> Specimen:
     if name in MINIATURES:
         model = miniatures.LanguageModel(idle=name == "idle-layer", logits=name == "with-logits")
         return Specimen(model, tasks.causal_lm(miniatures.VOCABULARY), miniatures.WIDTH)
+    if name.startswith(shapes.PREFIX):
+        return generated.from_shape(shapes.parse_shape(name))
     if ":" in name:
         return user.from_factory(name, directory)
     from shardgate_compat.models import pretrained

@@ -33,13 +33,13 @@ def read_probe(
         if others := step.ranks[0].stepped - {"SGD"}:
             raise Unchecked(f"The probe needs plain SGD, and {min(others)} stepped in its place.")
     readings = [
-        [(step, _compare(truth, trial, step)) for step in (step.under(promise) for step in expected)]
+        [(step, compare_step(truth, trial, step)) for step in (step.under(promise) for step in expected)]
         for promise in contract.promises(trial)
     ]
     return min(readings, key=lambda reading: max(1.0, *(comparison.excess for _, comparison in reading)))
 
 
-def _compare(truth: Truth, trial: Trial, expected: Expectation) -> Comparison:
+def compare_step(truth: Truth, trial: Trial, expected: Expectation) -> Comparison:
     layout, step = truth.layout, expected.ranks[0]
     before = layout.flatten(step.before.master)
     observed = (before - layout.flatten(step.after.master)) / PROBE_LR

@@ -49,7 +49,7 @@ class Ledger:
                 raise BadInput(event.message)
             case Started():
                 self._started = event
-                self._doubt = _shadowing(self._cell, event.versions)
+                self._doubt = shadowing(self._cell, event.versions)
             case Progress():
                 self._current_job = event.job
             case Judged():
@@ -94,7 +94,7 @@ class Ledger:
         )
 
 
-def _shadowing(cell: Cell, imported: dict[str, str]) -> str:
+def shadowing(cell: Cell, imported: dict[str, str]) -> str:
     """Why the versions that ran are not the cell's, or nothing if they are."""
     wrong = [
         f"{name} {version} was imported, but {installed or 'none'} is installed"
