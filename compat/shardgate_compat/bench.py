@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from shardgate_compat.blame import confirm
 from shardgate_compat.models import load_specimen
@@ -13,7 +13,7 @@ from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.oracle.expectation import rehearse
 from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
-from shardgate_compat.ranks import Launcher, RanksFailed
+from shardgate_compat.ranks import RanksFailed
 from shardgate_compat.shims import apply_shims
 from shardgate_compat.trials.engagement import prove_engagement
 from shardgate_compat.trials.recorder import run_trial
@@ -24,9 +24,17 @@ Ranks = Sequence[Observation]
 T = TypeVar("T")
 
 
+class Launches(Protocol):
+    """What the checks need of a launcher. `ranks.Launcher` says what the arguments mean."""
+
+    def run(
+        self, fn: Callable[..., T], *args: Any, world: int, deadline: float, device: str, join: bool = True
+    ) -> list[T]: ...
+
+
 class Bench:
     def __init__(
-        self, job: Job, plan: Plan, launcher: Launcher, truths: dict[tuple[str, int, float], Truth]
+        self, job: Job, plan: Plan, launcher: Launches, truths: dict[tuple[str, int, float], Truth]
     ) -> None:
         """`truths` is shared between the benches of a plan, so that subjects share the work."""
         self.job, self.plan, self._launcher, self._truths = job, plan, launcher, truths

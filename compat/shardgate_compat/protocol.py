@@ -72,6 +72,8 @@ class Plan:
     directory: str = "."
     #: Seconds that one launch of ranks may take before it counts as a hang.
     deadline: float = 120.0
+    #: Whether the worker is one of several under torchrun, whose ranks the jobs use.
+    torchrun: bool = False
 
 
 @dataclass(frozen=True)

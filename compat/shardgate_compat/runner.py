@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import importlib
+import os
 import traceback
 from collections.abc import Iterator
 
 import torch
 
-from shardgate_compat.bench import Bench, label
+from shardgate_compat.bench import Bench, Launches, label
 from shardgate_compat.catalog import CHECKS
 from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
-from shardgate_compat.ranks import Launcher
 from shardgate_compat.verdict import Unchecked, Verdict
 
 
-def run_jobs(plan: Plan, launcher: Launcher, obstacles: dict[int, Verdict]) -> Iterator[Event]:
+def run_jobs(plan: Plan, launcher: Launches, obstacles: dict[int, Verdict]) -> Iterator[Event]:
     """`obstacles` has a verdict for each job, by its index, that is known not to be able to start."""
     truths: dict[tuple[str, int, float], Truth] = {}
     for index, job in enumerate(plan.jobs):
         bench = Bench(job, plan, launcher, truths)
-        obstacle = obstacles.get(index) or _missing_device(job)
+        obstacle = obstacles.get(index) or missing_device(job, plan)
         for check in job.checks:
             yield Progress(index, check)
             results = [label(job, check, obstacle)] if obstacle else _run_check(bench, check)
@@ -40,9 +40,8 @@ def _run_check(bench: Bench, check: str) -> Iterator[Result]:
         yield label(bench.job, check, Verdict("unchecked", reason, stacks=traceback.format_exc()))
 
 
-def _missing_device(job: Job) -> Verdict | None:
-    if job.device == "cuda" and (found := torch.cuda.device_count()) < job.world:
-        return Verdict(
-            "unchecked", f"This needs {job.world} CUDA GPU{'s' * (job.world > 1)}, and torch finds {found}."
-        )
+def missing_device(job: Job, plan: Plan) -> Verdict | None:
+    here = int(os.environ["LOCAL_WORLD_SIZE"]) if plan.torchrun else job.world
+    if job.device == "cuda" and (found := torch.cuda.device_count()) < here:
+        return Verdict("unchecked", f"This needs {here} CUDA GPU{'s' * (here > 1)}, and torch finds {found}.")
     return None

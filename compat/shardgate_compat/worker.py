@@ -27,7 +27,8 @@ def prepare_environment(device: str) -> None:
     os.environ.update(cell_environment(device))
 
 
-def run_plan(plan: Plan) -> Iterator[Event]:
+def import_libraries(plan: Plan) -> tuple[protocol.Started, dict[int, Verdict], list[str]]:
+    """What was imported, why each job that cannot start cannot, and the modules that ranks will need."""
     prepare_environment(plan.jobs[0].device if plan.jobs else "cpu")
     # Imports make millions of objects and no garbage. Collecting in between is a fifth of their time.
     gc.disable()
@@ -38,14 +39,24 @@ def run_plan(plan: Plan) -> Iterator[Event]:
     gc.freeze()
     gc.enable()
     versions = {name: str(sys.modules[name].__version__) for name in _REPORTED if name in sys.modules}
-    yield protocol.Started(versions, platform.python_version())
-    from shardgate_compat.runner import run_jobs
-
     modules = [
         name for index, job in enumerate(plan.jobs) if index not in obstacles for name in modules_for(job)
     ]
-    with Launcher.from_this_process(list(dict.fromkeys(modules))) as launcher:
-        yield from run_jobs(plan, launcher, obstacles)
+    return protocol.Started(versions, platform.python_version()), obstacles, list(dict.fromkeys(modules))
+
+
+def run_plan(plan: Plan) -> Iterator[Event]:
+    started, obstacles, modules = import_libraries(plan)
+    yield started
+    from shardgate_compat.runner import run_jobs
+
+    with Launcher.from_this_process(modules) as launcher:
+        if plan.torchrun:
+            from shardgate_compat.torchrun.running import run_together
+
+            yield from run_together(plan, started.versions, launcher, obstacles)
+        else:
+            yield from run_jobs(plan, launcher, obstacles)
 
 
 def _load_model(job: protocol.Job, plan: Plan) -> Verdict | None:

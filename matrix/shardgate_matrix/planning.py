@@ -62,7 +62,7 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
     results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
     if not subjects:
         results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
-    plan = Plan(tuple(runnable), directory=str(Path.cwd()))
+    plan = Plan(tuple(runnable), directory=str(Path.cwd()), torchrun=request.torchrun)
     if request.options.deadline is not None:
         plan = replace(plan, deadline=request.options.deadline)
     adjustments += [*_misfits(request, subjects), *request.config.adjustments, *gaps]

@@ -31,6 +31,8 @@ class Request:
     checks: tuple[str, ...]
     precision: Precision | None
     device: Device
+    #: Whether the ranks are those that torchrun gave.
+    torchrun: bool = False
 
 
 def make_request(options: Options) -> Request:

@@ -136,9 +136,16 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def _all_see(folder: str, device: str) -> bool:
+    """Asked of all ranks together: if one alone declined to run, the others would hang."""
+    seen = torch.tensor(int(Path(folder).is_dir()), device=device)
+    dist.all_reduce(seen, dist.ReduceOp.MIN)
+    return bool(seen)
+
+
 def run_trial(trial: Trial) -> Observation:
     """The body of a rank."""
-    if trial.checkpoint and not Path(trial.checkpoint.folder).is_dir():
+    if trial.checkpoint and not _all_see(trial.checkpoint.folder, trial.job.device):
         raise Unchecked("The ranks share no folder for a checkpoint. Set TMPDIR to one that they do share.")
     recorder = Recorder(trial)
     apply_shims(trial.job, recorder.shims)
