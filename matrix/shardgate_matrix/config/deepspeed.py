@@ -14,7 +14,7 @@ from shardgate_matrix.wording import describe, listed, suggestion
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
-_MODEL_PARALLEL = ("tensor_parallel", "sequence_parallel", "pipeline", "parallelism_config", "tp_config")
+_MODEL_PARALLEL = ("tensor_parallel", "sequence_parallel", "parallelism_config", "tp_config")
 _OFFLOADS = (ZERO, "offload_optimizer"), (ZERO, "offload_param")
 
 # transformers works these out from the model. Any other "auto" in a ZeRO or precision section is a default.
@@ -166,7 +166,7 @@ def _batch(document: Document, ranks: int | None, remarks: Remarks) -> Batch:
         None if document.get(key) == AUTO else document.get(key) for key in BATCH_KEYS
     )
     # Ranks that share a model do not multiply the batch, so the process count then says nothing.
-    shared = any(gap.key.startswith(_MODEL_PARALLEL) for gap in remarks.gaps)
+    shared = "pipeline" in document.data or any(gap.key.startswith(_MODEL_PARALLEL) for gap in remarks.gaps)
     factors = {BATCH_KEYS[1]: micro, BATCH_KEYS[2]: accumulate, "num_processes": None if shared else ranks}
     known = {name: value for name, value in factors.items() if value}
     product = (micro or 1) * (accumulate or 1) * known.get("num_processes", 1)

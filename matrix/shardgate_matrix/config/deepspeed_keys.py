@@ -72,7 +72,6 @@ BEYOND_REACH = {
     "progressive_layer_drop": Feature("Layer dropping", _is_enabled),
     "hybrid_engine": Feature("The hybrid engine", _is_enabled),
     "compile": Feature("Compilation", lambda on: bool(on.get("deepcompile") or on.get("enabled"))),
-    "pipeline": Feature("Pipeline parallelism"),
     "tensor_parallel": Feature(
         "Tensor parallelism", lambda on: _above_one(on.get("autotp_size")) or _above_one(on.get("tp_size"))
     ),

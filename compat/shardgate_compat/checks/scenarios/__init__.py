@@ -1,0 +1,1 @@
+"""Models, rank bodies and arithmetic for the checks that bring a model of their own."""
