@@ -50,3 +50,10 @@ def sweep_history(session: nox.Session) -> None:
     """upgrade and bisect over real releases of transformers and DeepSpeed, against the known answers."""
     install(session)
     session.run("python", "sweeps/history.py", *session.posargs)
+
+
+@nox.session
+def sweep_hosts(session: nox.Session) -> None:
+    """The checks under torchrun across two network namespaces. Needs root and iproute2."""
+    install(session)
+    session.run("python", "sweeps/hosts.py", *session.posargs)

@@ -10,6 +10,7 @@ from packaging.version import Version
 from shardgate_compat.protocol import Result
 from shardgate_matrix.bisection import Bisection
 from shardgate_matrix.render import fault_blocks, fine_print, place, section, stacked, wrapped
+from shardgate_matrix.report import worst
 from shardgate_matrix.terminal import Line, Style
 from shardgate_matrix.upgrading import Upgrade
 from shardgate_matrix.wording import counted, listed
@@ -108,6 +109,10 @@ def _scan(found: Bisection, width: int) -> list[list[Line]]:
         blocks.append(section(f"From {before} to {after}", items, width))
     places = [found.steps[each.after].release.version for each in found.boundaries]
     answer = f"{counted(len(places), 'change')}, in {listed(places)}" if places else "no change"
+    if skipped := [
+        step.release.version for step in found.steps if worst(found.results_of(step)) == "unchecked"
+    ]:
+        answer += f". No verdict on {listed(skipped)}"
     return [*blocks, wrapped(f"{found.status.upper()}: {answer}.", width, style=found.status)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 from dataclasses import dataclass, replace
@@ -64,5 +65,10 @@ def delay_termination() -> None:
     def leave(*_: object) -> NoReturn:
         raise SystemExit(128 + signal.SIGTERM)
 
-    signal.signal(signal.SIGALRM, leave)
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
+    def leave_soon(*_: object) -> None:
+        signal.signal(signal.SIGALRM, leave)
+        signal.alarm(_GRACE_SECONDS)
+
+    signal.signal(signal.SIGTERM, leave_soon)
+    # Python drops its handlers as it shuts down, which is just when the signal tends to come.
+    atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)

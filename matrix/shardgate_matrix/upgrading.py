@@ -52,6 +52,10 @@ class Upgrade:
 
 def run_upgrade(request: Request, candidates: Sequence[str], progress: Callable[[str], None]) -> Upgrade:
     """`request` describes today's environment. A candidate takes the place of its ``--with`` of that name."""
+    for text in candidates:
+        # Such a name is a valid requirement too, and would be looked up on the index.
+        if text.endswith((".json", ".hjson", ".yaml", ".yml")):
+            raise BadInput(f"REQUIREMENT {text!r}: a config goes after --config.")
     try:
         named = {want.name for want in parse_wants(candidates)} - {""}
     except BadInput as error:

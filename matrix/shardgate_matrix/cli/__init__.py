@@ -18,6 +18,7 @@ _COMMANDS = {
     "check": "shardgate_matrix.cli.check",
     "upgrade": "shardgate_matrix.cli.upgrade",
     "bisect": "shardgate_matrix.cli.bisect",
+    "hunt": "shardgate_matrix.cli.hunt",
 }
 
 _BAD_INPUT = 2
@@ -31,7 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _guarded(_dispatch, arguments)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        # A handler that the command put in its place is meant to last until the process ends.
+        if signal.getsignal(signal.SIGTERM) is _terminate:
+            signal.signal(signal.SIGTERM, previous)
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:
