@@ -8,7 +8,7 @@ from shardgate_compat.protocol import Result
 from shardgate_matrix.report import worst
 from shardgate_matrix.terminal import Line, Style, safe
 
-__all__ = ["results_table"]
+__all__ = ["aligned", "results_table"]
 
 #: A heading, and below it a cell for each row.
 _Column = list[tuple[str, Style]]
@@ -48,6 +48,11 @@ def results_table(results: Sequence[Result], width: int) -> list[Line]:
             bands.append(list(labels))
         bands[-1].append(each)
     return [line for band in bands for line in ([], *_lines(band))][1:]
+
+
+def aligned(rows: Sequence[Line]) -> list[Line]:
+    """Rows with the same number of pieces, padded into columns."""
+    return _lines([list(column) for column in zip(*rows, strict=True)])
 
 
 def _tail(text: str, limit: int) -> str:

@@ -3,7 +3,16 @@
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
 from shardgate_matrix.cells.environments import local_versions
 from shardgate_matrix.cells.ledger import Outcome
-from shardgate_matrix.cells.prepare import prepare_cell
-from shardgate_matrix.cells.running import run_plan
+from shardgate_matrix.cells.prepare import obstacle_to_cell, prepare_cell
+from shardgate_matrix.cells.running import run_plan, run_python
 
-__all__ = ["Cell", "CellUnavailable", "Outcome", "local_versions", "prepare_cell", "run_plan"]
+__all__ = [
+    "Cell",
+    "CellUnavailable",
+    "Outcome",
+    "local_versions",
+    "obstacle_to_cell",
+    "prepare_cell",
+    "run_plan",
+    "run_python",
+]

@@ -25,21 +25,17 @@ class Built:
     releases: tuple[str, ...]
 
 
+def resolve(order: Order, folder: Path, cache: Cache, installer: Installer) -> None:
+    """Raise `CellUnavailable` if no versions satisfy `order`. Nothing is installed."""
+    install(order, _start(order, folder, cache, installer), folder, installer, "--dry-run")
+
+
 def build(order: Order, folder: Path, cache: Cache, installer: Installer) -> Built:
     """Make `folder` the environment that `order` asks for."""
-    venv = ["venv", "--relocatable", "--no-project", "--python", str(order.interpreter.python), str(folder)]
-    if explanation := installer.run(venv, {"UV_VENV_SEED": "0"}):
-        raise CellUnavailable(explanation)
-    site = site_packages(folder)
-    kept = lendable(order)
-    # Behind an index that forbids caching, uv would build DeepSpeed's source again for every cell.
-    releases = {name: key for name, key in _release_keys(order).items() if name not in kept}
-    reused = {name: found for name, key in releases.items() if (found := cache.find_release(key, name))}
-    lent = {**kept, **reused}
-    for package in lent.values():
-        add_placeholder(package, site)
+    lent = _start(order, folder, cache, installer)
     install(order, lent, folder, installer)
 
+    site, kept = site_packages(folder), lendable(order)
     packages = installed_in(folder)
     _verify(order, packages)
     content = []
@@ -53,14 +49,30 @@ def build(order: Order, folder: Path, cache: Cache, installer: Installer) -> Bui
         # The lender's bytecode fits only the very files that it has now, not the same ones installed again.
         origin = lender and [str(lender.metadata), (lender.metadata / "METADATA").stat().st_mtime_ns]
         content.append([name, origin, files])
-    return Built(digest([order.interpreter.base, order.interpreter.abi, content]), tuple(releases.values()))
+    releases = tuple(_release_keys(order, kept).values())
+    return Built(digest([order.interpreter.base, order.interpreter.abi, content]), releases)
 
 
-def _release_keys(order: Order) -> dict[str, str]:
+def _start(order: Order, folder: Path, cache: Cache, installer: Installer) -> dict[str, Installed]:
+    """Make an environment that holds placeholders for the packages that can be lent, and return those."""
+    venv = ["venv", "--relocatable", "--no-project", "--python", str(order.interpreter.python), str(folder)]
+    if explanation := installer.run(venv, {"UV_VENV_SEED": "0"}):
+        raise CellUnavailable(explanation)
+    lent = lendable(order)
+    # Behind an index that forbids caching, uv would build DeepSpeed's source again for every cell.
+    for name, key in _release_keys(order, lent).items():
+        if found := cache.find_release(key, name):
+            lent[name] = found
+    for package in lent.values():
+        add_placeholder(package, site_packages(folder))
+    return lent
+
+
+def _release_keys(order: Order, kept: dict[str, Installed]) -> dict[str, str]:
     return {
         name: digest([want.line, order.interpreter.abi, fingerprint(order.sources, [name])])
         for name, want in order.named.items()
-        if want.kind == "exact"
+        if want.kind == "exact" and name not in kept
     }
 
 

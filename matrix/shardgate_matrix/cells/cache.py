@@ -4,12 +4,14 @@ cells/DIGEST/       an environment, named for its content
 requests/KEY.json   which cell answered a request, and on what that answer rests
 releases/KEY        a cell that holds a release, from which later cells can link it
 bytecode/           what the cells' ``__pycache__`` folders link to
+index/KEY.json      the releases that an index listed
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +19,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 
@@ -77,6 +80,33 @@ class Cache:
 
     def python(self, cell: str) -> Path:
         return self.root / "cells" / cell / "bin" / "python"
+
+    def mark_used(self, cell: str) -> None:
+        os.utime(self.root / "cells" / cell)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps `alone` waiting. Any number of runs can be inside."""
+        with contextlib.ExitStack() as stack:
+            # Where the lock cannot be made, nothing can be built or pruned either.
+            with contextlib.suppress(OSError):
+                fcntl.flock(stack.enter_context(self._users()), fcntl.LOCK_SH)
+            yield
+
+    @contextlib.contextmanager
+    def alone(self, waiting: Callable[[], None]) -> Iterator[None]:
+        """Waits until no run is using the cache, and keeps new ones waiting."""
+        with self._users() as users:
+            try:
+                fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                waiting()
+                fcntl.flock(users, fcntl.LOCK_EX)
+            yield
+
+    def _users(self) -> BinaryIO:
+        self.root.mkdir(parents=True, exist_ok=True)
+        return (self.root / "users").open("a+b")
 
     def recall(self, request: str) -> Answer | None:
         """The last answer to `request`, if its cell is still as it was built."""

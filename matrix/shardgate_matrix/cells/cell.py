@@ -24,6 +24,8 @@ class Cell:
     notes: tuple[str, ...] = ()
     #: Whether this is the environment that shardgate runs in, of which ``PYTHONPATH`` is a part.
     local: bool = False
+    #: The folders in which its packages' metadata lies.
+    sites: tuple[Path, ...] = ()
 
 
 def foreign_variables() -> dict[str, str]:

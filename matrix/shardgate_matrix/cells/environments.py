@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells import survey
-from shardgate_matrix.cells.cell import foreign_variables
+from shardgate_matrix.cells.cell import Cell, foreign_variables
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ def by_name(rows: list[tuple[str, str, str]]) -> dict[str, Installed]:
         name = canonicalize_name(written)
         packages.setdefault(name, Installed(name, version, Path(folder)))
     return packages
+
+
+def packages_of(cell: Cell) -> dict[str, Installed]:
+    return by_name(survey.distributions([str(site) for site in cell.sites]))
 
 
 def _environment(python: Path, found: dict[str, Any]) -> Environment:

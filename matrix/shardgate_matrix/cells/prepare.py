@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.cells.building import build
-from shardgate_matrix.cells.cache import Answer, Cache, default_cache, digest, installed_in
+from shardgate_matrix.cells.building import build, resolve
+from shardgate_matrix.cells.cache import Answer, Cache, default_cache, digest, installed_in, site_packages
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
 from shardgate_matrix.cells.environments import Environment, local_environment
 from shardgate_matrix.cells.installer import Installer, download_cache
@@ -40,6 +41,7 @@ class _Request:
     #: A version is looked for only if a cell must be built.
     interpreter: Environment | str
     sources: Sources
+    as_of: str
 
     @property
     def key(self) -> str:
@@ -51,6 +53,7 @@ class _Request:
                 str(self.baseline.python.parent),
                 python if isinstance(python, str) else [python.base, python.version],
                 fingerprint(self.sources, [want.name for want in self.wants if want.name]),
+                *([self.as_of] if self.as_of else []),
             ]
         )
 
@@ -61,15 +64,49 @@ class _Request:
 
 
 def prepare_cell(
-    requirements: Sequence[str], *, python: str | None, needs: Sequence[str], progress: Callable[[str], None]
+    requirements: Sequence[str],
+    *,
+    python: str | None,
+    needs: Sequence[str],
+    progress: Callable[[str], None],
+    as_of: str = "",
 ) -> Cell:
     """An environment with `requirements` and `needs`, and otherwise the local versions where they fit.
 
     With no requirements, the local environment or the one at the path `python` is used as it is. Nothing
     is added to it, so the checks that need what it lacks come out unchecked, and the others still run.
+    With the day `as_of`, what is not named is the newest of that day, and no local version is kept.
 
     Raises `BadInput` for a malformed requirement or `python`, and `CellUnavailable` if it cannot be built.
     """
+    request = _request(requirements, python, needs, as_of)
+    if isinstance(request, Cell):
+        return request
+    cache = default_cache()
+    with cache.in_use():
+        return _find_or_build(request, cache, progress)
+
+
+def obstacle_to_cell(
+    requirements: Sequence[str], *, python: str | None, needs: Sequence[str], as_of: str = ""
+) -> str:
+    """Why `prepare_cell` would find no versions that fit, in the resolver's words. Empty if it would."""
+    request, cache = _request(requirements, python, needs, as_of), default_cache()
+    if isinstance(request, Cell) or _recall(request, cache):
+        return ""
+    try:
+        with cache.in_use(), tempfile.TemporaryDirectory(prefix="shardgate-") as scratch:
+            installer = Installer(Path(scratch), download_cache(cache.root), lambda _: None)
+            resolve(_order(request), Path(scratch, "cell"), cache, installer)
+    except (CellUnavailable, OSError) as error:
+        return str(error)
+    return ""
+
+
+def _request(
+    requirements: Sequence[str], python: str | None, needs: Sequence[str], as_of: str
+) -> _Request | Cell:
+    """A cell, if there is nothing to build."""
     wants = parse_wants(requirements)
     baseline = local = local_environment()
     interpreter: Environment | str = local
@@ -81,13 +118,17 @@ def prepare_cell(
         # A bare interpreter has no versions worth keeping.
         baseline = interpreter if "torch" in interpreter.packages else local
     if not wants and isinstance(interpreter, Environment):
-        return Cell(interpreter.python, interpreter.versions, local=interpreter is local)
+        sites = tuple(dict.fromkeys(package.metadata.parent for package in interpreter.packages.values()))
+        return Cell(interpreter.python, interpreter.versions, local=interpreter is local, sites=sites)
     try:
         sources = read_sources()
     except SettingsError as error:
         raise BadInput(str(error)) from None
     names = tuple(sorted({canonicalize_name(name) for name in needs}))
-    return _find_or_build(_Request(wants, names, baseline, interpreter, sources), default_cache(), progress)
+    if as_of:
+        named = baseline.packages.keys() & {want.name for want in wants}
+        baseline = replace(baseline, packages={name: baseline.packages[name] for name in named})
+    return _Request(wants, names, baseline, interpreter, sources, as_of)
 
 
 def _find_or_build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Cell:
@@ -128,13 +169,17 @@ def _state(baseline: Environment, names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Answer:
-    progress(f"Building an environment with {request.title}")
+def _order(request: _Request) -> Order:
     interpreter = request.interpreter
     if isinstance(interpreter, str):
         interpreter = find_version(interpreter)
     wants = tuple(want for want in request.wants if want.applies_to(interpreter.version))
-    order = Order(wants, request.needs, request.baseline, interpreter, request.sources)
+    return Order(wants, request.needs, request.baseline, interpreter, request.sources, request.as_of)
+
+
+def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Answer:
+    progress(f"Building an environment with {request.title}")
+    order = _order(request)
     with (
         cache.building_site(request.key) as folder,
         tempfile.TemporaryDirectory(prefix="shardgate-") as scratch,
@@ -149,6 +194,8 @@ def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> 
 
 
 def _cell(request: _Request, cache: Cache, answer: Answer, *notes: str) -> Cell:
+    with contextlib.suppress(OSError):  # A cache that cannot be written still serves.
+        cache.mark_used(answer.cell)
     # setuptools is there only for pkg_resources, and would be listed every time.
     expected = {"setuptools", *(want.name for want in request.wants)}
     moved = [
@@ -158,4 +205,5 @@ def _cell(request: _Request, cache: Cache, answer: Answer, *notes: str) -> Cell:
     ]
     if moved:
         notes = (f"To fit {request.title}, these had to move: {', '.join(moved)}.", *notes)
-    return Cell(cache.python(answer.cell), answer.versions, notes)
+    python = cache.python(answer.cell)
+    return Cell(python, answer.versions, notes, sites=(site_packages(python.parent.parent),))

@@ -38,6 +38,8 @@ class Order:
     baseline: Environment
     interpreter: Environment
     sources: Sources
+    #: A day. Of what is not named, nothing that was uploaded after it is taken.
+    as_of: str = ""
 
     @property
     def named(self) -> dict[str, Want]:
@@ -61,7 +63,7 @@ def lendable(order: Order) -> dict[str, Installed]:
     }
 
 
-def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Installer) -> None:
+def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Installer, *more: str) -> None:
     """Install into `cell`, which holds placeholders for `lent`, giving up wishes one by one if need be."""
     requirements, constraints = installer.scratch / "requirements.txt", installer.scratch / "constraints.txt"
     # uv settles packages in this order, so what is kept gives way to what is named.
@@ -86,6 +88,8 @@ def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Ins
             ),
             # To keep a version is not worth compiling it.
             *(f"--only-binary={name}" for name in wishes if _is_compiled(order.baseline.packages.get(name))),
+            *_cutoff(order),
+            *more,
         ]
         explanation = installer.run(arguments, sources.variables)
         if not explanation:
@@ -96,6 +100,13 @@ def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Ins
         if "No solution found" not in explanation or not blamed:
             raise CellUnavailable(explanation)
         del wishes[blamed[0]]
+
+
+def _cutoff(order: Order) -> list[str]:
+    if not order.as_of:
+        return []
+    exempt = (f"--exclude-newer-package={name}=2999-01-01T00:00:00Z" for name in order.named)
+    return [f"--exclude-newer={order.as_of}T23:59:59Z", *exempt]
 
 
 def _wishes(order: Order, lent: dict[str, Installed]) -> dict[str, str]:

@@ -86,6 +86,13 @@ def _rewrite_script(source: Path, target: Path) -> bool:
     return shebang is not None
 
 
+def bytecode_entry(package: Installed) -> str:
+    """The name of the package's folder in the store."""
+    # Files that are links to the same download have the same time, and so can use the same bytecode.
+    extracted = (package.metadata / "METADATA").stat().st_mtime_ns
+    return f"{package.name}-{package.version}-{extracted:x}"
+
+
 def share_bytecode(package: Installed, store: Path, lender: Installed | None) -> None:
     """Make each of the package's ``__pycache__`` folders a link to one that other cells use too.
 
@@ -93,9 +100,7 @@ def share_bytecode(package: Installed, store: Path, lender: Installed | None) ->
     bytecode against the time and size of its source, so what is shared can be stale but never wrong.
     """
     site = package.metadata.parent
-    # Files that are links to the same download have the same time, and so can use the same bytecode.
-    extracted = (package.metadata / "METADATA").stat().st_mtime_ns
-    shared = store / f"{package.name}-{package.version}-{extracted:x}"
+    shared = store / bytecode_entry(package)
     sources = (name for name, *_ in record(package) if name.endswith(".py") and name[0] not in "./")
     for folder in {str(PurePosixPath(name).parent) for name in sources} - {"."}:
         link = site / folder / "__pycache__"

@@ -14,11 +14,15 @@ from shardgate_matrix.terminal import say
 __all__ = ["main"]
 
 #: Each command, and the module whose function ``command`` it is. That function returns the exit status.
+#: A module with subcommands has instead ``COMMANDS``, their functions by name, and ``HELP``.
 _COMMANDS = {
     "check": "shardgate_matrix.cli.check",
     "upgrade": "shardgate_matrix.cli.upgrade",
     "bisect": "shardgate_matrix.cli.bisect",
     "hunt": "shardgate_matrix.cli.hunt",
+    "init": "shardgate_matrix.cli.init",
+    "matrix": "shardgate_matrix.cli.matrix",
+    "cache": "shardgate_matrix.cli.cache",
 }
 
 _BAD_INPUT = 2
@@ -77,8 +81,15 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     ) -> None:
         """Does sharded training still compute the right thing with these library versions?"""
 
-    for name, module in _COMMANDS.items():
-        app.command(name)(_exiting(importlib.import_module(module).command))
+    for name, path in _COMMANDS.items():
+        module = importlib.import_module(path)
+        if hasattr(module, "COMMANDS"):
+            group = typer.Typer(help=module.HELP, no_args_is_help=True, rich_markup_mode=None)
+            for inner, command in module.COMMANDS.items():
+                group.command(inner)(_exiting(command))
+            app.add_typer(group, name=name)
+        else:
+            app.command(name)(_exiting(module.command))
     try:
         app(args=arguments, prog_name="shardgate")
     except SystemExit as stop:

@@ -1,0 +1,58 @@
+"""``shardgate cache``."""
+
+import sys
+import time
+from typing import Annotated
+
+from typer import Option
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.terminal import Line, say, show
+
+_DEFAULT_DAYS = 30
+
+
+def command(
+    prune: Annotated[bool, Option("--prune", help="Remove unused cells, and what only they needed.")] = False,
+    days: Annotated[
+        int | None,
+        Option(
+            "--days",
+            metavar="N",
+            min=0,
+            max=36_500,
+            help=f"Keep cells used this lately. Default: {_DEFAULT_DAYS}.",
+        ),
+    ] = None,
+) -> int:
+    """Show the cached cells, or prune them."""
+    from shardgate_matrix.cells import pruning
+    from shardgate_matrix.cells.cache import default_cache
+    from shardgate_matrix.project import LIBRARIES
+    from shardgate_matrix.table import aligned
+    from shardgate_matrix.wording import counted
+
+    if days is not None and not prune:
+        raise BadInput("--days goes with --prune.")
+    cache = default_cache()
+    try:
+        if prune:
+            keep = _DEFAULT_DAYS if days is None else days
+            removed = pruning.prune(
+                cache, keep, lambda: say("Waiting for the runs that use the cache to end")
+            )
+            say(f"Removed {counted(removed, 'cell')}.")
+        cells, usage = pruning.cached_cells(cache), pruning.usage(cache)
+    except OSError as error:
+        raise BadInput(f"{error.filename or cache.root}: {error.strerror}.") from None
+    table: list[Line] = [[(title, "heading") for title in ("cell", "last used", *LIBRARIES)]]
+    for cell in cells:
+        versions = (cell.packages[name].version if name in cell.packages else "-" for name in LIBRARIES)
+        day = time.strftime("%Y-%m-%d", time.localtime(cell.used))
+        table.append([(text, "") for text in (cell.folder.name, day, *versions)])
+    summary = (
+        f"{cache.root.parent}: {counted(len(cells), 'cell')}, {usage.total / 1e6:,.0f} MB.",
+        f"{(usage.total - usage.own) / 1e6:,.0f} MB of that is shared with uv's cache or environments.",
+    )
+    show([*(aligned(table) if cells else []), *([(line, "")] for line in summary)], sys.stdout)
+    return 0

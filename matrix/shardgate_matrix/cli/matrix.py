@@ -1,0 +1,169 @@
+"""``shardgate matrix list``, ``run`` and ``show``."""
+
+import json
+import sys
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shardgate_compat.protocol import BadInput, to_data
+from shardgate_matrix.cli import shared
+from shardgate_matrix.terminal import emit, progress_line, say, width_of
+from shardgate_matrix.wording import listed, shortened
+
+Place = Annotated[
+    Path | None,
+    Option("--project", metavar="PATH", help="A pyproject.toml or its folder. Default: the nearest."),
+]
+Cells = Annotated[list[str] | None, Option("--cell", metavar="NAME", help="Only this cell. May be repeated.")]
+Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only every Nth cell, from the Ith.")]
+Until = Annotated[
+    str | None,
+    Option("--until", metavar="TIME", help="Ignore releases after this time: 2025-06-30T12:00:00Z."),
+]
+Profile = Annotated[str | None, Option("--profile", metavar="P", help="One of the declared profiles.")]
+
+
+def list_command(
+    place: Place = None,
+    cells: Cells = None,
+    shard: Shard = None,
+    until: Until = None,
+    resolve: Annotated[bool, Option(help="Ask the resolver whether each cell can exist.")] = True,
+    github: Annotated[bool, Option("--github", help="Print only a matrix for GitHub Actions.")] = False,
+    json_file: shared.JsonFile = None,
+) -> int:
+    """List the cells. Exit status 3 if one cannot be resolved or the index does not answer."""
+    from shardgate_matrix.cells import obstacle_to_cell
+    from shardgate_matrix.grid.display import render_listing
+    from shardgate_matrix.grid.listing import list_cells, part_of
+    from shardgate_matrix.grid.machine import cells_at_once, side_by_side
+    from shardgate_matrix.grid.runners import github_matrix
+    from shardgate_matrix.grid.tasks import needs_in
+    from shardgate_matrix.project import open_project
+    from shardgate_matrix.report import EXIT_STATUS, SCHEMA
+
+    if github and json_file:
+        raise BadInput("--github prints its own JSON. Leave out --json.")
+    stream, moment = shared.prepare_json(json_file, None), _moment(until)
+    with open_project(place) as project:
+        if github:
+            moment = moment or datetime.now(timezone.utc).replace(microsecond=0)
+            listing = part_of(list_cells(project, moment), cells or (), shard)
+            if listing.gaps:
+                say("\n".join(listing.gaps))
+                return EXIT_STATUS["unchecked"]
+            emit(json.dumps(github_matrix(listing, project.profiles, moment)) + "\n", sys.stdout)
+            return 0
+        listing = part_of(list_cells(project, moment), cells or (), shard)
+        specs = list(listing.cells) if resolve else []
+        with progress_line() as progress:
+            if specs:
+                progress("Resolving the cells")
+            found = side_by_side(
+                lambda spec, _: obstacle_to_cell(
+                    [*spec.requirements, *project.requirements],
+                    python=spec.python,
+                    needs=needs_in(spec, project),
+                    as_of=spec.as_of,
+                ),
+                specs,
+                cells_at_once(1),
+                progress,
+            )
+    obstacles = dict(zip(specs, found, strict=True))
+    data = {
+        "schema": SCHEMA,
+        "cells": [
+            {"cell": spec.name, "labels": spec.labels, "selected_by": why, "obstacle": obstacles.get(spec)}
+            for spec, why in listing.cells.items()
+        ],
+        "left_out": to_data(listing.omitted),
+        "gaps": list(listing.gaps),
+    }
+    shared.deliver(render_listing(listing, obstacles, width_of(stream)), stream, json_file, data)
+    return EXIT_STATUS["unchecked" if listing.gaps or any(found) else "pass"]
+
+
+def run_command(
+    place: Place = None,
+    cells: Cells = None,
+    shard: Shard = None,
+    until: Until = None,
+    profile: Profile = None,
+    jobs: Annotated[
+        int | None,
+        Option(
+            "--jobs", metavar="N", min=1, max=256, help="Cells at once. Default: what cores and memory allow."
+        ),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Also run what has not changed.")] = False,
+    bounds: Annotated[bool, Option(help="After a crash, look for the bound that mends it.")] = True,
+    json_file: shared.JsonFile = None,
+) -> int:
+    """Run the checks in every cell that has changed, and leave evidence.
+
+    Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
+    """
+    from shardgate_matrix.grid.display import render_grid
+    from shardgate_matrix.grid.listing import list_cells, part_of
+    from shardgate_matrix.grid.rows import grid_data
+    from shardgate_matrix.grid.running import run_matrix
+    from shardgate_matrix.project import open_project
+    from shardgate_matrix.report import EXIT_STATUS
+
+    stream, moment = shared.prepare_json(json_file, None), _moment(until)
+    with open_project(place) as project, progress_line() as progress:
+        profile = _profiles(profile, project.profiles)[0]
+        listing = part_of(list_cells(project, moment), cells or (), shard)
+        grid = run_matrix(project, listing, profile, progress, jobs=jobs, force=force, bounds=bounds)
+    shared.deliver(render_grid(grid, width_of(stream)), stream, json_file, grid_data(grid))
+    if grid.unsaved:
+        raise BadInput(
+            f"{grid.unsaved[0]}\nNot all of the evidence was saved. What is missing will be run again."
+        )
+    return EXIT_STATUS[grid.status]
+
+
+def show_command(
+    place: Place = None,
+    cells: Cells = None,
+    until: Until = None,
+    profile: Profile = None,
+    json_file: shared.JsonFile = None,
+) -> int:
+    """Show the grid that the evidence folder gives, and run nothing. The exit status is that of run."""
+    from shardgate_matrix.grid.display import render_grid
+    from shardgate_matrix.grid.listing import list_cells, part_of
+    from shardgate_matrix.grid.rows import grid_data, judge_evidence
+    from shardgate_matrix.project import open_project
+    from shardgate_matrix.report import EXIT_STATUS
+
+    stream, moment = shared.prepare_json(json_file, None), _moment(until)
+    with open_project(place) as project:
+        profiles = _profiles(profile, project.profiles)
+        grid = judge_evidence(project, part_of(list_cells(project, moment), cells or (), None), profiles)
+    shared.deliver(render_grid(grid, width_of(stream)), stream, json_file, grid_data(grid))
+    return EXIT_STATUS[grid.status]
+
+
+def _profiles(asked: str | None, declared: tuple[str, ...]) -> tuple[str, ...]:
+    if asked is not None and asked not in declared:
+        raise BadInput(f"--profile: {shortened(asked)} is not declared. The profiles are {listed(declared)}.")
+    return (asked,) if asked else declared
+
+
+def _moment(text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text.removesuffix("Z"))
+    except ValueError:
+        raise BadInput(f"--until: {shortened(text)} is not a time such as 2025-06-30T12:00:00Z.") from None
+    return moment.astimezone(timezone.utc) if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+
+
+HELP = "Check every cell that [tool.shardgate] in pyproject.toml declares."
+COMMANDS = {"list": list_command, "run": run_command, "show": show_command}

@@ -1,0 +1,1 @@
+"""The version matrix: from a declaration to cells, from cells to evidence, and from evidence to a grid."""

@@ -1,0 +1,43 @@
+"""A project and its ``[tool.shardgate]`` table."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.project.declaration import LIBRARIES, NamedCell, Project, read_project
+from shardgate_matrix.project.toml import read_toml
+
+__all__ = ["LIBRARIES", "NamedCell", "Project", "inside", "open_project"]
+
+
+@contextlib.contextmanager
+def open_project(place: Path | None = None) -> Iterator[Project]:
+    """Read a ``pyproject.toml``, and make its folder the working directory for the length of the block.
+
+    `place` is the file or its folder. Without it, the nearest one from the working directory up is read.
+    """
+    file = _nearest() if place is None else place / "pyproject.toml" if place.is_dir() else place
+    document = read_toml(file, os.path.relpath(file))
+    with inside(file.parent):
+        yield read_project(document)
+
+
+@contextlib.contextmanager
+def inside(folder: Path) -> Iterator[None]:
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def _nearest() -> Path:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (file := folder / "pyproject.toml").is_file():
+            return file
+    raise BadInput("There is no pyproject.toml here or above. `shardgate init` writes one.")

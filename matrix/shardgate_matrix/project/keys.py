@@ -1,0 +1,68 @@
+"""The keys of ``[tool.shardgate]``. A table for another command is one more line in `SCHEMA`."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from typing import Any
+
+from shardgate_compat.catalog import CHECKS, SUBJECTS
+from shardgate_matrix.config.schema import ANY_SECTION, TEXT, Kind, Section, number, one_of, whole
+from shardgate_matrix.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
+from shardgate_matrix.project.choices import REQUIREMENT
+
+__all__ = ["DAY", "ITEMS", "PYTHON", "SCHEMA", "TABLE"]
+
+TABLE = ("tool", "shardgate")
+
+
+def _matching(wanted: str, pattern: str) -> Kind:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or not value.isprintable() or not re.fullmatch(pattern, value):
+            raise ValueError
+        return value
+
+    return Kind(wanted, read)
+
+
+def _list(value: Any) -> list[Any]:
+    """One value stands for a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+PYTHON = _matching(
+    'a string: a version from "3.10" on, or the path of an environment', r"3\.[1-9][0-9](\.[0-9]+)?|.*/.*"
+)
+DAY = Kind("a date such as 2025-06-30", lambda value: datetime.date.fromisoformat(str(value)).isoformat())
+_PATH = _matching("a path", ".+")
+
+#: The keys that take a list, and the kind of its items. Each item that is wrong is an error of its own.
+ITEMS = {
+    "pythons": PYTHON,
+    "select": one_of("lowest", "highest", "minors", "pairwise", "product"),
+    "with": REQUIREMENT,
+    "configs": _PATH,
+    "via": one_of(*SUBJECTS),
+    "models": _matching("the name of one model", r"[^,]*[^,\s][^,]*"),
+    "worlds": whole(1, MAX_WORLD),
+    "only": one_of(*CHECKS, "all"),
+    "set": _matching("KEY=VALUE", ".+=.*"),
+    "profiles": _matching("cpu, or a count and a model such as 2xA100", r"cpu|[1-9][0-9]{0,3}x[A-Za-z0-9-]+"),
+    "pytest": TEXT,
+    "inputs": _matching(
+        "a pattern of paths in the project, such as data/*.json", r"(?!/)(?!.*\.\.).*[^./].*"
+    ),
+}
+
+SCHEMA = Section(
+    {
+        **dict.fromkeys([*ITEMS, "cells", "exclude"], Kind("a list", _list)),
+        "packages": ANY_SECTION,
+        "accumulate": whole(1, MAX_ACCUMULATE),
+        "precision": one_of("fp32", "bf16", "fp16"),
+        "seed": whole(0, MAX_SEED),
+        "deadline": number(1, MAX_DEADLINE),
+        "pytest-deadline": number(1, MAX_DEADLINE),
+        "evidence": _PATH,
+    }
+)

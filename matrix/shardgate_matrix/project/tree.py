@@ -1,0 +1,41 @@
+"""The files of a source tree, and what git says of it."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+__all__ = ["git", "source_files", "tracked_files"]
+
+_NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+
+
+def git(folder: Path, *arguments: str) -> str:
+    """Its output. Empty if there is no git, or no repository."""
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments], stdin=subprocess.DEVNULL, capture_output=True
+        )
+    except OSError:
+        return ""
+    return "" if done.returncode else os.fsdecode(done.stdout).rstrip("\n")
+
+
+def tracked_files(folder: Path) -> list[Path]:
+    return [folder / name for name in git(folder, "ls-files", "-z").split("\0") if name]
+
+
+def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
+    """Tracked or not, but none in a hidden folder, an environment or a cache. Links are followed, once."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen or (seen and _ENVIRONMENT_MARKS.intersection([*files, *folders])):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NOT_SOURCE)
+        yield from (Path(parent, name) for name in sorted(files) if name.endswith(suffixes))
