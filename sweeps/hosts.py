@@ -95,7 +95,8 @@ def start(host: str, node: int, case: Case, folder: Path) -> subprocess.Popen[by
     rank = f'trap : TERM; {check}; status=$?; echo $status > "status-$RANK"; exit $status'
     torchrun = (
         f"{python} -m torch.distributed.run --nnodes 2 --node-rank {node} "
-        f"--nproc-per-node {case.ranks[node]} --master-addr {ADDRESSES[0]} --no-python sh -c {shlex.quote(rank)}"
+        f"--nproc-per-node {case.ranks[node]} --master-addr {ADDRESSES[0]} "
+        f"--no-python sh -c {shlex.quote(rank)}"
     )
     # `ip netns exec` gives a command its own mounts, so the hosts do not see each other's temporary files.
     command = ["ip", "netns", "exec", host, "sh", "-c", f'mount -t tmpfs none "$TMPDIR" && exec {torchrun}']

@@ -37,7 +37,7 @@ def render_upgrade(upgrade: Upgrade, width: int) -> list[Line]:
         tally += f", {counts['unchecked']} could not be checked"
     if not upgrade.has_baseline:
         tally += ", and today's versions could not be checked"
-    blocks = [
+    blocks: list[list[Line]] = [
         *fine_print(upgrade.candidate, width),
         section("Versions that change", [_moves(upgrade.moved)], width),
         section("Fixed", _summaries(fixed), width, "pass"),

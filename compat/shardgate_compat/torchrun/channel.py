@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined,unused-ignore]
+from torch.distributed.rendezvous import rendezvous
 
 #: A worker waits for rank 0 for as long as its command lets it live.
 _PATIENCE = timedelta(days=7)
@@ -24,12 +26,13 @@ class Channel:
     def __init__(self, seconds: float) -> None:
         """Waits up to `seconds` for all of torchrun's processes."""
         wait = timedelta(seconds=seconds)
+        # torchrun keeps its store when it restarts the ranks.
         self.prefix = f"shardgate/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         try:
-            store, self.rank, self.world = next(dist.rendezvous("env://", timeout=wait))
-            self.store = dist.PrefixStore(self.prefix, store)
-            self._group = dist.ProcessGroupGloo(
-                dist.PrefixStore("workers", self.store), self.rank, self.world, wait
+            store, self.rank, self.world = next(rendezvous("env://", timeout=wait))
+            self.store = PrefixStore(self.prefix, store)
+            self._group: Any = dist.ProcessGroupGloo(
+                PrefixStore("workers", self.store), self.rank, self.world, wait
             )
         except (RuntimeError, OSError) as error:
             raise ChannelLost(

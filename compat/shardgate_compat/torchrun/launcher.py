@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined,unused-ignore]
 
 from shardgate_compat.ranks import Launcher, Outcome, RanksFailed, pickling
 from shardgate_compat.ranks.outcomes import root_cause
@@ -98,13 +99,13 @@ def _child(order: Order, rank: int, variables: dict[str, str | None], place: tup
     # Later than the deadline, which gives stacks where the backend's own timeout gives none.
     wait = timedelta(seconds=order.deadline + 60)
     try:
-        store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=wait))
+        store = PrefixStore(prefix, TCPStore(host, port, timeout=wait))
         if order.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if order.join:
             dist.init_process_group(
                 "nccl" if order.device == "cuda" else "gloo",
-                store=dist.PrefixStore(f"{order.number}/group", store),
+                store=PrefixStore(f"{order.number}/group", store),
                 rank=rank,
                 world_size=order.world,
                 timeout=wait,
@@ -118,7 +119,7 @@ def _child(order: Order, rank: int, variables: dict[str, str | None], place: tup
     return value
 
 
-def _outlast_others(store: dist.Store, order: Order, rank: int) -> None:
+def _outlast_others(store: Store, order: Order, rank: int) -> None:
     """Leaving now would close connections that a slower rank still reads."""
     store.set(f"{order.number}/ended/{rank}", "")
     store.wait([f"{order.number}/ended/{other}" for other in range(order.world)])
