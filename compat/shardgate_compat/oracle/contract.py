@@ -14,8 +14,9 @@ TOKEN_MEAN = "token-mean"
 #: How each reads in a diagnosis.
 WEIGHTINGS = {
     MEAN_OF_MEANS: "a mean of means: micro-batches are weighted equally, not by token count",
-    RANK_MEANS: "a mean of means over the ranks: each divides by its own token count, not by the total",
     TOKEN_MEAN: "a token mean: micro-batches are weighted by token count, not equally",
+    # Last, because on one rank it is the token mean.
+    RANK_MEANS: "a mean of means over the ranks: each divides by its own token count, not by the total",
 }
 
 

@@ -37,7 +37,8 @@ class Deferred:
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
+        # Hypothesis asks a test's first argument whether it is a mock.
+        if name.startswith(("_", "hypothesis_")):
             raise AttributeError(name)
         self._refuse()
 
