@@ -57,3 +57,10 @@ def sweep_hosts(session: nox.Session) -> None:
     """The checks under torchrun across two network namespaces. Needs root and iproute2."""
     install(session)
     session.run("python", "sweeps/hosts.py", *session.posargs)
+
+
+@nox.session
+def hunt(session: nox.Session) -> None:
+    """Ten minutes of `shardgate hunt` on DeepSpeed, which must find two faults, and on our engine."""
+    install(session)
+    session.run("python", "sweeps/hunt.py", *session.posargs)

@@ -31,7 +31,7 @@ def check(bench: Bench) -> Iterator[Result]:
 
 def gradients(bench: Bench, *, tied: bool) -> Result:
     trial = pipeline_trial(bench.job, tied=tied)
-    return judge(bench, "pipeline", trial, partial(_decide, trial))
+    return judge(bench, "pipeline", trial, partial(decide, trial))
 
 
 def follow(result: Result, simpler: Result) -> Result:
@@ -48,7 +48,7 @@ def by_stage(trial: PipelineTrial, seen: Comparison) -> torch.Tensor:
     return seen.truth * (stages == torch.arange(trial.stages).view(-1, 1))
 
 
-def _decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
+def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
     previous = None
     for expected, seen in reading:
         if seen.excess > 1:

@@ -32,10 +32,10 @@ def check(bench: Bench) -> Iterator[Result]:
     for variant, tied, multiple in _RUNS:
         trial = pipeline_trial(bench.job, tied=tied)
         recipe = dataclasses.replace(
-            trial.recipe, clip=multiple * _norm(trial), adjustments=(*trial.recipe.adjustments, _MOVED)
+            trial.recipe, clip=multiple * typical_norm(trial), adjustments=(*trial.recipe.adjustments, _MOVED)
         )
         trial = dataclasses.replace(trial, variant=variant, recipe=recipe)
-        result = judge(bench, "pipeline-clipping", trial, partial(_decide, trial))
+        result = judge(bench, "pipeline-clipping", trial, partial(decide, trial))
         if result.status == "fault":
             for simpler in dict.fromkeys((tied, False)):
                 unclipped[simpler] = unclipped.get(simpler) or pipeline.gradients(bench, tied=simpler)
@@ -43,7 +43,7 @@ def check(bench: Bench) -> Iterator[Result]:
         yield result
 
 
-def _norm(trial: PipelineTrial) -> float:
+def typical_norm(trial: PipelineTrial) -> float:
     """The power of two nearest to the norm of the first step's gradient."""
     truth = Truth(trial.specimen)
     rows = tuple(range(trial.size // trial.steps))
@@ -51,7 +51,7 @@ def _norm(trial: PipelineTrial) -> float:
     return float(2.0 ** round(math.log2(whole.gradient.norm())))
 
 
-def _decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
+def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
     expected, seen = max(reading, key=lambda pair: pair[1].excess)
     if seen.excess <= 1:
         return seen.verdict()

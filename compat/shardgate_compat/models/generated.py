@@ -45,11 +45,13 @@ class Model(nn.Module):
         if self.tied:
             self.head.weight = self.embedding.weight
 
-    def forward(self, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
         x = self.embedding(input_ids)
         for layer in self.layers:
             x = x + torch.tanh(layer(x))
         logits = self.head(self.idle(x))
+        if labels is None:
+            return {"logits": logits}
         loss = functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
         return {"loss": loss, "logits": logits} if self.returns_logits else {"loss": loss}
 
@@ -59,7 +61,8 @@ def task_of(shape: ModelShape) -> tasks.Task:
         tokens, labels = torch.randint(shape.vocabulary, (2, count, _LENGTH), generator=generator)
         return {"input_ids": tokens, "labels": labels}
 
-    return tasks.Task("model", sample, loss=None)
+    usual = tasks.token_labelling("token classifier", shape.vocabulary, shape.vocabulary)
+    return dataclasses.replace(usual, sample=sample, per_token=False)
 
 
 def from_shape(shape: ModelShape) -> Specimen:

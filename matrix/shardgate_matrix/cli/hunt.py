@@ -1,0 +1,48 @@
+"""``shardgate hunt``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from shardgate_matrix.cli import shared
+from shardgate_matrix.options import Options
+
+_Seconds = Annotated[float, Option("--seconds", metavar="N", help="How long to search and shrink.")]
+_Examples = Annotated[
+    int | None,
+    Option("--examples", metavar="N", help="Stop sooner, after this many.", show_default=False),
+]
+_Scripts = Annotated[Path, Option("--scripts", metavar="FOLDER", help="Where the scripts are written.")]
+
+
+@shared.takes_check_options
+def command(
+    options: Options,
+    config: shared.ConfigFile = None,
+    seconds: _Seconds = 60,
+    examples: _Examples = None,
+    scripts: _Scripts = Path("shardgate-hunt"),
+    json_file: shared.JsonFile = None,
+) -> int:
+    """Search configs, models and world sizes, shrink what fails, and write a script for each cause.
+
+    What an option names is held still, and the rest is varied. --only takes gradients, clipping, pipeline
+    and pipeline-clipping. --deadline is 30 here.
+
+    Exit status: 0 nothing found, 1 a fault, 2 bad input, 3 something could not be searched.
+    """
+    from shardgate_matrix.hunt.hunting import Budget, run_hunt
+    from shardgate_matrix.hunt.report import hunt_data, render_hunt
+    from shardgate_matrix.hunt.scripts import require_folder
+    from shardgate_matrix.report import EXIT_STATUS
+    from shardgate_matrix.request import make_request
+    from shardgate_matrix.terminal import progress_line, width_of
+
+    request, budget = make_request(options), Budget(seconds, examples)
+    require_folder(scripts)
+    stream = shared.prepare_json(json_file, config)
+    with progress_line() as progress:
+        hunt = run_hunt(request, budget, scripts, progress)
+    shared.deliver(render_hunt(hunt, width_of(stream)), stream, json_file, hunt_data(hunt))
+    return EXIT_STATUS[hunt.status]
