@@ -64,3 +64,17 @@ def hunt(session: nox.Session) -> None:
     """Ten minutes of `shardgate hunt` on DeepSpeed, which must find two faults, and on our engine."""
     install(session)
     session.run("python", "sweeps/hunt.py", *session.posargs)
+
+
+@nox.session
+def sweep_regressions(session: nox.Session) -> None:
+    """Every known fault on a real release that has it and one that does not. Downloads torch 2.3.0."""
+    install(session)
+    session.run("python", "sweeps/regressions.py", *session.posargs)
+
+
+@nox.session
+def sweep_healthy(session: nox.Session) -> None:
+    """200 healthy runs, none of which may raise an alarm."""
+    install(session)
+    session.run("python", "sweeps/healthy.py", *session.posargs)

@@ -153,6 +153,12 @@ CHECKS = {
         subjects=("reference", "accelerate", "trainer", "deepspeed"),
         usual=on_request,
     ),
+    "accessor": CheckEntry(
+        "safe_get_full_fp32_param returns the parameter that it was asked for.",
+        "shardgate_compat.checks.accessor",
+        subjects=("deepspeed",),
+        usual=on_request,
+    ),
     "gather-metrics": CheckEntry(
         "gather_for_metrics returns every evaluated sample once, with and without drop_last.",
         "shardgate_compat.checks.gather_metrics",
@@ -170,6 +176,56 @@ CHECKS = {
         "shardgate_compat.checks.pipeline_clipping",
         subjects=_ENGINES,
         usual=_has_pipeline,
+    ),
+    "reduce-scatter": CheckEntry(
+        "A mean over ranks is exact on integers and within a derived bound on floats, in fp32, bf16 and fp16.",
+        "shardgate_compat.checks.reduce_scatter",
+        subjects=("reference", "ddp", "fsdp2", "deepspeed"),
+        usual=lambda setup: bool(setup.deepspeed.get("communication_data_type")),
+    ),
+    "persistence": CheckEntry(
+        "zero.Init keeps whole the parameters that both thresholds allow, and offloads none of those.",
+        "shardgate_compat.checks.persistence",
+        subjects=_ENGINES,
+        usual=lambda setup: setup.deepspeed.get("zero_optimization", {}).get("stage") == 3,
+    ),
+    "growth": CheckEntry(
+        "No state grows with the step count, and a pipeline's timers can be read on every rank.",
+        "shardgate_compat.checks.growth",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "process-group": CheckEntry(
+        "Whoever initialises first, there is one default process group, and it keeps the user's timeout.",
+        "shardgate_compat.checks.process_group",
+        subjects=("reference", "accelerate", "deepspeed"),
+        usual=on_request,
+    ),
+    "inference": CheckEntry(
+        "Under ZeRO-3, each rank generates from its own prompt what one process would, and none hangs.",
+        "shardgate_compat.checks.inference",
+        subjects=_ENGINES,
+        usual=on_request,
+        packages=("transformers", "accelerate"),
+    ),
+    "quantisation": CheckEntry(
+        "A weight quantised to 4 or 8 bits is within half a step of its own group.",
+        "shardgate_compat.checks.quantisation",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "attention-masks": CheckEntry(
+        "Boolean, integer and additive attention masks agree, and padding changes no logit.",
+        "shardgate_compat.checks.attention_masks",
+        subjects=_ENGINES,
+        usual=on_request,
+        packages=("transformers", "accelerate"),
+    ),
+    "launcher-arguments": CheckEntry(
+        "A script's arguments reach every rank byte for byte, through torchrun, accelerate launch or deepspeed.",
+        "shardgate_compat.checks.launcher_arguments",
+        subjects=("reference", "ddp", "fsdp2", "accelerate", "deepspeed"),
+        usual=on_request,
     ),
 }
 

@@ -6,6 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from shardgate_compat.catalog import CHECKS
 from shardgate_compat.protocol import Result
 from shardgate_matrix.planning import CONFIG_CHECK
 from shardgate_matrix.report import Report
@@ -132,7 +133,16 @@ def _left_out(report: Report) -> list[str]:
     subjects: dict[str, list[str]] = {}
     for each in report.planned.left_out:
         subjects.setdefault(each.reason, []).append(each.subject)
-    return [f"{listed(names)}: {reason}" for reason, names in subjects.items()]
+    items = [f"{listed(names)}: {reason}" for reason, names in subjects.items()]
+    jobs = report.planned.plan.jobs
+    rest = [
+        n for n, entry in CHECKS.items() if any(entry.covers(j.subject) and n not in j.checks for j in jobs)
+    ]
+    if rest and not report.request.checks:
+        items.append(
+            f"The checks {listed(rest)}: The config does not bear on them. --only all runs them too."
+        )
+    return items
 
 
 def _differences(report: Report) -> list[str]:

@@ -72,6 +72,10 @@ def test_a_wrong_accessor_is_no_false_alarm(libraries):
     assert "safe_get_full_fp32_param" in found.notes[0]
 
 
+def test_the_accessor_is_wrong_only_with_round_robin_gradients(libraries):
+    assert [found.status for found in results(libraries, job("deepspeed", "accessor"))] == ["pass", "fault"]
+
+
 def ignore_token_counts():
     from transformers import Trainer
 

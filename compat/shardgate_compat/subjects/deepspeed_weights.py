@@ -10,6 +10,11 @@ from torch import Tensor
 
 from shardgate_compat.trials.trial import Snapshot, Weights
 
+WRONG_ACCESSOR = (
+    "DeepSpeed's safe_get_full_fp32_param does not return these parameters' own values, "
+    "so the master weights were read from its flat buffers."
+)
+
 
 class DeepSpeedWeights:
     def __init__(self, engine: Any, notes: list[str]) -> None:
@@ -18,10 +23,7 @@ class DeepSpeedWeights:
         self._read_masters = self._by_accessor
         # No step has been taken yet, so the masters must still be the model's own weights.
         if not _consistent(self.read()) and hasattr(engine.optimizer, "single_partition_of_fp32_groups"):
-            notes.append(
-                "DeepSpeed's safe_get_full_fp32_param does not return these parameters' own values, "
-                "so the master weights were read from its flat buffers."
-            )
+            notes.append(WRONG_ACCESSOR)
             self._read_masters = self._from_flat_buffers
 
     def read(self) -> Snapshot:
