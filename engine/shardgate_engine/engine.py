@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from .checkpoint import state
+from .checkpoint import export, state
 from .checkpoint.store import PathLike
 from .config import Config
 from .fetch import Fetcher
@@ -76,7 +77,12 @@ class Engine(nn.Module):
         self.micro_steps += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradients gathered since the last update. `step` does so itself."""
+        """Never needed. As in DeepSpeed, from stage 2 on it leaves the accumulated gradients alone."""
+        if self.settings.zero.stage < 2:
+            self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        """Drop what has been accumulated since the last update, at any stage."""
         for unit, bucket in self.lockstep.buckets.items():
             unit.grad = None
             bucket.clear()
@@ -108,6 +114,11 @@ class Engine(nn.Module):
         }
         name = None if tag is None else str(tag)
         return state.load(self, load_dir, name, strict=load_module_strict, parts=parts)
+
+    def save_16bit_model(self, save_dir: PathLike, save_filename: str = "pytorch_model.bin") -> bool:
+        """Collective: the running weights as one file, in torch's format unless it is a .safetensors."""
+        export.save_running_weights(self.module, self.grid, Path(save_dir, save_filename))
+        return True
 
     def _cast(self, inputs: Any) -> Any:
         if not self.settings.cast_inputs:
@@ -145,7 +156,7 @@ class Engine(nn.Module):
                 wait()
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step(**lr_kwargs)
-        self.zero_grad()
+        self.forget_gradients()
         self.scale = self.scale.after_step(self.settings.scaling, overflow=overflow)
         self._applied = not overflow
         self.global_steps += 1

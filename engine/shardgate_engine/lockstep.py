@@ -107,4 +107,9 @@ class Lockstep:
                 f"The loss uses a sharded parameter of shape {tuple(slot.shape)} outside the model's "
                 "forward, where it is empty. At stage 3, compute that term inside forward."
             )
+        if param.numel() and param.untyped_storage().data_ptr() != slot.unit.full.data_ptr():
+            raise RuntimeError(
+                f"The data of a parameter of shape {tuple(slot.shape)} was replaced after initialize, so it "
+                "would never move. Cast and move the model first, and change weights in place."
+            )
         self.deliver(slot.unit, [(slot, grad)])

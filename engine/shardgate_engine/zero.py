@@ -46,5 +46,7 @@ def _keep_changes(param: Tensor, source: int) -> None:
         master = slot.join(slot.piece(slot.unit.master)) if slot.unit.kind.trained else value
         # A weight that was left alone keeps the extra digits of its master copy.
         slot.unit.write(slot, torch.where(master.to(value.dtype) == value, master, value))
+        if slot.unit.full is not None:  # the caller may have assigned to .data
+            param.data = slot.view(slot.unit.full)
     elif hasattr(param, "_placement"):  # made under Init
         param.data.copy_(Group.world().broadcast(param.data.to(local_device()), source))

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from shardgate_compat.ranks import RanksFailed
 from shardgate_engine import CheckpointError, export_safetensors
 from shardgate_engine.checkpoint.store import Stored, latest_tag
+from shardgate_engine.tensor_parallel import parallelize
 from shardgate_engine.unit import slot_of
 
-from .test_parallel import batches, pipeline, plain_model
+from .test_parallel import PLAN, batches, even_toy, pipeline, plain_model
 from .toys import SWEEP, Toy, assert_close, assert_equal, masters, start, train
 
 ADAM = {"type": "AdamW", "params": {"lr": 0.05, "weight_decay": 0.1}}
@@ -130,6 +131,21 @@ def test_it_resumes_under_another_pipeline_and_tensor_layout(launcher, tmp_path)
     model, loss = plain_model("same")
     model.load_state_dict(safetensors.load_file(tmp_path / "model.safetensors"))
     assert_close(torch.stack([loss(*batch) for batch in batches(1, 0)]).mean(), next_loss)
+
+
+def one_file(folder):
+    model = parallelize(even_toy(), PLAN, 2)
+    engine = start(model, 3, "bf16")
+    for name in ("model.bin", "model.safetensors"):
+        engine.save_16bit_model(folder / "new", name)
+
+
+def test_the_running_weights_can_be_saved_as_one_file(launcher, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    launcher.run(one_file, tmp_path, world=4)
+    expected = dict(even_toy().bfloat16().state_dict())
+    assert_equal(torch.load(tmp_path / "new/model.bin", weights_only=True), expected)
+    assert_equal(safetensors.load_file(tmp_path / "new/model.safetensors"), expected)
 
 
 def save_and_die(folder, tag, victim, point):

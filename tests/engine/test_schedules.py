@@ -1,7 +1,9 @@
 """Pipeline schedules and partitions, with no process."""
 
+import doctest
 from collections import Counter
 from itertools import accumulate, combinations, pairwise
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given
@@ -62,13 +64,6 @@ def test_1f1b_holds_few_activations_and_interleaving_idles_less():
     assert max(interleaved(4, 8, 2).timeline().values()) + 2 == 3 * 16 + 9
 
 
-def test_the_chart():
-    assert str(one_f_one_b(2, 3)).splitlines() == [
-        "stage 0 | F0 F1       B0--- F2 B1---    B2---",
-        "stage 1 |    F0 B0--- F1 B1--- F2 B2---",
-    ]
-
-
 def test_a_bad_schedule_is_refused():
     first, second = one_f_one_b(2, 1).rows
     with pytest.raises(ValueError, match="deadlocks: stage 0 waits for B0 of part 1"):
@@ -88,3 +83,8 @@ def test_no_partition_has_a_lighter_heaviest_part(weights, parts):
     every = [[0, *cuts, len(weights)] for cuts in combinations(range(1, len(weights)), parts - 1)]
     assert partition(weights, parts) in every
     assert heaviest(partition(weights, parts)) == min(map(heaviest, every))
+
+
+def test_the_chart_in_the_manual():
+    page = Path(__file__).parents[2] / "docs" / "engine-parallel.md"
+    assert doctest.testfile(str(page), module_relative=False) == (0, 2)

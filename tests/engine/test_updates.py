@@ -134,6 +134,21 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(launcher):
     launcher.run(overflow)
 
 
+def forgetting():
+    for stage, call in product(range(4), ("zero_grad", "forget_gradients")):
+        model = Toy()
+        engine, before = start(model, stage), masters(model)
+        engine.backward(engine(tokens(0)))
+        getattr(engine, call)()
+        engine.step()
+        moved = not torch.equal(masters(model)["head.bias"], before["head.bias"])
+        assert moved == (call == "zero_grad" and stage >= 2)
+
+
+def test_zero_grad_spares_sharded_gradients_as_in_deepspeed(launcher):
+    launcher.run(forgetting)
+
+
 def misuse():
     model = Toy()
     stale = torch.optim.SGD(model.parameters(), lr=1)
@@ -151,6 +166,9 @@ def misuse():
             start(Toy(), 1, **section)
     with pytest.raises(RuntimeError, match=r"Call engine\.backward"):
         start(Toy())(tokens(0)).backward()
+
+    with pytest.raises(RuntimeError, match="was replaced after initialize"):
+        train(start(Toy()).double(), 1)
 
     once, twice = Toy(), Toy()
     start(twice, 3)

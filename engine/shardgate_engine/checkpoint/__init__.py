@@ -1,5 +1,6 @@
 """Sharded checkpoints. docs/engine-checkpoints.md describes the format."""
 
-from .store import CheckpointError, export_safetensors
+from .export import export_safetensors
+from .store import CheckpointError
 
 __all__ = ["CheckpointError", "export_safetensors"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,7 @@ from .store import (
     commit,
     folder_of,
     latest_tag,
-    reported,
+    together,
     write_shard,
 )
 
@@ -59,37 +59,24 @@ def save(engine: Engine, directory: PathLike, tag: str, client_state: Any, *, la
                 )
             commit(shards, files, latest=latest)
 
-    files = _together(grid, problem, write)
-    _together(grid, problem, finish)
+    files = together(grid, problem, write)
+    together(grid, problem, finish)
 
 
 def load(
     engine: Engine, directory: PathLike, tag: str | None, *, strict: bool, parts: Mapping[str, bool]
 ) -> tuple[str | None, Any]:
     grid = engine.grid
-    tag = _together(grid, f"{directory} cannot be read", lambda: tag or latest_tag(directory))[0]
+    tag = together(grid, f"{directory} cannot be read", lambda: tag or latest_tag(directory))[0]
     if tag is None:
         return None, None
     folder, client_state = folder_of(directory, tag), []
-    _together(
+    together(
         grid,
         f"{folder} cannot be loaded",
         lambda: client_state.append(_restore(engine, Stored(folder), strict=strict, **parts)),
     )
     return str(folder), client_state[0]
-
-
-def _together(grid: Grid, problem: str, work: Callable[[], Any]) -> list[Any]:
-    """Every rank's result. If one rank fails, all raise, and none is left waiting."""
-    try:
-        with reported(problem):
-            outcome = [work(), None]
-    except CheckpointError as error:
-        outcome = [None, str(error)]
-    results, errors = zip(*grid.world.gather_json(outcome, grid.device), strict=True)
-    if any(errors):
-        raise CheckpointError("\n".join(dict.fromkeys(filter(None, errors))))
-    return list(results)
 
 
 def _named(engine: Engine) -> dict[Tensor, list[str]]:
@@ -161,7 +148,7 @@ def _restore(
             slot.unit.write(slot, value)
         else:
             tensor.copy_(value)
-    engine.zero_grad()
+    engine.forget_gradients()
     if scheduler and engine.lr_scheduler is not None and (state := stored.state(me, "scheduler")) is not None:
         engine.lr_scheduler.load_state_dict(state)
     if progress:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..grid import Grid
 from ..unit import Split
 from .files import TensorFile, atomically, checksum, write_tensors
 from .tree import from_json, to_json
@@ -48,6 +49,19 @@ def reported(problem: str) -> Iterator[None]:
     except (OSError, ValueError, TypeError, LookupError, RecursionError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{problem}: {detail}.") from None
+
+
+def together(grid: Grid, problem: str, work: Callable[[], Any]) -> list[Any]:
+    """Every rank's result. If one rank fails, all raise, and none is left waiting."""
+    try:
+        with reported(problem):
+            outcome = [work(), None]
+    except CheckpointError as error:
+        outcome = [None, str(error)]
+    results, errors = zip(*grid.world.gather_json(outcome, grid.device), strict=True)
+    if any(errors):
+        raise CheckpointError("\n".join(dict.fromkeys(filter(None, errors))))
+    return list(results)
 
 
 def folder_of(directory: PathLike, tag: str) -> Path:
@@ -152,14 +166,3 @@ class Stored:
             if checksum(tensor) != self.indexes[rank]["checksums"][key]:
                 raise ValueError("a tensor does not match its checksum")
         return tensor
-
-
-def export_safetensors(directory: PathLike, output: PathLike, tag: str | None = None) -> None:
-    """Write the model's `state_dict`, from the master weights, as one file. It needs no ranks or model."""
-    tag = tag or latest_tag(directory)
-    if tag is None:
-        raise CheckpointError(f"{directory} has no file called latest. Name a tag.")
-    stored = Stored(folder_of(directory, tag))
-    like = {name: stored.like(name) for name in stored.pieces}
-    with reported(f"{output} cannot be written"):
-        write_tensors(Path(output), like, {"format": "pt"}, stored.whole)
