@@ -145,13 +145,11 @@ def holds(name: str, row: Row) -> bool:
     is_right = found is not None and not alarms and bool(good) == bool(row.good)
     verdict = "right" if is_right else "WRONG"
     print(
-        f"| {name} | {row.bad} | {row.good or 'none known'} | {verdict} | {found['reason'] if found else ''} |"
+        "", name, row.bad, row.good or "none known", verdict, found["reason"] if found else "", "", sep=" | "
     )
     for side, results in (("bad", [] if found else bad), ("good", alarms)):
         for result in results:
-            print(
-                f"    {side}: {result['status']}, {result['cause']}, {result.get('variant')}: {result['reason']}"
-            )
+            print(f"    {side}:", *map(result.get, ("status", "cause", "variant", "reason")), sep=" / ")
     sys.stdout.flush()
     return is_right
 

@@ -57,7 +57,7 @@ class Bench:
         return self._truths[key]
 
     def beside(self, **changes: Any) -> Bench:
-        """A bench for this job with some fields changed, for a check that needs a model or setup of its own."""
+        """This job with some fields changed, for a check that needs a model or setup of its own."""
         bench = Bench(dataclasses.replace(self.job, **changes), self.plan, self._launcher, self._truths)
         bench._planned = self._planned
         return bench
@@ -87,7 +87,7 @@ class Bench:
         world: int | None = None,
         join: bool = True,
     ) -> Result:
-        """For a check that is no training run: `decide` on what ``body(job, *arguments)`` returns on each rank.
+        """For what is no training run: `decide` on each rank's value of ``body(job, *arguments)``.
 
         The subject's shims are in place, and `body` may raise `Unchecked`.
         """

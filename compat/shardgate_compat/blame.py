@@ -13,7 +13,8 @@ from shardgate_compat.verdict import Unchecked, Verdict
 #: Errors that say what this machine lacks, not what a library got wrong.
 _LACKS = re.compile(
     r"No module named|Ninja is required|Unable to JIT load|CUDA_HOME|not compiled with CUDA|no NVIDIA driver"
-    r"|not implemented for '(Half|BFloat16)'|Unsupported (Half|BFloat16)|This op had not been implemented on CPU"
+    r"|not implemented for '(Half|BFloat16)'|Unsupported (Half|BFloat16)"
+    r"|This op had not been implemented on CPU"
     r"|needs a non-CPU accelerator|No space left on device|[Cc]annot allocate memory|out of memory"
 )
 
@@ -41,9 +42,14 @@ def blame(failed: RanksFailed) -> Verdict:
     """A library's crash or hang on valid input is a fault. Ours, or this machine's, leaves it unchecked."""
     worst, stacks = failed.worst, str(failed)
     summary = worst.summary[0].upper() + worst.summary[1:].rstrip(".")
-    files = re.findall(r'File "([^"]+)"', worst.traceback)
     if worst.signal == "SIGKILL" or _LACKS.search(worst.message):
         return Verdict("unchecked", f"This machine lacks something. {summary}.", stacks=stacks)
-    if worst.kind == "raised" and (not files or Path(__file__).parent in Path(files[-1]).parents):
+    if worst.kind == "raised" and raised_by_us(worst.traceback):
         return Verdict("unchecked", f"shardgate could not drive this release. {summary}.", stacks=stacks)
     return Verdict("fault", f"{summary}.", cause="hang" if worst.kind == "hung" else "crash", stacks=stacks)
+
+
+def raised_by_us(traceback: str) -> bool:
+    """Whether the innermost frame is in this package. The engine is a subject, and so is not "us"."""
+    files = re.findall(r'File "([^"]+)"', traceback)
+    return not files or Path(__file__).parent in Path(files[-1]).parents

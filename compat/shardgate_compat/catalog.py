@@ -131,7 +131,7 @@ CHECKS = {
         usual=on_request,
     ),
     "model-shapes": CheckEntry(
-        "Gradients are right when a layer runs on some steps only, and when logits are returned beside the loss.",
+        "Gradients are right for a layer that runs on some steps only, and with logits beside the loss.",
         "shardgate_compat.checks.model_shapes",
         usual=on_request,
     ),

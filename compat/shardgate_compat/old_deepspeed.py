@@ -43,7 +43,7 @@ def shim(used: Callable[[], None]) -> None:
     import_without_intel()
     # Or it would run numactl to count its devices.
     os.environ["LOCAL_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
-    # These sort gradients by names such as "torch.cpu.FloatTensor", which no tensor has, and so lose them all.
+    # These sort gradients by names such as "torch.cpu.FloatTensor", which no tensor has, and so lose them.
     engine: Any = importlib.import_module("deepspeed.runtime.engine")
     zero: Any = importlib.import_module("deepspeed.runtime.zero.stage_1_and_2")
     zero.split_half_float_double = _by_dtype

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable
 from unittest import mock
 
+from shardgate_compat.blame import raised_by_us
 from shardgate_compat.catalog import CHECKS, SUBJECTS, packages_needed
 from shardgate_compat.protocol import Job
 from shardgate_compat.ranks.system import ONE_THREAD
@@ -54,7 +55,7 @@ def modules_for(job: Job) -> list[str]:
 
 
 def preload(job: Job) -> Verdict | None:
-    """None if all is imported. A package that is missing is unchecked; one that fails to import is a fault."""
+    """None if all is imported. A missing package is unchecked, and one that fails to import is a fault."""
     packages = packages_needed(job.subject, job.setup.backend, job.model, job.checks)
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         return Verdict("unchecked", f"{missing[0]} is not installed. Install it, or add --with {missing[0]}.")
@@ -69,6 +70,8 @@ def preload(job: Job) -> Verdict | None:
             reason = (
                 f"Importing {what} raised {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
             )
+            if raised_by_us(traceback.format_tb(cause.__traceback__)[-1]) and name not in packages:
+                return Verdict("unchecked", f"shardgate could not drive this release. {reason}")
             return Verdict("fault", reason, "import", stacks=traceback.format_exc())
     # Importing Muon, which no trial runs, would set up torch.compile: two seconds.
     with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):

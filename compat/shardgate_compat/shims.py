@@ -5,6 +5,7 @@ Each is applied inside a rank and calls `used` when it has something to do. Resu
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
@@ -77,6 +78,17 @@ def _deepspeed_gather(used: Used) -> None:
     backend.all_gather_into_tensor = gather
 
 
+def _deepspeed_inference_ops(used: Used) -> None:
+    class NoKernels:
+        def __getattr__(self, name: str) -> Any:
+            used()
+            raise AttributeError(name)
+
+    with contextlib.suppress(ImportError):
+        base: Any = importlib.import_module("deepspeed.ops.transformer.inference.op_binding.base")
+        base.BaseOp.inference_module = NoKernels()
+
+
 def _accelerate_fsdp(used: Used) -> None:
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import DistributedType
@@ -118,7 +130,7 @@ def _accelerate_fp16(used: Used) -> None:
 
 SHIMS = {
     "deepspeed-old-cpu": Shim(
-        "Before 0.14: empty stand-ins for Intel's extensions, gloo for oneCCL, and gradients sorted by dtype.",
+        "Before 0.14: stand-ins for Intel's extensions, gloo for oneCCL, and gradients sorted by dtype.",
         _on_deepspeed,
         old_deepspeed.shim,
     ),
@@ -133,9 +145,14 @@ SHIMS = {
         _deepspeed_shared_memory,
     ),
     "deepspeed-gloo-gather": Shim(
-        "Hides a gather's buffer from autograd. NCCL writes to it unseen, and gloo by a copy that autograd refuses.",
+        "Hides a gather's buffer from autograd, which refuses gloo's write to it and never sees NCCL's.",
         _on_deepspeed,
         _deepspeed_gather,
+    ),
+    "deepspeed-no-inference-kernels": Shim(
+        "Has DeepSpeed's inference layers use their own torch code, as on devices without its CUDA kernels.",
+        lambda job: job.subject == "deepspeed" and "attention-masks" in job.checks,
+        _deepspeed_inference_ops,
     ),
     "accelerate-fsdp": Shim(
         "Passes accelerate's test for a GPU, without which it turns FSDP into DDP.",

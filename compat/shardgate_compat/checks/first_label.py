@@ -27,7 +27,7 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     if verdict.cause != "scale" or abs((verdict.scale or 0) - share) > 0.01:
         return gradients.trace_to_gradient(bench, verdict)
     reason = (
-        f"The first label of each row is counted but never predicted: on rows of {LENGTH} tokens the gradient "
-        f"is {verdict.scale:.3f} times the true one. Set that label to -100."
+        f"The first label of each row is counted but never predicted: on rows of {LENGTH} tokens the "
+        f"gradient is {verdict.scale:.3f} times the true one. Set that label to -100."
     )
     return dataclasses.replace(verdict, reason=reason, cause="first-label")

@@ -43,7 +43,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
 
 
 def trace_to_gradient(bench: Bench, verdict: Verdict) -> Verdict:
-    """A wrong gradient makes all that follows it wrong. Give such a fault the gradient's cause, not its own."""
+    """A wrong gradient makes all that follows it wrong. Give such a fault the gradient's cause."""
     if verdict.status != "fault":
         return verdict
     first = bench.judge("gradients", trials.first_probe(bench), decide)

@@ -26,9 +26,10 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
         return fed
     verdict = gradients.decide(bench, trial, ranks)
     if verdict.status == "pass" and trial.job.subject == "accelerate":
+        share = 1 - trial.shortfall / trial.job.setup.accumulate
         note = (
             "By design accelerate divides by the whole accumulation count in a short window too, so the "
-            f"gradient of {trial.variant} is {1 - trial.shortfall / trial.job.setup.accumulate:.2f} times their mean."
+            f"gradient of {trial.variant} is {share:.2f} times their mean."
         )
         return dataclasses.replace(verdict, notes=(*verdict.notes, note))
     return gradients.trace_to_gradient(bench, verdict)

@@ -33,7 +33,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
             recipe, schedule_options=recipe.schedule_options | {"warmup_max_lr": 1e-3}
         )
         if (older := _against(fixed, ranks)).status == "pass":
-            note = "Without warmup_max_lr, this release warms up to its default of 0.001, not to the optimizer's rate."
+            note = "Without warmup_max_lr, this release warms up to 0.001, not to the optimizer's rate."
             return dataclasses.replace(older, notes=(*older.notes, note))
     scripted = not (recipe.schedule_in_config or recipe.optimizer_in_config)
     if verdict.status == "pass" and trial.job.subject == "accelerate" and scripted and world > 1:
@@ -73,8 +73,8 @@ def _one_rank(recipe: Recipe, rank: int, seen: Observation) -> Verdict:
                 notes.add(f"The scheduler starts after the first step, which runs at a rate of {lr:g}.")
             else:
                 reason = (
-                    f"At step {done + 1} on rank {rank}, parameter group {index} has a learning rate of {lr:.6g} "
-                    f"where the {recipe.schedule} schedule gives {true:.6g}."
+                    f"At step {done + 1} on rank {rank}, parameter group {index} has a learning rate of "
+                    f"{lr:.6g} where the {recipe.schedule} schedule gives {true:.6g}."
                 )
                 return Verdict("fault", reason, "lr", error, _TOLERANCE, lr / true if true else None)
     return Verdict("pass", error=largest, tolerance=_TOLERANCE, notes=tuple(sorted(notes)))

@@ -52,7 +52,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
             f"The optimizer has {len(steps[0].ranks[0].lrs)} parameter groups, and was given {len(groups)}."
         )
         return Verdict("fault", reason, "groups")
-    # For a parameter that took no part, torch skips the update and ZeRO takes a gradient of zero. Both are right.
+    # torch skips a parameter that took no part, and ZeRO gives it a gradient of zero. Both are right.
     trained = frozenset(name for group in groups for name in group.names)
     conventions = (False, True) if any(trained - step.used for step in steps) else (False,)
     candidates = [_updates(trial, layout, ranks[0], steps, skip_idle) for skip_idle in conventions]

@@ -43,7 +43,7 @@ def _decays(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     given = tuple(group.weight_decay for group in ranks[0].groups)
     for number, rank in enumerate(ranks):
         if (held := rank.steps[0].decays) != given:
-            reason = f"The groups were given weight decays of {list(given)}, and on rank {number} have {list(held)}."
+            reason = f"Rank {number} has weight decays of {list(held)}, and was given {list(given)}."
             return Verdict("fault", reason, "groups")
     return Verdict("pass")
 

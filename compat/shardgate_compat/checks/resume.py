@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from shardgate_compat.bench import Bench, Ranks
 from shardgate_compat.checks import trials
@@ -50,7 +51,10 @@ def _compare(unbroken: Ranks, resumed: Ranks) -> Verdict:
         for number, (step, right) in enumerate(zip(rest.steps, wanted, strict=True), start=_SAVED_AFTER + 1):
             where = f"At step {number} on rank {rank}, the resumed run"
             if step.rows != right.rows:
-                reason = f"{where} trained samples {list(step.rows[0])} where the unbroken one trained {list(right.rows[0])}."
+                got, due = next(
+                    pair for pair in zip_longest(step.rows, right.rows, fillvalue=()) if pair[0] != pair[1]
+                )
+                reason = f"{where} trained samples {list(got)} where the unbroken one trained {list(due)}."
                 return Verdict("fault", reason, "resume-samples")
             if step.lrs != right.lrs:
                 reason = (

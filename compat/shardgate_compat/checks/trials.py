@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from shardgate_compat.bench import Bench
-from shardgate_compat.trials.recipe import STEPS, Recipe, own_recipe, probe_recipe
+from shardgate_compat.trials.recipe import STEPS, own_recipe, probe_recipe
 from shardgate_compat.trials.trial import Calls, Trial, backend_of
 
 _CALLS: dict[Calls, str] = {
@@ -54,8 +54,8 @@ def own_training(bench: Bench) -> Trial:
     scheduled = job.subject == "trainer" or (
         job.subject not in ("deepspeed", "reference") and "optimizer" not in config
     )
-    trainer = job.setup.trainer if job.subject == "trainer" else {}
-    recipe: Recipe = own_recipe(config, trainer, "linear" if scheduled else "constant")
+    trainer = job.setup.trainer if job.subject == "trainer" else None
+    recipe = own_recipe(config, trainer, "linear" if scheduled else "constant")
     return dataclasses.replace(first_probe(bench), variant=f"with {recipe.title}", recipe=recipe, steps=STEPS)
 
 

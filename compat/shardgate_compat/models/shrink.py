@@ -19,8 +19,8 @@ _SIZES = {
     "decoder_attention_heads linear_num_key_heads linear_num_value_heads",
     LAYERS: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
     "num_encoder_layers",
-    _INNER: "intermediate_size n_inner d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
-    "moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp dff",
+    _INNER: "intermediate_size n_inner d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim "
+    "ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp dff",
     WIDTH // HEADS: "head_dim d_kv d_head attention_head_size v_head_dim qk_nope_head_dim qk_rope_head_dim "
     "kv_lora_rank q_lora_rank rotary_dim linear_key_head_dim linear_value_head_dim patch_size",
     _VOCABULARY: "vocab_size decoder_vocab_size",

@@ -43,5 +43,5 @@ def promises(trial: Trial) -> tuple[str, ...]:
 
 
 def share(trial: Trial, micro_batches: int) -> float:
-    """accelerate divides by the accumulation count even in a short last window, and Trainer by what it has."""
+    """In a short last window accelerate still divides by the accumulation count. Trainer does not."""
     return micro_batches / trial.job.setup.accumulate if trial.job.subject == "accelerate" else 1.0

@@ -98,7 +98,8 @@ def _stale(expected: Expectation, seen: Comparison, previous: Comparison) -> Dia
     weights = fit_weights(parts, seen.observed)
     if not seen.fits(weights @ parts):
         return None
-    sentence = f"The gradient still holds {float(weights[-1]):.2f} times that of the step before: it was not cleared."
+    kept = float(weights[-1])
+    sentence = f"The gradient still holds {kept:.2f} times that of the step before: it was not cleared."
     return Diagnosis("stale", sentence, weights[:-1].view_as(expected.weights))
 
 

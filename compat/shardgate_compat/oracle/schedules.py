@@ -22,8 +22,8 @@ def true_lr(recipe: Recipe, base: float, done: int) -> float:
         "linear": (total - done) / (total - warmup),
         "cosine": (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2,
     }
-    if recipe.schedule not in after_warmup:
-        raise Unchecked(f"shardgate has no truth for the schedule {recipe.schedule}.")
+    if recipe.schedule not in after_warmup or options.keys() - {"warmup_num_steps", "total_num_steps"}:
+        raise Unchecked(f"shardgate has no truth for the schedule {recipe.schedule} as it is set.")
     warming = done < warmup and recipe.schedule != "constant"
     return base * float(done / warmup if warming else after_warmup[recipe.schedule])
 

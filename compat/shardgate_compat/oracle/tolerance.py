@@ -57,8 +57,8 @@ class Comparison:
             raise Unchecked("The true value is zero or not finite, so there is nothing to compare with.")
         if not (floor := self.tolerance / MARGIN) <= WORST_FLOOR:
             raise Unchecked(
-                f"Rounding alone errs by {percent(floor)} in this precision, above the {percent(WORST_FLOOR)} "
-                "at which a fault can be told from noise."
+                f"Rounding alone errs by {percent(floor)} in this precision, above the "
+                f"{percent(WORST_FLOOR)} at which a fault can be told from noise."
             )
 
     @property
@@ -82,7 +82,7 @@ class Comparison:
         return max(float(self.tensor_excess(self.truth).max()), abs(self.scale - 1) / self.noise.scale)
 
     def tensor_excess(self, candidate: Tensor, stretch: float = 1.0) -> Tensor:
-        """Each tensor's distance from `candidate`, in tolerances. `stretch` is how much larger that is than truth."""
+        """Each tensor's distance from `candidate`, in tolerances that are `stretch` times as wide."""
         excess = self.layout.norms(self.observed - candidate) / (MARGIN * stretch * self.noise.floors)
         return excess.nan_to_num(nan=math.inf, posinf=math.inf)
 

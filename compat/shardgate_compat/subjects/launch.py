@@ -1,4 +1,4 @@
-"""What the ``accelerate`` and ``trainer`` subjects share: the launcher's environment, and the backend's proof."""
+"""What the ``accelerate`` and ``trainer`` subjects share: their environment, and the backend's proof."""
 
 from __future__ import annotations
 

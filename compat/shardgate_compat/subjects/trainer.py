@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardgate_compat.models.tasks import select
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import Adjustment, BadInput
 from shardgate_compat.subjects import launch
 from shardgate_compat.trials.deepspeed_config import deepspeed_config
 from shardgate_compat.trials.recipe import WARMUP
@@ -20,6 +20,8 @@ from shardgate_compat.trials.trial import Group, Trial
 
 #: The column that tells us which samples Trainer drew. It is taken out before the model sees the batch.
 _ROWS = "shardgate_rows"
+#: The user's values of these reach Trainer through the recipe.
+_IN_RECIPE = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")
 
 
 class _Watcher(TrainerCallback):  # type: ignore[misc]
@@ -91,6 +93,11 @@ def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
         "disable_tqdm": True,
         "remove_unused_columns": False,
     }
+    for name in [name for name in setup.trainer if name in ours and name not in _IN_RECIPE]:
+        if setup.trainer[name] != ours[name]:
+            recorder.adjustments.append(
+                Adjustment(f"trainer.{name}", "changed", "shardgate sets it for its own runs")
+            )
     if trial.checkpoint:
         ours["output_dir"] = trial.checkpoint.folder
         if not trial.checkpoint.resume:

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardgate_compat.protocol import Adjustment
 
-#: A power of two, so that dividing by it is exact, and large, so that the update dwarfs the weights' rounding.
+#: A power of two, so that dividing by it is exact, and large, so that the update dwarfs rounding.
 PROBE_LR = 1024.0
 #: The length of a run with the config's own optimizer, and of its warm-up: every phase of a schedule shows.
 STEPS = 6
@@ -48,14 +48,22 @@ def probe_recipe(clip: float = 0.0, adjustments: tuple[Adjustment, ...] = ()) ->
     )
 
 
-def own_recipe(config: dict[str, Any], trainer: dict[str, Any], script_schedule: str) -> Recipe:
+def own_recipe(config: dict[str, Any], trainer: dict[str, Any] | None, script_schedule: str) -> Recipe:
     """What the user trains with: the DeepSpeed `config`, then the `trainer` arguments, then our choice.
 
-    `script_schedule` is the schedule of a config that names none.
+    `trainer` is None for the other subjects. `script_schedule` is the schedule of a config that names none.
     """
     listed: list[Adjustment] = []
-    optimizer, options = _optimizer(config, trainer, listed)
+    under_trainer, trainer = trainer is not None, trainer or {}
     written = dict(config.get("scheduler", {}).get("params", {}))
+    if isinstance(highest := written.get("warmup_max_lr"), (int, float)):
+        trainer = {"learning_rate": highest} | trainer
+    optimizer, options = _optimizer(config, trainer, listed)
+    if under_trainer and written.get("warmup_max_lr", "auto") not in ("auto", options["lr"]):
+        detail = "the optimizer's rate under Trainer, which refuses a config where the two differ"
+        listed.append(Adjustment("scheduler.params.warmup_max_lr", "changed", detail))
+        written["warmup_max_lr"] = "auto"
+    written |= trainer.get("lr_scheduler_kwargs") or {}
     peaks = [
         value for value in (options["lr"], written.get("warmup_max_lr")) if isinstance(value, (int, float))
     ]
