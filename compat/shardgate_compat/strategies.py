@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 
-from shardgate_compat.hunt.settings import SETTINGS, STAGE, Config, applies, changed, in_effect, value_at
+from shardgate_compat.hunt.settings import (
+    SETTINGS,
+    STAGE,
+    Config,
+    applies,
+    changed,
+    in_effect,
+    value_at,
+    without_idle_keys,
+)
 from shardgate_compat.shapes import FLAGS, ModelShape
 
 __all__ = ["ModelShape", "bucket_sizes", "configs", "models"]
@@ -64,7 +73,8 @@ def _configs(draw: st.DrawFn, around: Mapping[str, Any] | None, sizes: tuple[int
     if not near:
         changes["gradient_accumulation_steps"] = draw(st.sampled_from((1, 2, 3, 4)))
         changes["gradient_clipping"] = draw(st.sampled_from((0.0, 1.0, 2.0**-4)))
-    return changed(base, changes)
+    is_moved = precision != written or changes[STAGE] != (value_at(base, STAGE) or 0)
+    return without_idle_keys(changed(base, changes), precision) if is_moved else changed(base, changes)
 
 
 def one_in(count: int) -> st.SearchStrategy[bool]:

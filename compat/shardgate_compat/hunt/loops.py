@@ -186,8 +186,7 @@ def _body(trial: Trial) -> str:
         plugin = "\n        deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=CONFIG),"
         return _ACCELERATE.format(plugin=plugin * on_deepspeed, **common)
     if subject == "trainer":
-        # Truth in a script is the model's own loss, and the probe sets the optimizer.
-        own = {key: value for key, value in trial.job.setup.trainer.items() if key.startswith("average_")}
+        own = {key: value for key, value in trial.job.setup.trainer.items() if f" {key}=" not in _TRAINER}
         more = [*["deepspeed=CONFIG"] * on_deepspeed, *(f"{key}={value!r}" for key, value in own.items())]
         return _TRAINER.format(more="".join(f"\n        {each}," for each in more), **common)
     return _ENGINE.format(calls=_CALLS[trial.calls], **common)

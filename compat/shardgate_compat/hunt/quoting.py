@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
-import textwrap
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -29,7 +28,7 @@ def quote(roots: Iterable[Any]) -> tuple[set[str], list[str]]:
             imports.add(f"from {value.__module__} import {name}")
         else:
             definitions[name] = ""
-            tree = _Plain().visit(ast.parse(textwrap.dedent(inspect.getsource(value))))
+            tree = _Plain().visit(_definition(value))
             scope = vars(sys.modules[value.__module__])
             for used in dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)):
                 if used in scope:
@@ -41,6 +40,12 @@ def quote(roots: Iterable[Any]) -> tuple[set[str], list[str]]:
     for root in roots:
         visit(root.__name__, root)
     return imports, list(definitions.values())
+
+
+def _definition(value: Any) -> ast.stmt:
+    """Found by name. Line numbers go stale if the file is edited or upgraded during a long hunt."""
+    body = ast.parse(inspect.getsource(sys.modules[value.__module__])).body
+    return next(node for node in body if getattr(node, "name", None) == value.__name__)
 
 
 class _Plain(ast.NodeTransformer):

@@ -23,7 +23,7 @@ from shardgate_compat.models import generated, miniatures
 from shardgate_compat.models.specimen import make_checkable
 from shardgate_compat.oracle.expectation import arithmetic_of
 from shardgate_compat.oracle.tolerance import MARGIN
-from shardgate_compat.protocol import Result
+from shardgate_compat.protocol import Job, Result
 from shardgate_compat.shapes import parse_shape
 from shardgate_compat.shims import SHIMS
 from shardgate_compat.trials.deepspeed_config import deepspeed_config
@@ -132,10 +132,7 @@ def write_script(trial: Trial, result: Result, reading: Reading, deadline: float
     roundoff = arithmetic_of(trial).roundoff
     tolerance = max(wrong[1].tolerance + roundoff if wrong else 4 * MARGIN * roundoff, _LEAST_TOLERANCE)
     # Shims are named by the ranks, and ranks that failed have named none.
-    wanted = (name for name, shim in SHIMS.items() if shim.wanted(trial.job))
-    shims = result.shims or tuple(
-        name for name in wanted if SHIMS[name].apply is not old_deepspeed.shim or old_deepspeed.needs_intel()
-    )
+    shims = result.shims or shims_for(trial.job)
     try:
         code = script_code(trial, wrong[0].number if wrong else trial.steps, tolerance, shims, deadline)
     except Unchecked as unchecked:
@@ -143,11 +140,20 @@ def write_script(trial: Trial, result: Result, reading: Reading, deadline: float
     return Script(code, error=wrong[1].error, scale=wrong[1].scale) if wrong else Script(code)
 
 
+def shims_for(job: Job) -> tuple[str, ...]:
+    """Those that may have something to do."""
+    is_old = job.device == "cpu" and old_deepspeed.needs_intel()
+    wanted = {name: shim for name, shim in SHIMS.items() if shim.wanted(job)}
+    return tuple(name for name, shim in wanted.items() if is_old or shim.apply is not old_deepspeed.shim)
+
+
 def script_code(trial: Trial, steps: int, tolerance: float, shims: tuple[str, ...], deadline: float) -> str:
     """A script that judges the step of this number. Raises `Unchecked` if it cannot be written."""
     job, piped = trial.job, isinstance(trial, PipelineTrial)
     if job.subject not in loops.SCRIPTED:
         raise Unchecked(f"The subject {job.subject} comes from another package.")
+    if job.subject == "trainer" and job.setup.trainer.get("label_smoothing_factor"):
+        raise Unchecked("A script's truth is the model's own loss, which has no label smoothing.")
     chosen = [SHIMS[name] for name in shims if name in SHIMS] if job.device == "cpu" else []
     classes, build = _model(trial)
     model_imports, model = quote(classes)

@@ -84,6 +84,17 @@ def applies(key: str, config: Mapping[str, Any], precision: str) -> bool:
     )
 
 
+def without_idle_keys(config: Mapping[str, Any], precision: str) -> Config:
+    """For a config moved to another stage or precision: a copy without the keys that mean nothing there."""
+    result = copy.deepcopy(dict(config))
+    for path in SETTINGS:
+        parent, _, key = path.removesuffix(".device").rpartition(".")
+        section = value_at(result, parent) if parent else result
+        if isinstance(section, dict) and not applies(path, config, precision):
+            section.pop(key, None)
+    return result
+
+
 def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
     """A copy with each dotted path set."""
     result = copy.deepcopy(dict(config))

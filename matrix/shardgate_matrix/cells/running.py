@@ -43,11 +43,16 @@ def run_plan(cell: Cell, plan: Plan, on_event: Callable[[Event], None]) -> Outco
     ledger = Ledger(cell, plan, on_event)
     try:
         with started(cell, plan, "shardgate_compat.worker") as (worker, events, log):
-            ending = _follow(worker, events, ledger, _SILENT_DEADLINES * plan.deadline + IMPORT_SECONDS)
+            ending = _follow(worker, events, ledger, patience_for(plan))
             output = log_tail(log)
         return ledger.close(ending, output)
     except OSError as error:
         return ledger.close(f"could not use its temporary folder ({error}), and ended", "")
+
+
+def patience_for(plan: Plan) -> float:
+    """After how many seconds of silence a worker is taken to hang."""
+    return _SILENT_DEADLINES * plan.deadline + IMPORT_SECONDS
 
 
 @contextlib.contextmanager

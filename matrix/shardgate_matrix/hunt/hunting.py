@@ -98,6 +98,8 @@ def run_hunt(request: Request, budget: Budget, folder: Path, progress: Callable[
             found = search.hunt(list(_spaces(request, planned.plan, ready)), options.seed, budget.examples)
     except WorkerLost as error:
         return Hunt(report, budget, Found((), (), 0, str(error)))
+    except OSError as error:
+        return Hunt(report, budget, Found((), (), 0, f"The temporary folder cannot be used: {error}."))
     results: tuple[Result, ...] = (*planned.results, *ready.obstacles)
     report = Report(request, planned, results, ready.started.versions, ready.started.python, cell.notes)
     scripts = tuple(_scripts(cell, report, found.groups, folder, progress))

@@ -63,9 +63,9 @@ def _features(case: Case) -> frozenset[str]:
 
 class Search:
     def __init__(
-        self, run: Callable[[Example, float], Answer], seconds: float, progress: Callable[[str], None]
+        self, run: Callable[[Example, float | None], Answer], seconds: float, progress: Callable[[str], None]
     ) -> None:
-        """`run(example, until)` raises `OutOfTime` once the monotonic clock is past `until`."""
+        """`run(example, until)` raises `OutOfTime` once the monotonic clock is past `until`, if given."""
         self._run, self._seconds, self._progress = run, seconds, progress
         self._end = time.monotonic() + seconds
         self._answers: dict[tuple[str, str], Answer] = {}
@@ -78,7 +78,7 @@ class Search:
         lost = ""
         try:
             for space, case in _in_turn(spaces, seed):
-                if len(self._drawn) == most:
+                if len(self._drawn) == most or time.monotonic() > self._end:
                     break
                 self._drawn.append(answer := self._answer(space, case))
                 if answer.result.status == "fault":
@@ -91,12 +91,15 @@ class Search:
             pass
         except WorkerLost as error:
             lost = str(error)
+        except KeyboardInterrupt:
+            lost = "The search was interrupted."
         return Found(tuple(self._groups.values()), tuple(self._drawn), self._shrinks, lost)
 
     def _answer(self, space: Space, case: Case, *, shrinking: bool = False) -> Answer:
         key = (space.job.subject, key_of(case))
         if key not in self._answers:
-            answer = self._run(space.example(case), self._end)
+            # A drawn example may finish late. Dropping it would hide a hang that outlasts the budget.
+            answer = self._run(space.example(case), self._end if shrinking else None)
             if answer.result.status == "fault" and is_refusal(answer.result):
                 answer = Answer(dataclasses.replace(answer.result, status="unchecked", cause=REFUSED))
             self._answers[key] = answer

@@ -16,7 +16,7 @@ from shardgate_compat.hunt.worker import ORDERS
 from shardgate_compat.protocol import BadInput, Plan, from_data, to_data
 from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.ledger import shadowing
-from shardgate_matrix.cells.running import IMPORT_SECONDS, ending_of, log_tail, started
+from shardgate_matrix.cells.running import ending_of, log_tail, patience_for, started
 from shardgate_matrix.cells.warden import growing_lines
 
 
@@ -30,23 +30,23 @@ class WorkerLost(Exception):
 
 class Session:
     def __init__(
-        self, cell: Cell, worker: subprocess.Popen[bytes], answers: Path, log: Path, orders: int
+        self, cell: Cell, process: tuple[subprocess.Popen[bytes], Path, Path], orders: int, patience: float
     ) -> None:
-        self._worker, self._log, self._orders = worker, log, orders
-        self._lines = growing_lines(answers, worker)
-        try:
-            self.ready = from_data(Ready, self._receive(time.monotonic() + IMPORT_SECONDS))
-        except OutOfTime:
-            raise WorkerLost(f"The libraries were not imported after {IMPORT_SECONDS:g} s.") from None
+        """`process` is what `started` yields. A worker that is silent for `patience` seconds is lost."""
+        self._worker, answers, self._log = process
+        self._orders, self._patience = orders, patience
+        self._lines = growing_lines(answers, self._worker)
+        self.ready = from_data(Ready, self._receive(None))
         if doubt := shadowing(cell, self.ready.started.versions):
             raise WorkerLost(doubt)
 
-    def run(self, example: Example, until: float) -> Answer:
-        """After `OutOfTime` the session is of no more use."""
+    def run(self, example: Example, until: float | None) -> Answer:
+        """After `OutOfTime` or `WorkerLost` the session is of no more use."""
         data = json.dumps(to_data(example)).encode() + b"\n"
         return from_data(Answer, self._receive(until, data))
 
-    def _receive(self, until: float, unsent: bytes = b"") -> Any:
+    def _receive(self, until: float | None, unsent: bytes = b"") -> Any:
+        asked = time.monotonic()
         # A pipe takes only so much at once, and a dead worker must not block us.
         for lines in self._lines:
             with contextlib.suppress(BlockingIOError):
@@ -56,8 +56,10 @@ class Session:
                 if "refused" in data:
                     raise BadInput(data["refused"])
                 return data
-            if time.monotonic() > until:
+            if until is not None and time.monotonic() > until:
                 raise OutOfTime
+            if time.monotonic() - asked > self._patience:
+                raise WorkerLost(f"The worker was stopped after {self._patience:.0f} s of silence.")
         last = log_tail(self._log).splitlines()[-1:]
         said = f" Its last output: {last[0].strip()[:300]}" if last else ""
         raise WorkerLost(f"The worker {ending_of(self._worker.returncode)}.{said}")
@@ -66,10 +68,10 @@ class Session:
 @contextlib.contextmanager
 def open_session(cell: Cell, plan: Plan) -> Iterator[Session]:
     """`plan` says what to import. The worker and its ranks have ended when the block is left."""
-    with started(cell, plan, "shardgate_compat.hunt.worker", pipes=[ORDERS]) as (worker, answers, log):
+    with started(cell, plan, "shardgate_compat.hunt.worker", pipes=[ORDERS]) as process:
         # Opened for reading too, so that this does not wait for a worker that may never get there.
-        orders = os.open(answers.with_name(ORDERS), os.O_RDWR | os.O_NONBLOCK)
+        orders = os.open(process[1].with_name(ORDERS), os.O_RDWR | os.O_NONBLOCK)
         try:
-            yield Session(cell, worker, answers, log, orders)
+            yield Session(cell, process, orders, patience_for(plan))
         finally:
             os.close(orders)

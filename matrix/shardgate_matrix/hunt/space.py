@@ -10,7 +10,15 @@ from typing import Any
 
 from shardgate_compat.catalog import SUBJECTS
 from shardgate_compat.hunt.messages import HUNTED, Example
-from shardgate_compat.hunt.settings import SETTINGS, STAGE, applies, changed, in_effect, value_at
+from shardgate_compat.hunt.settings import (
+    SETTINGS,
+    STAGE,
+    applies,
+    changed,
+    in_effect,
+    value_at,
+    without_idle_keys,
+)
 from shardgate_compat.protocol import Job
 from shardgate_compat.shapes import LIMITS, ModelShape
 
@@ -114,7 +122,9 @@ class Space:
         return Example(job, self.value(case, CALLS), case.get(CLIPPING) == "above", case.get(TIED, False))
 
     def _config(self, case: Case) -> dict[str, Any]:
-        return changed(self.job.setup.deepspeed, config_keys(case))
+        config = changed(self.job.setup.deepspeed, config_keys(case))
+        is_moved = self.on_deepspeed and (STAGE in case or PRECISION in case)
+        return without_idle_keys(config, self.value(case, PRECISION)) if is_moved else config
 
 
 def config_keys(case: Case) -> dict[str, Any]:
