@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import importlib
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardgate_compat.bench import Bench
 from shardgate_compat.protocol import Job
+from shardgate_compat.subjects.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.subjects.reference import EngineWeights
+from shardgate_compat.trials.recorder import WeightAccess
 from shardgate_compat.verdict import Unchecked
 from shardgate_engine import ConfigError
 
@@ -24,7 +30,12 @@ def device_of(job: Job) -> torch.device:
 
 
 def zero_of(job: Job) -> dict[str, Any]:
-    return {"stage": 0, **job.setup.deepspeed.get("zero_optimization", {})}
+    """The config's ZeRO section, without what is filled in from a model and what needs a GPU that is not there."""
+    written = copy.deepcopy(job.setup.deepspeed.get("zero_optimization", {}))
+    for section in ("offload_optimizer", "offload_param"):
+        if job.device == "cpu" and written.get(section):
+            written[section]["pin_memory"] = False
+    return {"stage": 0} | {key: value for key, value in written.items() if value != "auto"}
 
 
 def plain_config(zero: dict[str, Any], precision: str = "fp32", **keys: Any) -> dict[str, Any]:
@@ -47,6 +58,15 @@ def start_engine(job: Job, model: nn.Module, config: dict[str, Any], optimizer: 
         return library_of(job).initialize(model=model, config=config, optimizer=optimizer)[0]
     except ConfigError as error:
         raise Unchecked(f"The reference engine does not take this config: {error}") from None
+
+
+def weights_of(job: Job, engine: Any) -> WeightAccess:
+    return EngineWeights(engine.module) if job.subject == "reference" else DeepSpeedWeights(engine, [])
+
+
+def with_setup(bench: Bench, **changes: Any) -> Bench:
+    """The shims follow the setup, so a scenario with a precision or backend of its own says so here."""
+    return bench.beside(setup=dataclasses.replace(bench.job.setup, **changes))
 
 
 def ranks_in_words(ranks: Iterable[int]) -> str:

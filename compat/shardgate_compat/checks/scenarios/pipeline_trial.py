@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardgate_compat.bench import Bench
-from shardgate_compat.checks.scenarios.engines import library_of, start_engine, zero_of
+from shardgate_compat.checks.scenarios.engines import library_of, start_engine, weights_of, zero_of
 from shardgate_compat.checks.scenarios.pipeline_model import LAYERS_A_STAGE, WIDTH, layers_and_data
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import WithLoss
@@ -23,8 +23,6 @@ from shardgate_compat.oracle.probe import read_probe
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import Adjustment, Job, Result
-from shardgate_compat.subjects.deepspeed_weights import DeepSpeedWeights
-from shardgate_compat.subjects.reference import EngineWeights
 from shardgate_compat.trials.deepspeed_config import deepspeed_config
 from shardgate_compat.trials.engagement import prove_engagement
 from shardgate_compat.trials.recipe import PROBE_LR, probe_recipe
@@ -129,11 +127,9 @@ def _loss(output: Tensor, labels: Tensor) -> Tensor:
 def _probe(job: Job, trial: PipelineTrial) -> Observation:
     recorder = Recorder(trial)
     engine = start_pipeline(trial, recorder.model, deepspeed_config(trial, recorder.adjustments), PROBE_LR)
-    ours = job.subject == "reference"
-    weights = EngineWeights(engine.module) if ours else DeepSpeedWeights(engine, recorder.notes)
-    ran_as = f"{'reference' if ours else 'DeepSpeed'} ZeRO-{int(engine.zero_optimization_stage())}"
+    ran_as = f"{job.subject} ZeRO-{int(engine.zero_optimization_stage())}"
     replicas = dist.get_world_size() // engine.module.num_stages
-    recorder.attach(weights, engine.optimizer, [], ran_as, replicas)
+    recorder.attach(weights_of(job, engine), engine.optimizer, [], ran_as, replicas)
     for step in trial.windows():
         batches = map(recorder.feed, step[dist.get_rank() % replicas])
         engine.train_batch((batch["inputs"], batch["labels"]) for batch in batches)
