@@ -21,7 +21,7 @@ class Row:
     #: Requirements, apart by spaces. No release is known to be good where `good` is empty.
     bad: str
     good: str
-    #: The fault must have this cause, so that a crash cannot stand in for it.
+    #: The fault must have this cause, so that another cannot stand in for it. Empty for any wrong value.
     cause: str
     #: Only the variants whose name holds this are judged, for releases that have other faults besides.
     variant: str = ""
@@ -41,7 +41,7 @@ ROWS = {
         f"deepspeed==0.10.3 {OLD}",
         f"deepspeed==0.11.1 {OLD}",
         "crash",
-        "frozen",
+        "last",
     ),
     "empty-group-scheduler": Row(f"{ZERO}2 --only groups", "deepspeed==0.20.3", "", "crash", "scheduler"),
     "classifier-scale": Row(
@@ -136,10 +136,14 @@ def results_on(row: Row, requirements: str) -> list[dict]:
     return [result for result in json.loads(done.stdout)["results"] if row.variant in result["variant"]]
 
 
+def _is_the_one(cause: str, row: Row) -> bool:
+    return cause == row.cause if row.cause else cause not in ("crash", "hang", "import")
+
+
 def holds(name: str, row: Row) -> bool:
     bad = results_on(row, row.bad)
     faults = [result for result in bad if result["status"] == "fault"]
-    found = next((fault for fault in faults if fault["cause"] == row.cause), None)
+    found = next((fault for fault in faults if _is_the_one(fault["cause"], row)), None)
     good = results_on(row, row.good) if row.good else []
     alarms = [result for result in good if result["status"] != "pass"]
     is_right = found is not None and not alarms and bool(good) == bool(row.good)

@@ -36,26 +36,27 @@ class _Runs:
     progress: Callable[[str], None]
     done: dict[Version, Attempt] = field(default_factory=dict)
 
-    def results(self, release: Release, like: Sequence[Result] = ()) -> tuple[Result, ...]:
-        """Run, unless that has been done, only what gave the results `like`, or else everything."""
+    def run(self, release: Release, like: Sequence[Result] = ()) -> tuple[Result, ...]:
+        """Run only what gave the results `like`, or else everything."""
         version = release.version
-        if version not in self.done:
-            request = with_requirements(
-                self.request, [f"{self.package}=={version}", *self.request.options.requirements]
-            )
-            # The environment is that of the whole request, so that narrowing changes no version.
-            self.done[version] = attempt(
-                _narrowed(request, like),
-                needs_for(request),
-                lambda doing: self.progress(f"{self.package} {version}: {doing}"),
-            )
+        request = with_requirements(
+            self.request, [f"{self.package}=={version}", *self.request.options.requirements]
+        )
+        # The environment is that of the whole request, so that narrowing changes no version.
+        self.done[version] = attempt(
+            _narrowed(request, like),
+            needs_for(request),
+            lambda doing: self.progress(f"{self.package} {version}: {doing}"),
+        )
         return self.done[version].report.results
 
     def outcome(self, trail: Trail | None = None) -> Bisection:
         good, bad = self.releases[0].version, self.releases[-1].version
         steps = [Step(release, self.done.get(release.version)) for release in self.releases]
         steps.sort(key=lambda step: step.release.version)
-        return Bisection(self.package, good, bad, tuple(steps), self.done[bad].report, trail)
+        report = self.done[bad].report
+        others = [r for r in report.results if r.status == "fault" and trail and r.cause != trail.fault.cause]
+        return Bisection(self.package, good, bad, tuple(steps), report, trail, others=tuple(others))
 
 
 def run_bisect(
@@ -73,48 +74,46 @@ def run_bisect(
 
 def _search(runs: _Runs) -> Bisection:
     good, bad = runs.releases[0], runs.releases[-1]
-    at_bad = runs.results(bad)
+    at_bad = runs.run(bad)
     if refusal := runs.done[bad.version].refusal:
         raise BadInput(refusal)
-    faults = [result for result in at_bad if result.status == "fault"]
+    faults = _faults(runs, at_bad)
     if not faults:
         return replace(runs.outcome(), obstacle=_no_fault(f"{runs.package} {bad.version}", at_bad))
-    at_good = runs.results(good, faults)
-    found = _best_first(runs, trails(at_good, at_bad))
-    if not found:
+    # Most often the good end lacks the first fault, and the others need not be run there.
+    at_good = runs.run(good, faults[:1])
+    trail = _first_trail(runs, at_good, at_bad)
+    if trail is None and _narrowed(runs.request, faults) != _narrowed(runs.request, faults[:1]):
+        at_good = runs.run(good, faults)
+        trail = _first_trail(runs, at_good, at_bad)
+    if trail is None:
         return replace(runs.outcome(), obstacle=_not_good(f"{runs.package} {good.version}", at_good, at_bad))
-    trail = found[0]
     usable = [good, *(release for release in runs.releases[1:-1] if not release.unusable), bad]
 
     def side_at(position: int) -> Side:
-        side = trail.side_of(runs.results(usable[position], [trail.fault]))
+        side = trail.side_of(runs.run(usable[position], [trail.fault]))
         runs.progress(f"{runs.package} {usable[position].version} is {side}")
         return side
 
     runs.progress(f"Following the fault in {place(trail.fault)}")
     last_good, first_bad = (usable[position].version for position in narrow(len(usable), side_at))
-    others = tuple(each.fault for each in found if each.fault.cause != trail.fault.cause)
     report = runs.done[first_bad].report
-    return replace(
-        runs.outcome(trail), report=report, last_good=last_good, first_bad=first_bad, others=others
-    )
+    return replace(runs.outcome(trail), report=report, last_good=last_good, first_bad=first_bad)
 
 
 def _scan(runs: _Runs) -> Bisection:
     good, bad = runs.releases[0], runs.releases[-1]
-    at_bad, at_good = runs.results(bad), runs.results(good)
+    at_bad, at_good = runs.run(bad), runs.run(good)
     if all(runs.done[end.version].refusal for end in (good, bad)):
         raise BadInput(runs.done[bad.version].refusal)
     # Either end may be the one with the fault. If the two agree, there is none to follow.
-    found = _best_first(runs, [*trails(at_good, at_bad), *trails(at_bad, at_good)])
-    like = [found[0].fault] if found else []
+    trail = _first_trail(runs, at_good, at_bad) or _first_trail(runs, at_bad, at_good)
     for release in runs.releases[1:-1]:
         if not release.unusable:
-            runs.results(release, like)
-    outcome = replace(runs.outcome(found[0] if found else None), is_scan=True)
+            runs.run(release, [trail.fault] if trail else [])
+    outcome = replace(runs.outcome(trail), is_scan=True)
     changes = boundaries([outcome.results_of(step) for step in outcome.steps])
-    others = tuple(each.fault for each in found if each.fault.cause != like[0].cause)
-    outcome = replace(outcome, boundaries=tuple(changes), others=others)
+    outcome = replace(outcome, boundaries=tuple(changes))
     versions = [step.release.version for step in outcome.steps]
     if good.version < bad.version:
         onsets = [(versions[each.before], versions[each.after]) for each in changes if each.new]
@@ -126,16 +125,23 @@ def _scan(runs: _Runs) -> Bisection:
     return replace(outcome, report=runs.done[first_bad].report, last_good=last_good, first_bad=first_bad)
 
 
-def _best_first(runs: _Runs, found: list[Trail]) -> list[Trail]:
-    """The plainest fault first: with a pass at the other end, in the earliest check, in the least code."""
+def _faults(runs: _Runs, results: Sequence[Result]) -> list[Result]:
+    """The plainest first: in a subject that uses the package, in the earliest check, in the least code."""
 
-    def rank(trail: Trail) -> tuple[object, ...]:
-        fault = trail.fault
+    def rank(fault: Result) -> tuple[int, ...]:
         needed = packages_needed(fault.subject, runs.request.config.backend, fault.model, [fault.check])
-        is_clean = trail.healthy.status == "pass"
-        return runs.package not in needed, not is_clean, list(CHECKS).index(fault.check), len(needed)
+        return runs.package not in needed, list(CHECKS).index(fault.check), len(needed)
 
-    return sorted(found, key=rank)
+    return sorted((result for result in results if result.status == "fault"), key=rank)
+
+
+def _first_trail(runs: _Runs, at_good: Sequence[Result], at_bad: Sequence[Result]) -> Trail | None:
+    order = _faults(runs, at_bad)
+    return min(
+        trails(at_good, at_bad),
+        key=lambda trail: (trail.healthy.status != "pass", order.index(trail.fault)),
+        default=None,
+    )
 
 
 def _narrowed(request: Request, like: Sequence[Result]) -> Request:

@@ -39,7 +39,7 @@ class Bisection:
     first_bad: Version | None = None
     #: Why there was nothing to search for, such as an end that is not what it was said to be.
     obstacle: str = ""
-    #: Faults of other causes in which the two ends also differ.
+    #: The bad end's faults of other causes.
     others: tuple[Result, ...] = ()
     is_scan: bool = False
     #: Of a scan. Their positions are those of `steps`.

@@ -59,7 +59,7 @@ def render_upgrade(upgrade: Upgrade, width: int) -> list[Line]:
 def render_bisection(found: Bisection, width: int) -> list[Line]:
     blocks = [_releases(found, width)]
     blocks.append(section("Warnings", found.report.request.config.warnings, width, "unchecked"))
-    blocks.append(section("Other faults that differ between the ends", _summaries(found.others), width))
+    blocks.append(section(f"Other faults in {found.bad}, not followed", _summaries(found.others), width))
     if found.obstacle:
         return stacked([*blocks, wrapped(f"UNCHECKED: {found.obstacle}", width, style="unchecked")])
     if found.is_scan:

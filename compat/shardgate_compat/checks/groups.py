@@ -12,7 +12,8 @@ from shardgate_compat.trials.trial import IdleGroup
 
 _VARIANTS: dict[IdleGroup, str] = {
     "empty": "an empty group",
-    "frozen": "a frozen group",
+    "frozen": "a frozen group, first",
+    "frozen-last": "a frozen group, last",
     "scheduled": "an empty group, and a torch scheduler built before initialize",
 }
 

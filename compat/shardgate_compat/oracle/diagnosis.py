@@ -17,6 +17,8 @@ from shardgate_compat.trials.deepspeed_config import loss_scale
 from shardgate_compat.trials.trial import Trial
 from shardgate_compat.verdict import percent
 
+_SKIPPED = ": the step was skipped, as for an infinite gradient, and the true one is far from that"
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -29,7 +31,7 @@ class Diagnosis:
 def diagnose(trial: Trial, expected: Expectation, seen: Comparison, previous: Comparison | None) -> Diagnosis:
     """The simplest explanation that leaves nothing but noise. `previous` is the step before."""
     if not seen.observed.any():
-        return Diagnosis("no-update", "The weights did not move.")
+        return Diagnosis("no-update", f"The weights did not move{'' if expected.ranks[0].stepped else _SKIPPED}.")
     if seen.observed.isfinite().all():
         if seen.fits(seen.scale * seen.truth):
             sentence = f"The gradient is {describe_scale(seen.scale, trial)}."

@@ -68,7 +68,7 @@ class DeepSpeedWeights:
         """At stages 1 and 2 a parameter is a view of a flat buffer, and the masters are laid out alike."""
         wrapper = self._engine.optimizer
         names = {id(p): name for name, p in self._parameters.items()}
-        found = {}
+        found: Weights = {}
         for group, shard in zip(wrapper.bit16_groups, wrapper.single_partition_of_fp32_groups, strict=True):
             flat = _gather(shard.detach().to(self._engine.device))
             found |= {names[id(p)]: flat[p.storage_offset() :][: p.numel()].view(p.shape) for p in group}

@@ -41,6 +41,6 @@ def run_loop(engine: Any, trial: Trial, recorder: Recorder) -> None:
                 engine.backward(loss)
             if last or trial.calls == "direct":
                 engine.step()
-        recorder.end_step()
+        recorder.end_step(engine.get_global_grad_norm())
         if trial.checkpoint and trial.saves_after(recorder.done):
             engine.save_checkpoint(trial.checkpoint.folder)

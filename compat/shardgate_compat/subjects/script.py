@@ -23,9 +23,10 @@ def declare_groups(model: nn.Module, trial: Trial) -> list[Group]:
     groups = [group for group in groups if group.names]
     if trial.idle_group is None:
         return groups
-    # First, and with a rate of its own, so that it shows if dropping it shifts the others' rates.
+    # With a rate of its own, so that it shows if dropping it shifts the others' rates.
     frozen = tuple(name for name, p in model.named_parameters() if not p.requires_grad)
-    return [Group(frozen if trial.idle_group == "frozen" else (), lr / 4, 0.0), *groups]
+    idle = Group(frozen if trial.idle_group.startswith("frozen") else (), lr / 4, 0.0)
+    return [*groups, idle] if trial.idle_group == "frozen-last" else [idle, *groups]
 
 
 def param_groups(model: nn.Module, groups: list[Group]) -> list[dict[str, Any]]:

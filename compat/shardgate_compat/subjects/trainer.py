@@ -31,7 +31,7 @@ class _Watcher(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         if "loss" in logs:
             self._recorder.losses.append(float(logs["loss"]))
-            self._recorder.end_step()
+            self._recorder.end_step(logs.get("grad_norm"))
 
 
 class _ObservedTrainer(Trainer):  # type: ignore[misc]

@@ -41,6 +41,9 @@ class Recorder:
         self.device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
         self.samples = trial.samples()
         self.model = trial.specimen.build()
+        if trial.own_weights:
+            for parameter in self.model.parameters():
+                parameter.data += dist.get_rank()
         self.shims: set[str] = set()
         self.adjustments: list[Adjustment] = []
         self.notes: list[str] = []
@@ -85,12 +88,11 @@ class Recorder:
         dtype = self.trial.dtype if self.trial.backend == "deepspeed" else torch.float32
         return place(select(self.samples, rows), self.device, dtype)
 
-    def end_step(self) -> None:
+    def end_step(self, norm: float | Tensor | None = None) -> None:
         after = self._weights.read()
         stepped = frozenset(self._stepped)
-        self._steps.append(
-            Step(tuple(self._rows), tuple(self.losses), self._lrs, self._decays, stepped, self._before, after)
-        )
+        rows, losses, norm = tuple(self._rows), tuple(self.losses), None if norm is None else float(norm)
+        self._steps.append(Step(rows, losses, self._lrs, self._decays, stepped, self._before, after, norm))
         self._rows.clear()
         self.losses.clear()
         self._stepped.clear()
@@ -136,17 +138,18 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def _all_see(folder: str, device: str) -> bool:
+def require_shared(folder: str, device: str) -> None:
     """Asked of all ranks together: if one alone declined to run, the others would hang."""
     seen = torch.tensor(int(Path(folder).is_dir()), device=device)
     dist.all_reduce(seen, dist.ReduceOp.MIN)
-    return bool(seen)
+    if not seen:
+        raise Unchecked("The ranks share no folder for a checkpoint. Set TMPDIR to one that they do share.")
 
 
 def run_trial(trial: Trial) -> Observation:
     """The body of a rank."""
-    if trial.checkpoint and not _all_see(trial.checkpoint.folder, trial.job.device):
-        raise Unchecked("The ranks share no folder for a checkpoint. Set TMPDIR to one that they do share.")
+    if trial.checkpoint:
+        require_shared(trial.checkpoint.folder, trial.job.device)
     recorder = Recorder(trial)
     apply_shims(trial.job, recorder.shims)
     importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)

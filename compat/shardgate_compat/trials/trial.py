@@ -19,7 +19,7 @@ Weights = dict[str, Tensor]
 #: How a script drives a DeepSpeed engine: `step` after every micro-batch; boundaries set by hand, as
 #: accelerate does; or that, with a loss that is already divided, as Trainer does.
 Calls = Literal["direct", "boundaries", "prescaled"]
-IdleGroup = Literal["empty", "frozen", "scheduled"]
+IdleGroup = Literal["empty", "frozen", "frozen-last", "scheduled"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 #: Large enough to matter if it is not undone, and small enough that a miniature does not overflow.
@@ -57,6 +57,8 @@ class Trial:
     #: scheduler that is built before the engine is.
     idle_group: IdleGroup | None = None
     checkpoint: Break | None = None
+    #: Whether each rank but the first builds other weights, as when the ranks have different seeds.
+    own_weights: bool = False
 
     @property
     def backend(self) -> Backend:
@@ -148,6 +150,8 @@ class Step:
     stepped: frozenset[str]
     before: Snapshot
     after: Snapshot
+    #: The gradient norm that the subject reported, if it reports one.
+    norm: float | None = None
 
 
 @dataclass(frozen=True)
