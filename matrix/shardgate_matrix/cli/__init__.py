@@ -22,6 +22,10 @@ _COMMANDS = {
     "hunt": "shardgate_matrix.cli.hunt",
     "init": "shardgate_matrix.cli.init",
     "matrix": "shardgate_matrix.cli.matrix",
+    "audit": "shardgate_matrix.cli.audit",
+    "bump": "shardgate_matrix.cli.bump",
+    "gate": "shardgate_matrix.cli.gate",
+    "report": "shardgate_matrix.cli.report",
     "cache": "shardgate_matrix.cli.cache",
 }
 

@@ -1,4 +1,4 @@
-"""The keys of ``[tool.shardgate]``. A table for another command is one more line in `SCHEMA`."""
+"""The keys of ``[tool.shardgate]``."""
 
 from __future__ import annotations
 
@@ -58,6 +58,8 @@ SCHEMA = Section(
     {
         **dict.fromkeys([*ITEMS, "cells", "exclude"], Kind("a list", _list)),
         "packages": ANY_SECTION,
+        # The command of that name holds each of these to its keys.
+        **dict.fromkeys(["audit", "bump", "gate"], ANY_SECTION),
         "accumulate": whole(1, MAX_ACCUMULATE),
         "precision": one_of("fp32", "bf16", "fp16"),
         "seed": whole(0, MAX_SEED),
