@@ -1,0 +1,182 @@
+"""What an audit found, and its JSON."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardgate_compat.protocol import BadInput, Status, from_data, to_data
+
+__all__ = [
+    "KINDS",
+    "Advice",
+    "Answer",
+    "Audit",
+    "Basis",
+    "Cause",
+    "Column",
+    "Disagreement",
+    "Finding",
+    "Row",
+    "State",
+    "audit_data",
+    "read_audit",
+]
+
+FORMAT = 1
+
+#: A test that fails has run. One that is "hollow" passes without running. One that is "absent" is not
+#: collected or not selected.
+State = Literal["runs", "skipped", "hollow", "absent", "unknown"]
+Basis = Literal["observed", "predicted", "unknown"]
+
+#: Each kind of finding, and its heading.
+KINDS = {
+    "no-longer-runs": "ran at the last release and no longer does",
+    "skipped-everywhere": "skipped everywhere",
+    "not-selected": "selected by no job",
+    "empty-parameters": "empty parameter set",
+    "module-skipped": "module skipped at import",
+    "never-collected": "never collected",
+    "passed-without-running": "passes without running",
+    "stale-version": "stale version condition",
+    "version-comparison": "wrong comparison of versions",
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One CI job."""
+
+    name: str
+    profile: str
+    #: Empty for the local environment.
+    cell: str = ""
+    #: The records and JUnit files that were merged. With none, the whole column is prediction.
+    reports: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one test does in one job. `file` and `line` are where that is decided, if it is known."""
+
+    state: State
+    basis: Basis
+    reason: str = ""
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True)
+class Row:
+    #: A node id, or the file of a module that gives no tests.
+    test: str
+    #: One for each column.
+    answers: tuple[Answer, ...]
+
+    @property
+    def runs(self) -> bool:
+        return any(answer.state == "runs" for answer in self.answers)
+
+    @property
+    def is_proven(self) -> bool:
+        return any(answer.state == "runs" and answer.basis == "observed" for answer in self.answers)
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: A node id or a file.
+    test: str
+    #: A key of `KINDS`.
+    kind: str
+    reason: str
+    file: str
+    line: int
+    basis: Basis
+    #: Only a new finding fails the audit.
+    standing: Literal["new", "accepted", "baseline"] = "new"
+    #: Why and until when it is accepted, or that its acceptance has expired.
+    remark: str = ""
+    #: The smallest profile that is predicted to run the test. Empty if none is, or none was looked for.
+    smallest_profile: str = ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Findings of one kind and standing, whose reasons differ in their numbers at most."""
+
+    kind: str
+    reason: str
+    standing: str
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    test: str
+    job: str
+    predicted: Answer
+    observed: Answer
+
+
+@dataclass(frozen=True)
+class Advice:
+    #: The fewest profiles that together run every test that some profile runs.
+    fewest_profiles: tuple[str, ...] = ()
+    #: The profiles that were tried. Empty if no advice was looked for.
+    tried: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Audit:
+    columns: tuple[Column, ...] = ()
+    rows: tuple[Row, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    #: A sentence for each thing that could not be checked. With a gap, nothing passes.
+    gaps: tuple[str, ...] = ()
+    disagreements: tuple[Disagreement, ...] = ()
+    advice: Advice = Advice()
+    notes: tuple[str, ...] = ()
+    #: Of the checkout that was audited. Empty outside git.
+    commit: str = ""
+
+    @property
+    def status(self) -> Status:
+        if any(finding.standing == "new" for finding in self.findings):
+            return "fault"
+        return "pass" if self.rows and not self.gaps else "unchecked"
+
+    @property
+    def causes(self) -> tuple[Cause, ...]:
+        """The new ones first, then by kind, then the largest."""
+        groups: dict[tuple[str, str, str], list[Finding]] = {}
+        for each in self.findings:
+            groups.setdefault((each.standing, each.kind, re.sub(r"\d+", "0", each.reason)), []).append(each)
+        causes = (Cause(g[0].kind, g[0].reason, g[0].standing, tuple(g)) for g in groups.values())
+        order = list(KINDS)
+        return tuple(
+            sorted(causes, key=lambda c: (c.standing != "new", order.index(c.kind), -len(c.findings)))
+        )
+
+
+def audit_data(audit: Audit) -> dict[str, Any]:
+    """What ``--json`` writes."""
+    causes = [
+        {"kind": c.kind, "reason": c.reason, "standing": c.standing, "count": len(c.findings)}
+        for c in audit.causes
+    ]
+    return {"schema": FORMAT, "status": audit.status, "causes": causes, **to_data(audit)}
+
+
+def read_audit(data: Any, source: str) -> Audit:
+    """The reverse of `audit_data`. `source` is what an error calls the data."""
+    try:
+        if data["schema"] != FORMAT:
+            raise BadInput(f"{source}: is in a format that this shardgate does not read. It reads {FORMAT}.")
+        audit = from_data(Audit, data)
+        if audit.status == data["status"] and all(finding.kind in KINDS for finding in audit.findings):
+            return audit
+    except (AttributeError, KeyError, TypeError):
+        pass
+    raise BadInput(f"{source}: is not what `shardgate audit --json` writes.")
