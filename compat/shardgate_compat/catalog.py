@@ -36,7 +36,18 @@ def on_request(setup: Setup) -> bool:
 
 
 def _has_pipeline(setup: Setup) -> bool:
+    """with a `pipeline` section"""
     return "pipeline" in setup.deepspeed
+
+
+def _names_communication_type(setup: Setup) -> bool:
+    """with `communication_data_type`"""
+    return bool(setup.deepspeed.get("communication_data_type"))
+
+
+def _is_stage_3(setup: Setup) -> bool:
+    """at stage 3"""
+    return bool(setup.deepspeed.get("zero_optimization", {}).get("stage") == 3)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ class CheckEntry:
     module: str
     #: The subjects that it means anything for. Empty for all.
     subjects: tuple[str, ...] = ()
-    #: Whether it bears on this config, and so runs when no check is named.
+    #: Whether it bears on this config, and so runs when no check is named. The docs quote its docstring.
     usual: Callable[[Setup], bool] = always
     #: What it needs besides the subject's own packages.
     packages: tuple[str, ...] = ()
@@ -178,16 +189,16 @@ CHECKS = {
         usual=_has_pipeline,
     ),
     "reduce-scatter": CheckEntry(
-        "A mean over ranks is exact on integers and within a derived bound on floats, in fp32, bf16 and fp16.",
+        "A mean over ranks is exact on integers, and within a derived bound in fp32, bf16 and fp16.",
         "shardgate_compat.checks.reduce_scatter",
         subjects=("reference", "ddp", "fsdp2", "deepspeed"),
-        usual=lambda setup: bool(setup.deepspeed.get("communication_data_type")),
+        usual=_names_communication_type,
     ),
     "persistence": CheckEntry(
         "zero.Init keeps whole the parameters that both thresholds allow, and offloads none of those.",
         "shardgate_compat.checks.persistence",
         subjects=_ENGINES,
-        usual=lambda setup: setup.deepspeed.get("zero_optimization", {}).get("stage") == 3,
+        usual=_is_stage_3,
     ),
     "growth": CheckEntry(
         "No state grows with the step count, and a pipeline's timers can be read on every rank.",
@@ -270,7 +281,7 @@ CHECKS = {
         packages=("transformers", "accelerate"),
     ),
     "launcher-arguments": CheckEntry(
-        "A script's arguments reach every rank byte for byte, through torchrun, accelerate launch or deepspeed.",
+        "torchrun, accelerate launch and deepspeed hand every rank a script's arguments byte for byte.",
         "shardgate_compat.checks.launcher_arguments",
         subjects=("reference", "ddp", "fsdp2", "accelerate", "deepspeed"),
         usual=on_request,

@@ -14,9 +14,20 @@ _NAMES = {
         norm_counts_every_replica small_gradients_scaled_up_to_the_limit clipped_by_the_previous_norm
     """,
     "optimizer": """
-        adamw_decay_added_to_the_gradient second_beta_ignored no_decay_group_decays trust_ratio_taken_per_shard
-        master_weights_rounded_each_step moments_kept_in_bf16 frozen_weights_decay gathered_copy_outlives_the_update
+        adamw_decay_added_to_the_gradient second_beta_ignored no_decay_group_decays
+        trust_ratio_taken_per_shard frozen_weights_decay gathered_copy_outlives_the_update
     """,
+    "fp32-state": "master_weights_rounded_each_step moments_kept_in_bf16 accumulation_dtype_ignored",
+    "overflow": """
+        unscaled_by_the_next_loss_scale overflow_seen_only_by_its_own_rank overflow_test_misses_nan
+        overflow_step_still_moves_the_optimizer loss_scale_never_grows loss_scale_never_backs_off
+        schedule_advances_on_overflow loss_scale_restarts_on_resume
+    """,
+    "reported-norm": "norm_reported_after_clipping",
+    "broadcast": "first_weights_not_broadcast",
+    "uneven-ranks": "gradient_dropped_unless_every_rank_has_it",
+    "weight-edits": "edit_under_gathered_parameters_lost",
+    "shuffling": "every_epoch_has_the_same_order",
     "lr": "schedule_advances_each_micro_batch decay_forgets_the_warm_up every_group_warms_to_the_first_rate",
     "agreement": """
         running_weights_truncated_not_rounded last_bucket_not_gathered weights_gathered_before_the_copy
@@ -27,7 +38,7 @@ _NAMES = {
     "groups": "frozen_group_crashes",
     "resume": """
         moments_restored_on_rank_0_only schedule_restarts_on_resume checkpoint_holds_rounded_weights
-        resume_repeats_a_batch loss_scale_restarts_on_resume every_epoch_has_the_same_order
+        resume_repeats_a_batch
     """,
     "pipeline": """
         tied_stages_do_not_share_gradients earlier_stages_divide_by_accumulation_again

@@ -88,6 +88,10 @@ def norm_of_own_shard():
     Engine._global_norm = lambda self, grads: float(torch.cat(list(grads.values())).norm())
 
 
+def spurious_overflow():
+    after(Engine, "_global_norm", lambda engine, norm: norm if engine.global_steps else float("inf"))
+
+
 def never_clips():
     Engine._global_norm = lambda self, grads: 0.0
 

@@ -22,6 +22,7 @@ CASES = [
         "stale",
         "1.00 times that of the step before: it was not cleared. It starts at step 2",
     ),
+    (faults.spurious_overflow, {"precision": "fp16"}, "no-update", "the step was skipped"),
     (faults.garbage_in_a_full_bucket, {}, "partial-scale", "the bucket of 377 elements exactly"),
 ]
 

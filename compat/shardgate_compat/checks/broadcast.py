@@ -27,5 +27,7 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
         # A master weight may have been made from the rounded one, so it is held to no more than that.
         masters = {name: start.master[name].to(weight.dtype) for name, weight in start.running.items()}
         if found := difference(start.running, given) or difference(masters, given):
-            return found.fault("not-broadcast", f"Rank {rank} does not start from the weights that rank 0 built")
+            return found.fault(
+                "not-broadcast", f"Rank {rank} does not start from the weights that rank 0 built"
+            )
     return Verdict("pass", error=0.0, tolerance=0.0)

@@ -23,7 +23,10 @@ def check(bench: Bench) -> Iterator[Result]:
     precision = "bf16" if written.precision == "fp32" else written.precision
     bench = engines.with_setup(bench, precision=precision)
     types = written.deepspeed.get("data_types", {}) if precision == written.precision else {}
-    config, gradients = dictated.config_for(bench.job, data_types=types), dictated.exact_gradients(bench.job, 3)
+    config, gradients = (
+        dictated.config_for(bench.job, data_types=types),
+        dictated.exact_gradients(bench.job, 3),
+    )
     what = "AdamW's step {} on exact gradients is less precise than fp32 master weights and moments make it"
     runs = {"master weights and moments": (_ADAM, gradients, what)}
     if types.get("grad_accum_dtype") == "fp32":
@@ -32,5 +35,7 @@ def check(bench: Bench) -> Iterator[Result]:
         runs["accumulation"] = (_SGD, terms.expand_as(gradients[:1]), what)
     for variant, (optimizer, steps, what) in runs.items():
         decide = partial(dictated.judge_updates, optimizer, steps, what, "precision")
-        result = bench.scenario("fp32-state", variant, dictated.train, config, optimizer, steps, decide=decide)
+        result = bench.scenario(
+            "fp32-state", variant, dictated.train, config, optimizer, steps, decide=decide
+        )
         yield dataclasses.replace(result, precision=precision)

@@ -1,4 +1,4 @@
-"""Nothing that an engine holds grows with the step count, and a pipeline's timers can be read on every rank."""
+"""Nothing that an engine holds grows with the step count, and every rank can read a pipeline's timers."""
 
 from __future__ import annotations
 
@@ -99,7 +99,8 @@ def _decide(ranks: list[_Seen]) -> Verdict:
         for (what, unit), sizes in seen.grown.items():
             where = engines.ranks_in_words(r for r, other in enumerate(ranks) if (what, unit) in other.grown)
             reason = (
-                f"{what} grows with the step count on {where}: {sizes[0]:,} {unit} after {_CENSUSES[0]} steps, "
+                f"{what} grows with the step count on {where}: "
+                f"{sizes[0]:,} {unit} after {_CENSUSES[0]} steps, "
                 f"and {sizes[-1]:,} after {_CENSUSES[-1]}."
             )
             return Verdict("fault", reason, "growth")

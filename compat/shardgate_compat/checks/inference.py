@@ -70,6 +70,7 @@ def _judge(bench: Bench, rank: int, prompt: Tensor, sequence: Tensor, scores: Te
     tie = 2 * MARGIN * float(seen.noise.floors.norm()) / truth.numel() ** 0.5
     for index, (row, token) in enumerate(zip(truth, sequence[length:].tolist(), strict=True)):
         if row.max() - row[token] > tie:
-            reason = f"Rank {rank}'s new token {index + 1} is {token}, where one process chooses {int(row.argmax())}."
+            best = int(row.argmax())
+            reason = f"Rank {rank}'s new token {index + 1} is {token}, where one process chooses {best}."
             return Verdict("fault", reason, "tokens")
     return seen.verdict()

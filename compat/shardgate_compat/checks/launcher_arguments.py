@@ -34,7 +34,7 @@ import json, os, sys
 with open(f"{__file__}.{os.environ['RANK']}", "w") as file:
     json.dump(sys.argv[1:], file)
 """
-_ONE_MACHINE = "The launcher ran on one machine. What pdsh, MPI or Slurm do to arguments on the way to others is not seen."
+_ONE_MACHINE = "The launcher ran on one machine. What pdsh, MPI or Slurm do to arguments is not seen."
 
 
 def check(bench: Bench) -> Iterator[Result]:

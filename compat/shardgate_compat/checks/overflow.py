@@ -28,7 +28,9 @@ _STEPS = max(_SPOILT) + 1 + _WINDOW + 2
 #: Unlike Adam it shows a wrong scale, and its momentum shows a skipped step that was not quite skipped.
 _SGD = partial(torch.optim.SGD, lr=2.0**-6, momentum=0.5)
 _SCALING = Adjustment(
-    "fp16", "changed", f"for overflows, a dynamic loss scale from {2**_POWER} with a window of {_WINDOW} steps"
+    "fp16",
+    "changed",
+    f"for overflows, a dynamic loss scale from {2**_POWER} with a window of {_WINDOW} steps",
 )
 
 
@@ -39,16 +41,22 @@ def check(bench: Bench) -> Iterator[Result]:
         gradients[step][place] = value
     label = partial(dataclasses.replace, precision="fp16", adjustments=(_SCALING,))
     decide = partial(_decide, gradients)
-    yield label(bench.scenario("overflow", "skipping", dictated.train, config, _SGD, gradients, decide=decide))
+    yield label(
+        bench.scenario("overflow", "skipping", dictated.train, config, _SGD, gradients, decide=decide)
+    )
     with tempfile.TemporaryDirectory() as folder:
-        yield label(bench.scenario("overflow", "resuming", _resume, config, gradients, folder, decide=_resumed))
+        yield label(
+            bench.scenario("overflow", "resuming", _resume, config, gradients, folder, decide=_resumed)
+        )
 
 
 def _config(job: Job) -> dict[str, Any]:
     scaling = {"initial_scale_power": _POWER, "loss_scale_window": _WINDOW, "hysteresis": _HYSTERESIS}
     rates = {"warmup_min_lr": 2.0**-7, "warmup_max_lr": 2.0**-5, "warmup_num_steps": 2 * _STEPS}
     return dictated.config_for(
-        job, fp16={"enabled": True, "loss_scale": 0, **scaling}, scheduler={"type": "WarmupLR", "params": rates}
+        job,
+        fp16={"enabled": True, "loss_scale": 0, **scaling},
+        scheduler={"type": "WarmupLR", "params": rates},
     )
 
 
@@ -99,7 +107,9 @@ def _wrong_scale(scales: list[float]) -> str:
         if overflows == _HYSTERESIS and scales[index + 1] >= scales[index + 1 - overflows]:
             return f"The loss scale stayed at {scale:g} after {overflows} overflows in a row."
     if scales[-1] <= scales[max(_SPOILT) + 1]:
-        return f"The loss scale stayed at {scales[-1]:g} after {clean} clean steps, with a window of {_WINDOW}."
+        return (
+            f"The loss scale stayed at {scales[-1]:g} after {clean} clean steps, with a window of {_WINDOW}."
+        )
     return ""
 
 

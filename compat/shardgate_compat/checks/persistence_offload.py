@@ -1,4 +1,4 @@
-"""`persistence` with parameters offloaded, which is where it costs if ``zero.Init`` ignores the thresholds."""
+"""`persistence` with parameters offloaded, where it costs if ``zero.Init`` ignores the thresholds."""
 
 from __future__ import annotations
 

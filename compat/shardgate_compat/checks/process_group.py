@@ -117,7 +117,7 @@ def _decide(world: int, first: str, ranks: list[_Seen]) -> Verdict:
                 "fault", f"On rank {rank}, the group that {first} made was replaced.", "second-group"
             )
         if seen.timeout != wanted:
-            reason = f"{first} was given a timeout of {wanted:g} s, and rank {rank}'s group has {seen.timeout:g} s."
+            reason = f"{first} was given a timeout of {wanted:g} s, and rank {rank} has {seen.timeout:g} s."
             return Verdict("fault", reason, "timeout")
         if seen.size != world or abs(seen.weight + (world + 1) / 2) > 1e-4:
             reason = (

@@ -36,7 +36,7 @@ class _Case:
         return weight.movedim(self.dim, -1).reshape(-1, self.size)
 
     def weight(self, seed: int) -> Tensor:
-        """Groups differ in spread and offset, so that one restored with another's is far out. One is constant."""
+        """Groups differ in spread and offset, so that a mix-up is far out. One is constant."""
         generator = torch.Generator().manual_seed(seed)
         count = self.shape[0] * self.shape[1] // self.size
         spreads = 2.0 ** torch.randint(*self.exponents, (count, 1), generator=generator)

@@ -1,4 +1,4 @@
-"""A mean over ranks is exact on integers, and within a derived bound on floats, in each communication dtype."""
+"""A mean over ranks is exact on integers, and within a derived bound in each communication dtype."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _unrounded(seen: Reduction, terms: Tensor, gap: Tensor) -> tuple[str, ...]:
 
 
 def _overflow(job: Job, seen: Reduction) -> Verdict:
-    """The mean fits in fp16 and the sum does not. To divide after the sum is a design, unless it was ruled out."""
+    """The mean fits in fp16 and the sum does not. Dividing last is a design, unless it was ruled out."""
     said = f"Gradients of {NEAR_LIMIT:,.0f} on every rank overflowed in fp16, which holds their mean"
     config = job.setup.deepspeed if seen.bucket else {}
     divided = job.world if config.get("prescale_gradients") else config.get("gradient_predivide_factor", 1)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgate_compat.bench import Bench
-from shardgate_compat.checks.scenarios import dictated, engines
+from shardgate_compat.checks.scenarios import dictated
 from shardgate_compat.protocol import Job, Result
 from shardgate_compat.verdict import Unchecked
 

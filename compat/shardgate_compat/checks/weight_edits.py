@@ -18,7 +18,9 @@ from shardgate_compat.verdict import Verdict
 def check(bench: Bench) -> Iterator[Result]:
     # Below stage 3 DeepSpeed gathers nothing, and so sends no edit either.
     zero = engines.zero_of(bench.job)
-    bench = engines.with_setup(bench, deepspeed={"zero_optimization": zero if zero["stage"] == 3 else {"stage": 3}})
+    bench = engines.with_setup(
+        bench, deepspeed={"zero_optimization": zero if zero["stage"] == 3 else {"stage": 3}}
+    )
     yield bench.scenario("weight-edits", "ZeRO stage 3", _edit, decide=_decide)
 
 
@@ -40,7 +42,7 @@ def _decide(ranks: list[dict[int, tuple[Tensor, Tensor]]]) -> Verdict:
         for editor, (before, after) in seen.items():
             if lost := int((after != 2 * before).sum()):
                 reason = (
-                    f"Rank {editor} changed the weights under GatheredParameters(modifier_rank={editor}), and "
+                    f"Rank {editor} changed weights under GatheredParameters(modifier_rank={editor}), and "
                     f"rank {rank} lacks the change in {lost} of {len(after)}."
                 )
                 return Verdict("fault", reason, "edit-lost")

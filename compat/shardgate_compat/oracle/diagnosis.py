@@ -31,7 +31,9 @@ class Diagnosis:
 def diagnose(trial: Trial, expected: Expectation, seen: Comparison, previous: Comparison | None) -> Diagnosis:
     """The simplest explanation that leaves nothing but noise. `previous` is the step before."""
     if not seen.observed.any():
-        return Diagnosis("no-update", f"The weights did not move{'' if expected.ranks[0].stepped else _SKIPPED}.")
+        return Diagnosis(
+            "no-update", f"The weights did not move{'' if expected.ranks[0].stepped else _SKIPPED}."
+        )
     if seen.observed.isfinite().all():
         if seen.fits(seen.scale * seen.truth):
             sentence = f"The gradient is {describe_scale(seen.scale, trial)}."

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shardgate_compat.models.tasks import select
+from shardgate_compat.models.tasks import Batch, select
 from shardgate_compat.oracle import contract
 from shardgate_compat.oracle.truth import Arithmetic, Evaluation, Truth
 from shardgate_compat.trials.deepspeed_config import loss_scale
@@ -18,6 +18,7 @@ from shardgate_compat.trials.trial import DTYPES, Observation, Step, Trial
 from shardgate_compat.verdict import Unchecked
 
 _DTYPE_NAMES = DTYPES | {"bfp16": torch.bfloat16}
+_HEADROOM = 4
 
 
 @dataclass(frozen=True)
@@ -96,17 +97,18 @@ def rehearse(truth: Truth, trial: Trial) -> None:
 def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> list[Expectation]:
     """One for each step that was taken, each from the subject's own weights, so that noise does not compound.
 
-    A step that fp16 skipped for overflow is left out.
+    A step that fp16 skipped is left out only if it came near to overflowing.
     """
     samples, arithmetic, promise = trial.samples(), arithmetic_of(trial), contract.promises(trial)[0]
     if len({tuple(len(step.rows) for step in rank.steps) for rank in ranks}) > 1:
         raise Unchecked("The ranks were not fed the same number of micro-batches.")
     found = []
     for index, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True)):
-        if not any(step.stepped for step in steps) and trial.dtype == torch.float16:
-            continue
         weights = truth.layout.flatten(steps[0].before.master)
         batches = [select(samples, rows) for step in steps for rows in step.rows]
+        skipped = trial.dtype == torch.float16 and not any(step.stepped for step in steps)
+        if skipped and _may_overflow(truth, weights, batches, index, arithmetic):
+            continue
         counts = torch.tensor([truth.specimen.task.count(batch) for batch in batches], dtype=torch.float64)
         share = contract.share(trial, len(steps[0].rows))
         exact = truth.evaluate(weights, batches, index)
@@ -121,3 +123,11 @@ def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> li
             f"Every step overflowed in fp16 at a loss scale of {arithmetic.loss_scale:g} or less."
         )
     return found
+
+
+def _may_overflow(truth: Truth, weights: Tensor, batches: list[Batch], step: int, like: Arithmetic) -> bool:
+    """Generous: the scale may have doubled at every step, and micro-batches may be summed undivided."""
+    scale = _HEADROOM * like.loss_scale * 2**step
+    twins = truth.evaluate(weights, batches, step, dataclasses.replace(like, loss_scale=scale))
+    largest = torch.stack([twin.gradient for twin in twins]).abs().sum(0).max()
+    return not largest * scale < torch.finfo(torch.float16).max

@@ -16,7 +16,7 @@ Census = dict[tuple[str, str], int]
 
 
 def take_census(engine: Any, package: str) -> Census:
-    """What can be reached from the engine or from the package's modules, and all tensors made since `gc.freeze`."""
+    """What the engine or the package's modules can reach, and all tensors made since `gc.freeze`."""
     gc.collect()
     modules = [(name, vars(m)) for name, m in sys.modules.items() if name.partition(".")[0] == package]
     globals_ = [(f"{name}.{key}", value) for name, names in modules for key, value in names.items()]

@@ -1,4 +1,4 @@
-"""Trains on gradients that are chosen to the bit. With no noise in them, fp32's tolerance holds in any precision."""
+"""Trains on gradients that are chosen to the bit, so that fp32's tolerance holds in any precision."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Step:
 
 
 def exact_gradients(job: Job, steps: int) -> Tensor:
-    """By [step][rank][micro-batch]. Each element comes from one rank, so even bf16 holds every partial sum."""
+    """By [step][rank][micro-batch]. Each element comes from one rank, so even bf16 holds every sum."""
     generator = torch.Generator().manual_seed(job.seed)
     values = torch.randint(-2, 3, (steps, job.world, ACCUMULATE, sum(SIZES)), generator=generator)
     mine = torch.arange(sum(SIZES)) % job.world == torch.arange(job.world).view(-1, 1, 1)

@@ -30,7 +30,7 @@ def device_of(job: Job) -> torch.device:
 
 
 def zero_of(job: Job) -> dict[str, Any]:
-    """The config's ZeRO section, without what is filled in from a model and what needs a GPU that is not there."""
+    """The config's ZeRO section, without what a model fills in and what needs a GPU that is not there."""
     written = copy.deepcopy(job.setup.deepspeed.get("zero_optimization", {}))
     for section in ("offload_optimizer", "offload_param"):
         if job.device == "cpu" and written.get(section):

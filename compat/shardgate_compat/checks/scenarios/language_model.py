@@ -33,7 +33,7 @@ def prompt(model: Any, length: int, seed: int) -> Tensor:
 
 
 def sharded_model(job: Job) -> tuple[Any, Any]:
-    """Collective: the model loaded from a checkpoint into shards, and what must stay alive while it is used."""
+    """Collective: the model loaded from a checkpoint into shards, and what must stay alive beside it."""
     dtype = DTYPES[job.setup.precision]
     whole, folder = whole_model(job, dtype), tempfile.mkdtemp()
     # Not save_pretrained, which writes on rank 0 alone: other ranks may be on other machines.

@@ -28,7 +28,7 @@ def worst_error(wire: torch.dtype, ranks: int) -> float:
 
 
 def typical_error(wire: torch.dtype, ranks: int) -> float:
-    """As a share of the mean's norm, for unrelated gradients that are added one after another, as in a ring."""
+    """As a share of the mean's norm, for unrelated gradients that are added in turn, as in a ring."""
     return _TYPICAL * roundoff(wire) * math.sqrt((ranks + 3) / 2 - 1 / ranks)
 
 
@@ -54,7 +54,8 @@ def forecast(name: str, wire: torch.dtype) -> str:
         bound = f"at most {_share(worst)}" if worst < 1 else "with no digit guaranteed"
         return f"{_share(typical_error(wire, ranks))} at {ranks:,} ranks ({bound})"
 
-    return f"Computed, not measured: a ring that adds in {name} typically errs by {' and '.join(map(at, CLUSTERS))}."
+    errors = " and ".join(map(at, CLUSTERS))
+    return f"Computed, not measured: a ring that adds in {name} typically errs by {errors}."
 
 
 def _share(error: float) -> str:
