@@ -8,9 +8,13 @@ from typing import Any, Literal
 from shardgate_compat.protocol import Status, to_data
 from shardgate_matrix.report import SCHEMA
 
-__all__ = ["BumpReport", "BumpResult", "Check", "bump_data"]
+__all__ = ["BumpReport", "BumpResult", "CannotCompare", "Check", "bump_data"]
 
 Check = Literal["version", "places", "built", "step", "tag", "index", "api", "dependencies", "python"]
+
+
+class CannotCompare(Exception):
+    """Two releases cannot be compared. The message is a clause that says why."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,112 @@
+"""The breaks in a project's public API, as griffe finds them in the source. Nothing is imported."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import griffe
+
+from shardgate_matrix.bump.layout import NOT_SHIPPED, find_packages
+from shardgate_matrix.bump.manifest import Manifest, read_source
+from shardgate_matrix.bump.results import CannotCompare
+from shardgate_matrix.bump.settings import Settings
+from shardgate_matrix.project.tree import source_files
+
+__all__ = ["api_breaks"]
+
+#: No caller notices an annotation that is gone, and ``__version__`` has a new value in every release.
+_HARMLESS = (griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.RETURN_CHANGED_TYPE)
+_TESTS = ("test", "tests", "conftest")
+
+
+def api_breaks(before: Manifest, now: Manifest, settings: Settings) -> list[str] | None:
+    """None if the earlier release had no package."""
+    old, new = ({p.stem: p for p in find_packages(each, settings.packages)} for each in (before, now))
+    if not old:
+        marks = (file.relative_to(before.folder) for file in source_files(before.folder, "__init__.py"))
+        if stray := next((each for each in marks if not any(map(NOT_SHIPPED.fullmatch, each.parts))), None):
+            raise CannotCompare(
+                f"it is not clear whether {stray.parent} is shipped. If so, name it in `packages`"
+            )
+        return None
+    earlier, later = _sources(old), _sources(new)
+    if earlier == later:
+        return []
+    # griffe passes over a file that it cannot parse, and all that the file defines.
+    for manifest, packages, mine, other in ((before, old, earlier, later), (now, new, later, earlier)):
+        for (package, name), content in mine.items():
+            if other.get((package, name)) != content and not set(_TESTS) & set(name.parts):
+                read_source(manifest.folder, os.path.relpath(packages[package] / name, manifest.folder))
+    try:
+        with _quiet():
+            found = list(_compare(_load(old), _load(new)))
+    except (griffe.GriffeError, ImportError, RecursionError) as error:
+        raise CannotCompare(f"griffe failed: {str(error).partition(chr(10))[0]}") from None
+    return sorted({f"{path}: {what}" for path, what in found if not settings.ignores(path)})
+
+
+def _sources(packages: dict[str, Path]) -> dict[tuple[str, Path], bytes]:
+    return {
+        (name, file.relative_to(path)): file.read_bytes()
+        for name, path in packages.items()
+        for file in (source_files(path, ".py", ".pyi") if path.is_dir() else [path])
+        if file.is_file()
+    }
+
+
+def _load(packages: dict[str, Path]) -> dict[str, griffe.Object | griffe.Alias]:
+    roots = list(dict.fromkeys(path.parent for path in packages.values()))
+    loader = griffe.GriffeLoader(search_paths=roots, allow_inspection=False, store_source=False)
+    modules = {name: loader.load(name, try_relative_path=False) for name in packages}
+    loader.resolve_aliases(implicit=True, external=False)
+    for module in modules.values():
+        _mark(module, set(packages))
+    return modules
+
+
+def _mark(module: griffe.Object | griffe.Alias, own: set[str]) -> None:
+    """Without ``__all__``, griffe takes what an ``__init__.py`` imports for private. Its users do not."""
+    offers = module.is_init_module and not module.exports
+    for name, member in module.members.items():
+        if isinstance(member, griffe.Alias):
+            if offers and not name.startswith("_") and member.target_path.partition(".")[0] in own:
+                member.public = True
+        elif member.is_module and name in _TESTS:
+            member.public = False
+        elif member.is_module:
+            _mark(member, own)
+
+
+def _compare(
+    old: dict[str, griffe.Object | griffe.Alias], new: dict[str, griffe.Object | griffe.Alias]
+) -> Iterator[tuple[str, str]]:
+    for name, module in old.items():
+        if name.startswith("_"):
+            continue
+        if name not in new:
+            yield name, "package was removed"
+            continue
+        for breakage in griffe.find_breaking_changes(module, new[name]):
+            if breakage.kind not in _HARMLESS:
+                values = (breakage.old_value, breakage.new_value)
+                parameter = next((f" ({v.name})" for v in values if isinstance(v, griffe.Parameter)), "")
+                yield breakage.obj.path, breakage.kind.value.lower() + parameter
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What griffe and the parser have to say of the project's style is not our subject."""
+    logger = logging.getLogger("griffe")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,84 @@
+"""What has changed since a release, and how large a step that takes."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.bump.api import api_breaks
+from shardgate_matrix.bump.history import Tag
+from shardgate_matrix.bump.manifest import Manifest, read_manifest
+from shardgate_matrix.bump.repository import GitFailed, export
+from shardgate_matrix.bump.requirements import dropped_pythons, raised_floors
+from shardgate_matrix.bump.results import CannotCompare, Check
+from shardgate_matrix.bump.settings import Settings, setting
+from shardgate_matrix.bump.steps import Size
+from shardgate_matrix.wording import counted
+
+__all__ = ["KINDS", "Change", "changes_since"]
+
+
+@dataclass(frozen=True)
+class _Kind:
+    #: Gives None if there is nothing of the kind to compare.
+    find: Callable[[Manifest, Manifest, Settings], list[str] | None]
+    size: Size
+    noun: str
+
+
+KINDS: dict[Check, _Kind] = {
+    "api": _Kind(api_breaks, Size.MAJOR, "API break"),
+    "dependencies": _Kind(raised_floors, Size.MINOR, "raised dependency floor"),
+    "python": _Kind(dropped_pythons, Size.MINOR, "narrowed Python range"),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    check: Check
+    #: What was found or, if `unknown`, why nothing could be.
+    summary: str
+    need: Size = Size.PATCH
+    found: tuple[str, ...] = ()
+    unknown: bool = False
+
+
+def changes_since(tag: Tag, now: Manifest, settings: Settings) -> list[Change]:
+    """From the tag to the working tree."""
+    checks = [check for check in KINDS if check not in settings.skip]
+    if not checks:
+        return []
+    with tempfile.TemporaryDirectory(prefix="shardgate-") as scratch:
+        try:
+            export(now.folder, tag.commit, Path(scratch))
+            if not any(Path(scratch).iterdir()) and any(now.folder.glob("*.toml")):
+                raise CannotCompare("the project was not in this folder then")
+            before = read_manifest(Path(scratch))
+        except (BadInput, CannotCompare, GitFailed, OSError) as error:
+            return [_unknown(check, tag, error) for check in checks]
+        return [_change(check, tag, before, now, settings) for check in checks]
+
+
+def _change(check: Check, tag: Tag, before: Manifest, now: Manifest, settings: Settings) -> Change:
+    kind = KINDS[check]
+    try:
+        found = kind.find(before, now, settings)
+    except (BadInput, CannotCompare, OSError) as error:
+        return _unknown(check, tag, error)
+    if found is None:
+        return Change(check, f"{tag.name} has no package to compare with.")
+    if not found:
+        return Change(check, f"No {kind.noun} since {tag.name}.")
+    # Before 1.0 the second number does the work of the first.
+    need = min(kind.size, Size.MINOR) if tag.version.major == 0 else kind.size
+    return Change(check, f"{counted(len(found), kind.noun)} since {tag.name}.", need, tuple(found))
+
+
+def _unknown(check: Check, tag: Tag, error: Exception) -> Change:
+    reason = f"Cannot compare with {tag.name}: {str(error).rstrip('.')}."
+    return Change(
+        check, f"{reason} To release without this check, set {setting('skip', [check])}.", unknown=True
+    )

@@ -1,0 +1,57 @@
+"""The results of ``shardgate bump``, for a terminal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from shardgate_compat.protocol import Status
+from shardgate_matrix.bump.results import BumpReport, BumpResult
+from shardgate_matrix.render import section, stacked, wrapped
+from shardgate_matrix.terminal import Line
+
+__all__ = ["render_reasons", "render_report", "render_results"]
+
+_MOST_DETAILS = 20
+_WORDS = {"pass": "pass", "fault": "FAULT", "unchecked": "unchecked"}
+_TOTALS: dict[Status, str] = {"fault": "failed", "unchecked": "could not be checked", "pass": "passed"}
+
+
+def render_report(report: BumpReport, width: int) -> list[Line]:
+    title = " ".join(filter(None, (report.name, report.version)))
+    after = f", after {report.last_release}" if report.last_release else ""
+    counts = Counter(result.status for result in report.results)
+    totals = ", ".join(f"{count} {words}" for s, words in _TOTALS.items() if (count := counts[s]))
+    return stacked(
+        [
+            [[(title + after, "heading")]] if title else [],
+            render_results(report.results, width),
+            section("Notes", report.notes, width),
+            [[(report.status.upper(), report.status), (f": {totals}.", "")]],
+        ]
+    )
+
+
+def render_results(results: Sequence[BumpResult], width: int) -> list[Line]:
+    checks = max((len(result.check) for result in results), default=0) + 2
+    words = max((len(result.status) for result in results), default=0) + 2
+    lines: list[Line] = []
+    for result in results:
+        first, *rest = _explained(result, max(width - checks - words, 30))
+        lines.append(
+            [(result.check.ljust(checks), ""), (_WORDS[result.status].ljust(words), result.status), *first]
+        )
+        lines += ([(" " * (checks + words), ""), *line] for line in rest)
+    return lines
+
+
+def render_reasons(results: Sequence[BumpResult], width: int) -> list[Line]:
+    return [line for result in results for line in _explained(result, width)]
+
+
+def _explained(result: BumpResult, width: int) -> list[Line]:
+    details = list(result.details[:_MOST_DETAILS])
+    if more := len(result.details[_MOST_DETAILS:]):
+        details.append(f"... and {more} more, which --json lists")
+    indented = (line for each in details for line in wrapped(each, width, "  ", "    ", "quiet"))
+    return [*wrapped(result.reason, width), *indented]

@@ -1,0 +1,193 @@
+"""Every place in a project's files that states its version."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.bump.layout import find_packages, import_roots, is_namesake
+from shardgate_matrix.bump.manifest import Manifest, Source, read_source, strings, text_of
+from shardgate_matrix.bump.settings import Settings
+from shardgate_matrix.bump.steps import parse
+from shardgate_matrix.project.tree import git
+from shardgate_matrix.wording import shortened
+
+__all__ = ["Place", "Stated", "find_places"]
+
+_TEXT_FILES = ("version.txt", "VERSION", "VERSION.txt")
+_MODULES = ("__init__.py", "__about__.py", "__version__.py", "_version.py", "version.py")
+_NAMES = ("__version__", "VERSION", "version")
+_GIT_TOOLS = re.compile(
+    r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|flit[-_]scm|versioneer|versioningit|dunamai"
+    r"|(dynamic|git)[-_]versioning|\bpbr\b"
+)
+_ALONE = re.compile(r"\A(?:\s*#.*\n)*\s*v?([^\s#]+)\s*(?:#.*\s*)*\Z")
+_KEYED = re.compile(
+    r"""(?im)^[ \t]*["']?_*(?:version|release)_*["']?[ \t]*[:=][ \t]*["']?v?([0-9][\w.!+-]*)"""
+)
+_IN_METADATA = re.compile(r"(?ims)^\[metadata\].*?^[ \t]*version\s*[=:]\s*")
+
+
+@dataclass(frozen=True)
+class Place:
+    #: From the project's folder, with links followed.
+    file: str
+    line: int
+    #: Where `text` starts in its line, in characters. -1 if it is not written there in one piece.
+    column: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Stated:
+    #: The one that a build reads comes first.
+    places: tuple[Place, ...]
+    #: Whether a build takes the version from a tag.
+    from_git: bool
+    #: Where a build takes the version from, if that cannot be read without running it.
+    computed: tuple[str, ...]
+
+
+def find_places(manifest: Manifest, settings: Settings) -> Stated:
+    folder = manifest.folder
+    declared = list(_declared(manifest))
+    computed = [each for each in declared if isinstance(each, str)]
+    places = [each for each in declared if isinstance(each, Place)]
+    from_git = _uses_git(manifest, has_place=bool(places))
+    usual = list(_usual(manifest, settings))
+    # What a build has generated is left over from the last one.
+    ignored = git(folder, "check-ignore", "--", *(each.file for each in usual)).split("\n") if usual else []
+    places += [each for each in usual if each.file not in ignored]
+    if from_git:
+        places, computed = [each for each in places if (v := parse(each.text)) and any(v.release)], []
+    elif not declared and manifest.argument("version") is not None:
+        names = (Path(each.file).name for each in places)
+        if not any(name in manifest.setup_py.text or name.endswith(".py") for name in names):
+            computed.append("setup.py")
+    elif not declared and manifest.is_dynamic("version") and not places:
+        computed.append("the build backend")
+    for name in settings.files:
+        if not (place := _in_file(folder, name)):
+            raise BadInput(
+                f"{name}: is in `files` of [tool.shardgate.bump], but is missing or states no version. "
+                'It must hold the version alone, or a line such as version = "1.2.0".'
+            )
+        places.append(place)
+    computed = [] if settings.files else computed
+    return Stated(tuple(dict.fromkeys(places)), from_git or not (places or computed), tuple(computed))
+
+
+def _uses_git(manifest: Manifest, has_place: bool) -> bool:
+    if manifest.tool("poetry-dynamic-versioning", "enable"):
+        return True
+    if has_place:
+        return False  # setuptools-scm is also used only to list files.
+    sources = strings(manifest.tool("hatch", "version", "source"), manifest.tool("pdm", "version", "source"))
+    tools = manifest.tool() if isinstance(manifest.tool(), dict) else {}
+    words = strings(manifest.pyproject.get("build-system", "requires"), list(tools), manifest.setup_py.text)
+    words.append(manifest.option("options", "setup_requires"))
+    return bool({"vcs", "scm"} & set(sources) or _GIT_TOOLS.search(" ".join(words)))
+
+
+def _declared(manifest: Manifest) -> Iterator[Place | str]:
+    """What the packaging files state or point to. A string names one that cannot be read."""
+    folder, pyproject = manifest.folder, manifest.pyproject
+    for key in (("project", "version"), ("tool", "poetry", "version")):
+        if (value := pyproject.get(*key)) is None:
+            continue
+        if not isinstance(value, str):
+            raise BadInput(f"{pyproject.place(key)}: {'.'.join(key)} must be a string. Put it in quotes.")
+        text = text_of(folder / "pyproject.toml")
+        start = _start_of(text, pyproject.place(key).line)
+        found = re.compile(r"""version["']?\s*=\s*["']+""").search(text, start)
+        yield _place(folder, "pyproject.toml", text, found.end() if found else start, value)
+    if place := _constant(folder, "setup.py", manifest.setup_py, manifest.argument("version")):
+        yield place
+    attributes = strings(manifest.tool("setuptools", "dynamic", "version", "attr"))
+    files = strings(
+        manifest.tool("setuptools", "dynamic", "version", "file"),
+        manifest.tool("hatch", "version", "path"),
+        manifest.tool("pdm", "version", "path"),
+    )
+    if manifest.is_dynamic("version") and pyproject.get("build-system", "build-backend") == "maturin":
+        files.append("Cargo.toml")
+    value = manifest.option("metadata", "version")
+    if value.startswith(("attr:", "file:")):
+        (attributes if value.startswith("attr:") else files).append(value[5:].strip())
+    elif value:
+        text = text_of(folder / "setup.cfg")
+        found = _IN_METADATA.search(text)
+        yield _place(folder, "setup.cfg", text, found.end() if found else 0, value)
+    yield from (_in_file(folder, name) or shortened(name) for name in files)
+    yield from (_attribute(manifest, dotted) or shortened(dotted) for dotted in attributes)
+
+
+def _usual(manifest: Manifest, settings: Settings) -> Iterator[Place]:
+    folder, packages = manifest.folder, find_packages(manifest, settings.packages)
+    # A second package may be someone else's, with a version of its own.
+    packages = [each for each in packages if is_namesake(each, manifest)] or packages
+    for parent in (folder, *filter(Path.is_dir, packages)):
+        # By listing, since a folder that ignores case would give VERSION.txt for version.txt.
+        for file in sorted(each for each in parent.iterdir() if each.name in _TEXT_FILES):
+            if place := _in_file(folder, os.path.relpath(file, folder)):
+                yield place
+    for package in packages:
+        for file in [package / name for name in _MODULES] if package.is_dir() else [package]:
+            if "__version__" in text_of(file) and (place := _in_module(folder, file, "__version__")):
+                yield place
+
+
+def _attribute(manifest: Manifest, dotted: str) -> Place | None:
+    *modules, name = dotted.split(".")
+    for root in import_roots(manifest):
+        path = root.joinpath(*modules)
+        # A package often imports its version from one of these.
+        for file in (path.parent / f"{path.name}.py", *(path / each for each in _MODULES)):
+            if place := _in_module(manifest.folder, file, name):
+                return place
+    return None
+
+
+def _in_file(folder: Path, name: str) -> Place | None:
+    if name.endswith(".py"):
+        return next(
+            filter(None, (_in_module(folder, folder / name, each) for each in (*_NAMES, "release"))), None
+        )
+    text = text_of(folder / name)
+    found = _KEYED.search(text) or _ALONE.search(text)
+    return _place(folder, name, text, found.start(1), found[1]) if found else None
+
+
+def _in_module(folder: Path, file: Path, variable: str) -> Place | None:
+    name = os.path.relpath(file, folder)
+    source = read_source(folder, name)
+    return _constant(folder, name, source, source.assigned(variable))
+
+
+def _constant(folder: Path, name: str, source: Source, node: ast.expr | None) -> Place | None:
+    node = source.followed(node)
+    if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+        return None
+    start = _start_of(source.text, node.lineno)
+    # Python counts columns in bytes.
+    start += len(source.text[start:].encode()[: node.col_offset].decode())
+    quotes = re.compile(r"""[A-Za-z]*["']*""").match(source.text, start)
+    return _place(folder, name, source.text, quotes.end() if quotes else start, node.value)
+
+
+def _place(folder: Path, name: str, text: str, at: int, value: str) -> Place:
+    column = at - text.rfind("\n", 0, at) - 1 if value and text.startswith(value, at) else -1
+    file = os.path.relpath((folder / name).resolve(), folder.resolve())
+    return Place(file, text.count("\n", 0, at) + 1, column, value)
+
+
+def _start_of(text: str, line: int) -> int:
+    return sum(len(each) + 1 for each in text.split("\n")[: line - 1])

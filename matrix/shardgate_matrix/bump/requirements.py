@@ -1,0 +1,188 @@
+"""What a release asks of its users' environments, and whether it asks more than the last one."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from shardgate_matrix.bump.manifest import Manifest, strings, text_of
+from shardgate_matrix.bump.results import CannotCompare
+from shardgate_matrix.bump.settings import Settings
+from shardgate_matrix.bump.steps import parse
+from shardgate_matrix.wording import shortened
+
+__all__ = ["dropped_pythons", "raised_floors"]
+
+_PYTHONS = ("2.7", *(f"3.{minor}" for minor in range(4, 25)))
+_PLATFORMS = (("linux", "Linux", "posix"), ("darwin", "Darwin", "posix"), ("win32", "Windows", "nt"))
+_NO_FLOOR = Version("0")
+_MAX_FILES = 50
+
+
+class _Computed(CannotCompare):
+    """Only running the project's code would tell."""
+
+
+def dropped_pythons(before: Manifest, now: Manifest, _settings: Settings) -> list[str]:
+    try:
+        old, new = _python_range(before), _python_range(now)
+    except _Computed:
+        if before.setup_py.text == now.setup_py.text:
+            return []
+        raise
+    dropped = [python for python in _supported(old) if python not in _supported(new)]
+    return [f"Python {dropped[0]} is dropped: the range was {old or 'open'} and is {new}"] if dropped else []
+
+
+def raised_floors(before: Manifest, now: Manifest, settings: Settings) -> list[str]:
+    """Of the dependencies that are not optional, on any Python and platform that both releases support."""
+    try:
+        old, new = _dependencies(before), _dependencies(now)
+    except _Computed:
+        if _inputs(before) == _inputs(now):
+            return []
+        raise
+    pythons = list(_PYTHONS)
+    with contextlib.suppress(CannotCompare):
+        both = _supported(_python_range(before) & _python_range(now))
+        pythons = both or pythons
+    raised: dict[str, str] = {}
+    for python, (platform, system, family) in itertools.product(pythons, _PLATFORMS):
+        values = {"python_version": python, "python_full_version": f"{python}.99", "extra": ""}
+        values |= {"sys_platform": platform, "platform_system": system, "os_name": family}
+        earlier = _floors(old, values)
+        for name, floor in _floors(new, values).items():
+            if name in earlier and floor > earlier[name] and not settings.ignores(name):
+                was = "any version" if earlier[name] == _NO_FLOOR else earlier[name]
+                raised.setdefault(name, f"{name} must be at least {floor}, where {was} would do")
+    return list(raised.values())
+
+
+def _supported(allowed: SpecifierSet) -> list[str]:
+    return [each for each in _PYTHONS if any(allowed.contains(f"{each}.{patch}") for patch in (0, 99))]
+
+
+def _floors(requirements: list[Requirement], values: dict[str, str]) -> dict[str, Version]:
+    floors: dict[str, Version] = {}
+    for each in requirements:
+        try:
+            if each.marker and not each.marker.evaluate(values):
+                continue
+        except (KeyError, ValueError):
+            raise CannotCompare(f"the marker of {shortened(str(each))} cannot be evaluated") from None
+        name = canonicalize_name(each.name)
+        bounds = (parse(b.version.removesuffix(".*")) for b in each.specifier if b.operator[0] in ">=~")
+        floors[name] = max([floors.get(name, _NO_FLOOR), *filter(None, bounds)])
+    return floors
+
+
+def _python_range(manifest: Manifest) -> SpecifierSet:
+    stated = strings(
+        manifest.pyproject.get("project", "requires-python"),
+        _from_poetry(manifest.tool("poetry", "dependencies", "python")),
+        manifest.literal("python_requires"),
+        manifest.option("options", "python_requires"),
+    )
+    if not stated and manifest.argument("python_requires") is not None:
+        raise _Computed("setup.py computes python_requires, and has changed")
+    try:
+        return SpecifierSet(stated[0] if stated else "")
+    except InvalidSpecifier:
+        raise CannotCompare(f"{shortened(stated[0])} is not a range of Pythons") from None
+
+
+def _dependencies(manifest: Manifest) -> list[Requirement]:
+    try:
+        return [Requirement(line) for line in _lines(manifest)]
+    except InvalidRequirement as error:
+        raise CannotCompare(
+            f"a dependency is not valid: {shortened(' '.join(str(error).split()), 160)}"
+        ) from None
+
+
+def _lines(manifest: Manifest) -> Iterable[str]:
+    folder = manifest.folder
+    if (listed := manifest.pyproject.get("project", "dependencies")) is not None:
+        return strings(listed)
+    if files := strings(
+        manifest.tool("setuptools", "dynamic", "dependencies", "file"),
+        manifest.tool("hatch", "metadata", "hooks", "requirements_txt", "files"),
+    ):
+        return _from_files(folder, files)
+    if isinstance(table := manifest.tool("poetry", "dependencies"), dict):
+        return _poetry_lines(table)
+    if option := manifest.option("options", "install_requires"):
+        is_file = option.startswith("file:")
+        return _from_files(folder, option[5:].split(",")) if is_file else _cleaned(option.splitlines())
+    if (node := manifest.argument("install_requires")) is not None:
+        if (written := manifest.literal("install_requires")) is not None:
+            return _cleaned("\n".join(strings(written)).splitlines())
+        inner = ast.walk(manifest.setup_py.followed(node) or node)
+        named = strings([each.value for each in inner if isinstance(each, ast.Constant)])
+        if files := [name for name in named if name.endswith((".txt", ".in")) and text_of(folder / name)]:
+            return _from_files(folder, files)
+        raise _Computed("setup.py computes install_requires, and it or a requirements file has changed")
+    if manifest.is_dynamic("dependencies"):
+        raise _Computed("the build backend computes the dependencies, and the packaging files have changed")
+    return ()
+
+
+def _from_files(folder: Path, names: list[str]) -> Iterator[str]:
+    files = [folder / name.strip() for name in names]
+    for file in files:  # It grows by those that are included.
+        if not file.is_file() or len(files) > _MAX_FILES:
+            raise CannotCompare(f"{shortened(file.name)} is missing, or includes itself")
+        text = text_of(file)
+        files += (file.parent / name for name in re.findall(r"(?m)^(?:-r|--requirement)[ =]*(\S+)", text))
+        yield from _cleaned(text.splitlines())
+
+
+def _cleaned(lines: Iterable[str]) -> list[str]:
+    """Without comments, options and hashes."""
+    bare = (re.split(r"(?:^|\s)(?:#|--)|\\", line)[0].strip() for line in lines)
+    return [line for line in bare if line and not line.startswith("-")]
+
+
+def _inputs(manifest: Manifest) -> list[object]:
+    """All that a computed list is likely to be made from."""
+    files = sorted([*manifest.folder.glob("requirements*.*"), *manifest.folder.glob("requirements/*.*")])
+    texts = [text_of(file) for file in files if file.suffix in (".txt", ".in")]
+    # A setup.py that differs only in the version has not changed.
+    script = manifest.setup_py.text
+    for version in strings(manifest.literal("version")):
+        script = re.sub(f"""["']{re.escape(version)}["']""", "", script)
+    return [script, text_of(manifest.folder / "hatch_build.py"), manifest.tool("hatch", "metadata"), texts]
+
+
+def _poetry_lines(table: dict[str, Any]) -> Iterator[str]:
+    for name, value in table.items():
+        entries = [each if isinstance(each, dict) else {"version": each} for each in _as_list(value)]
+        ranges = [str(each.get("version", "*")) for each in entries if not each.get("optional")]
+        if name != "python" and ranges:
+            yield name + _from_poetry(" || ".join(ranges))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _from_poetry(constraint: Any) -> str:
+    """Only the floor of a constraint such as ``^1.2 || ~2.0``, as a specifier."""
+    if not isinstance(constraint, str):
+        return ""
+    floors = []
+    for choice in re.split(r"\|+", constraint):
+        bounds = re.findall(r"([<>=!^~]*)\s*v?([0-9][\w.]*)", choice)
+        lower = (parse(text.rstrip(".")) for sign, text in bounds if not sign.startswith(("<", "!")))
+        floors.append(max(filter(None, lower), default=_NO_FLOOR))
+    return f">={min(floors)}"

@@ -1,0 +1,69 @@
+"""The table ``[tool.shardgate.bump]``."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from shardgate_matrix.config.document import Document, Remarks
+from shardgate_matrix.config.schema import TEXT, Kind, Section, list_of, one_of, validate
+
+__all__ = ["Settings", "read_settings", "setting"]
+
+_TABLE = ("tool", "shardgate", "bump")
+
+
+def _path(value: Any) -> str:
+    path = PurePosixPath(TEXT.read(value))
+    if not value.isprintable() or not path.parts or path.is_absolute() or ".." in path.parts:
+        raise ValueError
+    return str(path)
+
+
+def _several(item: Kind) -> Kind:
+    """One value stands for a list of one."""
+    kind = list_of(item)
+    return Kind(kind.wanted, lambda value: tuple(kind.read(value if isinstance(value, list) else [value])))
+
+
+_PATHS = _several(Kind("a path inside the project", _path))
+_SCHEMA = Section(
+    {
+        "tag-prefix": TEXT,
+        "scheme": one_of("semantic", "calendar"),
+        "files": _PATHS,
+        "packages": _PATHS,
+        "ignore": _several(TEXT),
+        "skip": _several(one_of("index", "api", "dependencies", "python")),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    tag_prefix: str | None = None
+    scheme: str | None = None
+    files: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+
+    def ignores(self, name: str) -> bool:
+        """A pattern also covers all that is inside what it names."""
+        return any(fnmatch.fnmatchcase(name, each + tail) for each in self.ignore for tail in ("", ".*"))
+
+
+def read_settings(pyproject: Document) -> Settings:
+    remarks = Remarks()
+    if isinstance(pyproject.get(*_TABLE[:-1]), dict):
+        validate(pyproject, Section({_TABLE[-1]: _SCHEMA}, others="allow"), remarks, _TABLE[:-1])
+    remarks.raise_errors()
+    return Settings(**{key.replace("-", "_"): value for key, value in (pyproject.get(*_TABLE) or {}).items()})
+
+
+def setting(key: str, value: object) -> str:
+    """As a remedy quotes it."""
+    return f"`{key} = {json.dumps(value)}` in [{'.'.join(_TABLE)}]"
