@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from shardgate_compat.ranks import Launcher
+from shardgate_compat.ranks.system import ONE_THREAD
+
+# Truth runs in pytest's own processes, whose idle threads would spin on the cores that the ranks need.
+os.environ.update(ONE_THREAD)
 
 # torch.optim imports torch._dynamo on first use, which would cost every rank seconds.
 PRELOAD = ("torch", "torch.distributed", "torch._dynamo", "shardgate_engine")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -225,7 +226,10 @@ def _fault(report: Report, group: Sequence[Result], width: int) -> list[Line]:
 def _stack(stacks: str) -> list[Line]:
     lines = stacks.strip("\n").expandtabs(4).splitlines()
     if len(lines) > _STACK_LINES:
-        lines = [f"... --json has the {len(lines) - _STACK_LINES} lines before these", *lines[-_STACK_LINES:]]
+        # The rank that failed comes first. The others mostly lost their connection to it.
+        ends = (n for n, line in enumerate(lines) if n and re.match(r"(Last output of )?rank \d", line))
+        shown = lines[: next(ends, None)][-_STACK_LINES:]
+        lines = [f"... --json has {len(lines) - len(shown)} more lines, from every rank", *shown]
     return [[(f"    {line}", "quiet")] for line in lines]
 
 

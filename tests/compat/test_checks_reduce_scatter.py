@@ -30,7 +30,9 @@ def test_the_bound_holds_whether_the_division_comes_first_or_last(wire, ranks):
     bound = rounding.error_bound(terms, wire, torch.float32)
     for divide_first in (False, True):
         share = ((ring_mean(terms, wire, divide_first) - terms.mean(0)).abs() / bound).max()
-        assert (0.5 if ranks == 2 and not divide_first else 0) < share <= 1
+        # On two ranks the bound is tight, except that sending fp32 as fp32 rounds nothing.
+        is_tight = ranks == 2 and not divide_first and wire != torch.float32
+        assert 0.5 * is_tight < share <= 1
 
 
 @pytest.mark.parametrize("wire", WIRES)

@@ -145,7 +145,7 @@ def test_a_refusal_is_bad_input(scripted):
 
 
 def test_a_silent_worker_is_stopped(scripted, monkeypatch):
-    monkeypatch.setattr(running, "_IMPORT_SECONDS", 0)
+    monkeypatch.setattr(running, "IMPORT_SECONDS", 0)
     found, outcome = statuses(scripted("time.sleep(600)"), dataclasses.replace(PLAN, deadline=0.1))
     assert found == ["unchecked"] * 3
     assert "1 s of silence" in outcome.results[0].reason

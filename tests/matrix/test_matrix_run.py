@@ -246,7 +246,8 @@ def test_a_full_disk_loses_no_result(stack, small_disk, monkeypatch, full, wante
     stack.declare(HEALTHY, more=more)
     assert matrix("run")[0] == wanted
     assert statuses(matrix("show")[1]) == ["pass", "unchecked"]
-    assert not list(small_disk.rglob(".*")) and not list(small_disk.rglob("*.pyc"))
+    assert {half_written.name for half_written in small_disk.rglob(".*")} <= {".gitignore"}
+    assert not list(small_disk.rglob("*.pyc"))
     (small_disk / "filler").unlink()
     stack.ran()
     assert matrix("run")[0] == 0 and stack.ran() == ["4.53.0"]

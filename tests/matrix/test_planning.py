@@ -29,7 +29,9 @@ def test_with_no_config_every_subject_runs_on_the_defaults():
     assert subjects(planned) == list(SUBJECTS) and not planned.left_out and not planned.results
     for job in planned.plan.jobs:
         setup = job.setup
-        assert (job.model, job.world, job.checks) == (SUBJECTS[job.subject].default_model, 2, tuple(CHECKS))
+        assert (job.model, job.world) == (SUBJECTS[job.subject].default_model, 2)
+        assert job.checks[:7] == tuple(CHECKS)[:7]
+        assert job.checks[7:] == ("samples",) * (job.subject in ("accelerate", "trainer"))
         assert (setup.backend, setup.precision, setup.accumulate, setup.micro_batch) == ("ddp", "fp32", 4, 2)
         assert setup.deepspeed["zero_optimization"] == {"stage": 2}
 

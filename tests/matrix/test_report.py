@@ -154,3 +154,12 @@ def test_the_repeat_command_survives_a_shell(odd):
     words = shlex.split(repeat_command(options, [FAULT]))
     assert words[2] == "./-my config.json"
     assert words[-6:] == ["--set", odd, "--with", "torch>=2.3", "--with", odd]
+
+
+def test_a_long_stack_shows_the_rank_that_failed():
+    frames = "".join(f"  frame {number}\n" for number in range(60))
+    stacks = (
+        f"rank 1 raised KeyError\n{frames}KeyError: culprit\n\nrank 0 lost its connection\n{frames}bystander"
+    )
+    text = text_of(report_of(replace(FAULT, cause="crash", stacks=stacks)))
+    assert "culprit" in text and "bystander" not in text

@@ -58,8 +58,8 @@ def _tokens(model: Any, job: Job) -> Tensor:
 def _logits(job: Job) -> Outputs:
     model, _alive = language_model.sharded_model(job)
     device = engines.device_of(job)
-    positions = (_real().cumsum(1) - 1).clamp(min=0).to(device)
-    run = partial(model, _tokens(model, job).to(device), position_ids=positions, use_cache=False)
+    # Rotary positions are relative. From position ids, transformers would work out a mask of its own.
+    run = partial(model, _tokens(model, job).to(device), use_cache=False)
     forms = _forms(model.dtype, device, causal=True)
     return {form: run(attention_mask=mask).logits.cpu()[_real()] for form, mask in forms.items()}
 

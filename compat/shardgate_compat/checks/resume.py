@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from shardgate_compat.bench import Bench, Ranks
+from shardgate_compat.catalog import MINIATURES
 from shardgate_compat.checks import trials
 from shardgate_compat.oracle.identity import difference
 from shardgate_compat.protocol import Result
@@ -19,17 +20,21 @@ _SAVED_AFTER = 4
 
 
 def check(bench: Bench) -> Iterator[Result]:
+    on = ""
+    if bench.job.subject == "trainer" and bench.job.model in MINIATURES:
+        # By design, Trainer saves tied weights only for transformers' own models.
+        bench, on = bench.beside(model="llama"), ", on llama"
     with tempfile.TemporaryDirectory() as folder:
         run = dataclasses.replace(trials.own_training(bench), epochs=2)
         unbroken = dataclasses.replace(
-            run, variant="saving", checkpoint=Break(folder, _SAVED_AFTER, resume=False)
+            run, variant=f"saving{on}", checkpoint=Break(folder, _SAVED_AFTER, resume=False)
         )
         saved = bench.judge("resume", unbroken, _reached_the_end)
         if saved.status != "pass":
             yield saved
             return
         resumed = dataclasses.replace(
-            run, variant="resuming", checkpoint=Break(folder, _SAVED_AFTER, resume=True)
+            run, variant=f"resuming{on}", checkpoint=Break(folder, _SAVED_AFTER, resume=True)
         )
         yield bench.judge("resume", resumed, lambda _, __, ranks: _compare(bench.observe(unbroken), ranks))
 

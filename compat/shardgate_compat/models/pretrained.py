@@ -110,7 +110,9 @@ def _default_head(model_type: str) -> str | None:
 def _build(model_class: Any, model_type: str, saved: dict[str, Any]) -> nn.Module:
     config_class = configuration_auto.CONFIG_MAPPING[model_type]
     small = shrink.shrink(config_class.from_dict(dict(saved)).to_dict())
-    config = config_class.from_dict({**small, "num_labels": _CLASSES})
+    # A span head's two outputs are its start and its end.
+    classes = 2 if "QuestionAnswering" in model_class.__name__ else _CLASSES
+    config = config_class.from_dict({**small, "num_labels": classes})
     if hasattr(config, "text_config") and model_class.config_class is type(config.text_config):
         config = config.text_config
     # The grouped kernels for experts have no float64.

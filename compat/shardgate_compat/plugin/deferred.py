@@ -37,8 +37,8 @@ class Deferred:
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        # Hypothesis asks a test's first argument whether it is a mock.
-        if name.startswith(("_", "hypothesis_")):
+        # Hypothesis asks a test's first argument whether it is a mock, or has hooks to run examples with.
+        if name.startswith(("_", "hypothesis_")) or name.endswith("_example"):
             raise AttributeError(name)
         self._refuse()
 
