@@ -47,6 +47,7 @@ def _run(seat: Seat) -> int:
     folder, pid = Folder(Path(seat.folder)), os.getpid()
     _detach(seat)
     _capture(folder, seat.rank)
+    system.take_turns()
     job = Job(**read_record(folder.job))
     try:
         _move_in(job, seat, folder)

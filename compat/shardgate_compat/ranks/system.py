@@ -42,6 +42,17 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def take_turns() -> None:
+    """Keep this thread's new threads from interrupting it when they wake.
+
+    gloo's network thread spins on a lock that the sender holds. If it takes the sender's core, it spins for a
+    whole time slice: with fewer cores than threads, that was half of a trial's time.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _prctl(option: int, value: int) -> None:
     if LINUX:
         _LIBC.prctl(option, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))

@@ -11,6 +11,7 @@ from shardgate_compat.subjects import engine_loop
 from shardgate_compat.trials.recorder import Recorder
 from shardgate_compat.trials.trial import Snapshot, Trial
 from shardgate_compat.verdict import Unchecked
+from shardgate_engine.unit import slot_of
 from shardgate_engine.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from shardgate_engine.zero import GatheredParameters
 
@@ -34,7 +35,8 @@ class EngineWeights:
                 safe_set_full_fp32_param(parameter, snapshot.master[name])
 
     def held(self) -> int:
-        return sum(p.numel() for p in self._parameters.values())
+        slots = filter(None, map(slot_of, self._parameters.values()))
+        return sum(slot.param.numel() or slot.piece(slot.unit.shard).numel() for slot in slots)
 
 
 def train(trial: Trial, recorder: Recorder) -> None:
