@@ -28,6 +28,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="fail a test that has too few GPUs, instead of skipping it or running it on CPU ranks",
     )
+    group.addoption(
+        "--audit-record",
+        metavar="PATH",
+        help="write what each test did for `shardgate audit`, to a file that ends in .audit or into a folder",
+    )
+    group.addoption("--audit-job", metavar="NAME", help="the job or profile that the record is of")
+    group.addoption("--audit-code", metavar="DIGEST", help="set by shardgate: the code that the record is of")
     parser.addini("ranks_deadline", f"{deadline} (default: 60)", default="60")
     parser.addini("ranks_preload", "more modules to import once, before ranks are forked", type="args")
 
@@ -35,6 +42,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{SIGNATURE}: run the test on ranks, once for each world size.")
     default_deadline(config)  # A bad one stops the run now.
+    if config.getoption("audit_record"):
+        from shardgate_compat.audit.recorder import Recorder
+
+        config.pluginmanager.register(Recorder(config), "shardgate-audit")
 
 
 @pytest.hookimpl(trylast=True)

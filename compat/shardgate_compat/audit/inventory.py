@@ -1,0 +1,176 @@
+"""Finds what is written as a test and is never collected."""
+
+from __future__ import annotations
+
+import ast
+import fnmatch
+import functools
+import re
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shardgate_compat.audit.predicting import function_of
+from shardgate_compat.audit.reach import closure_of
+from shardgate_compat.audit.record import SHADOWED, Entry
+from shardgate_compat.audit.source import Function, definition, has_check, name_of, parsed, quoted, unwrapped
+
+__all__ = ["Inventory"]
+
+_Definition = Function | ast.ClassDef
+
+
+class Inventory:
+    """The entries have absolute paths, and names that start with ``::``."""
+
+    def __init__(self, config: pytest.Config, items: Sequence[pytest.Item], files: Collection[Path]) -> None:
+        self._config, self._files = config, files
+        self._imported = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+        #: The definitions that some collected test runs, and the names of the classes that it inherits from.
+        self._live: set[ast.AST | None] = set()
+        self._bases: set[str] = set()
+        self._names = {(item.path, getattr(item, "originalname", item.name)) for item in items}
+        for function in {getattr(each, "__func__", each) for each in map(function_of, items) if callable(each)}:
+            self._add(function, 0)
+        for owner in {getattr(item, "cls", None) for item in items}:
+            self._bases.update(each.__name__ for each in getattr(owner, "__mro__", ()))
+
+    def _add(self, function: Any, depth: int) -> None:
+        for each in unwrapped(function):
+            self._live.add(definition(each.__code__))
+            # Not every decorator says what it wraps.
+            for inner in closure_of(each).values() if depth < 3 else ():
+                if type(inner) is type(each):
+                    self._add(inner, depth + 1)
+
+    def in_module(self, file: Path, module: Any) -> Iterator[Entry]:
+        """Of a module that pytest has collected."""
+        tree = parsed(str(file))
+        if tree is None or vars(module).get("__test__") is False:
+            return
+        for name, node, reason, cause in self._missing(tree.body, file, module, _read_names(tree)):
+            yield Entry(f"::{name}", "absent", reason, str(file), node.lineno, cause)
+
+    def in_other_file(self, file: Path) -> Iterator[Entry]:
+        """Of a file that pytest passed over. A script that a test names is not meant to be collected."""
+        if str(file) in self._imported or file.name == "conftest.py" or "test" not in _text(file).lower():
+            return
+        tree = parsed(str(file))
+        tests = [
+            node
+            for node in (tree.body if tree else ())
+            if tree and isinstance(node, _Definition) and self._is_named_test(node) and node.name not in _read_names(tree)
+            if any(has_check(statement) for test in self._tests_in(node) for statement in test.body)
+        ]
+        mention = re.compile(rf"\b{re.escape(file.stem)}\b")
+        if tests and not any(mention.search(_text(other)) for other in self._files if other != file):
+            patterns = " or ".join(self._config.getini("python_files"))
+            reason = f"the file holds tests, and its name does not match {patterns}"
+            yield Entry("", "absent", reason, str(file), tests[0].lineno)
+
+    def _missing(
+        self, body: Sequence[ast.stmt], file: Path, holder: Any, read: Collection[str]
+    ) -> Iterator[tuple[str, _Definition, str, str]]:
+        for node, condition in _definitions(body):
+            tests = self._tests_in(node)
+            if not tests:
+                continue
+            if any(test in self._live for test in tests):
+                inner = self._nested(node) if isinstance(node, Function) else self._missing(
+                    node.body, file, vars(holder).get(node.name) if holder else None, read)
+                yield from ((f"{node.name}::{name}", *rest) for name, *rest in inner)  # type: ignore[misc]
+                continue
+            later = (each for each in body if isinstance(each, _Definition) and each.lineno > node.lineno)
+            twin = next((each for each in later if each.name == node.name), None)
+            found = getattr(holder, "__dict__", {}).get(node.name, _ABSENT)
+            if twin and not condition and self._is_named_test(node):
+                yield node.name, node, f"line {twin.lineno} defines the same name again", SHADOWED
+            elif reason := self._why(node, found, condition, file, read, body):
+                yield node.name, node, reason, ""
+
+    def _why(
+        self, node: _Definition, found: Any, condition: str, file: Path, read: Collection[str], body: Sequence[ast.stmt]
+    ) -> str:
+        """Why a definition of which no test is live counts as lost. Empty if it does not."""
+        if condition:
+            is_lost = found is _ABSENT and self._is_named_test(node) and "__main__" not in condition
+            return f"it is defined under `{condition}`" if is_lost else ""
+        # What is used, switched off or replaced by a decorator's own tests is meant to be as it is.
+        if node.name in read or found is None or getattr(found, "__test__", True) is False:
+            return ""
+        if isinstance(node, Function):
+            is_lost = (file, node.name) not in self._names and not node.decorator_list and found is not _ABSENT
+            return "its name is bound to something else" if is_lost and not callable(found) else ""
+        if node.name in self._bases or self._is_inherited(node.name, file):
+            return ""
+        if found is _ABSENT:
+            return "the class is removed from its module, and no test is made from it"
+        if not self._is_named_test(node):
+            is_test_like = "test" in node.name.lower() or not node.bases
+            if is_test_like and any(has_check(each) for test in self._tests_in(node) for each in test.body):
+                patterns = " or ".join(self._config.getini("python_classes"))
+                return f"the class is no TestCase, its name does not match {patterns}, and no test inherits from it"
+            return ""
+        for name in ("__init__", "__new__"):
+            if isinstance(found, type) and getattr(found, name) is not getattr(object, name) and not hasattr(found, "assertEqual"):
+                return f"pytest passes over a class with {name}"
+        return "the class is abstract, and no test inherits from it" if getattr(found, "__abstractmethods__", None) else ""
+
+    def _nested(self, test: Function) -> Iterator[tuple[str, _Definition, str, str]]:
+        for node in test.body:
+            is_plain = isinstance(node, Function) and not node.decorator_list and self._is_named_test(node)
+            if isinstance(node, Function) and is_plain and node.name not in _read_names(test):
+                yield node.name, node, "it is defined inside another test, which never calls it", ""
+
+    def _is_inherited(self, name: str, file: Path) -> bool:
+        """By a class in another file, which this job may not collect."""
+        pattern = re.compile(rf"class \w+\([^)]*\b{name}\b")
+        return any(pattern.search(_text(other)) for other in self._files if other != file)
+
+    def _tests_in(self, node: _Definition) -> list[Function]:
+        if isinstance(node, ast.ClassDef):
+            return [test for inner, _ in _definitions(node.body) for test in self._tests_in(inner)]
+        is_fixture = any("fixture" in name_of(each) or name_of(each) == "property" for each in node.decorator_list)
+        return [node] if self._is_named_test(node) and not is_fixture else []
+
+    def _is_named_test(self, node: _Definition) -> bool:
+        is_class = isinstance(node, ast.ClassDef)
+        if isinstance(node, ast.ClassDef) and any("TestCase" in name_of(base) for base in node.bases):
+            return True
+        patterns = self._config.getini("python_classes" if is_class else "python_functions")
+        return any(node.name.startswith(each) or fnmatch.fnmatchcase(node.name, each) for each in patterns)
+
+
+_ABSENT = object()
+
+
+def _definitions(body: Sequence[ast.stmt], condition: str = "") -> Iterator[tuple[_Definition, str]]:
+    """Each with the condition that it stands under, if any."""
+    for node in body:
+        if isinstance(node, _Definition):
+            yield node, condition
+        elif isinstance(node, ast.If):
+            yield from _definitions([*node.body, *node.orelse], condition or f"if {quoted(node.test)}")
+
+
+@functools.cache
+def _read_names(tree: ast.AST) -> frozenset[str]:
+    """The names that are used other than as a base class or to make tests from."""
+    idle = {base for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and name_of(node).startswith("instantiate_"):
+            idle.update(node.args)
+    return frozenset(
+        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in idle
+    )
+
+
+@functools.cache
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,124 @@
+"""What passes between ``shardgate audit`` and a pytest process. Imports neither torch nor pytest."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+__all__ = ["Entry", "Gpu", "Order", "Profile", "Record", "State", "decode", "encode"]
+
+FORMAT = 1
+SUFFIX = ".audit"
+
+#: A test that fails has run. One that is "hollow" passes without running. One that is "absent" is not
+#: collected or not selected.
+State = Literal["runs", "skipped", "hollow", "absent", "unknown"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    #: As the driver gives it.
+    name: str = ""
+    capability: tuple[int, ...] = (0, 0)
+    #: In GiB.
+    memory: float = 0
+    #: In hardware. torch also counts emulation.
+    bf16: bool = False
+    backend: Literal["cpu", "cuda", "rocm"] = "cpu"
+    #: Such as gfx942.
+    architecture: str = ""
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    count: int
+    gpu: Gpu
+
+
+@dataclass(frozen=True)
+class Order:
+    """Asks for a prediction for each profile, as the file INDEX.audit in `folder`."""
+
+    profiles: tuple[Profile, ...]
+    arguments: tuple[str, ...]
+    folder: str
+    #: Whether to predict the tests that the arguments deselect, too.
+    deselected: bool = False
+    #: Modules to import before the profiles part ways.
+    preload: tuple[str, ...] = ()
+
+
+class Entry(NamedTuple):
+    """What one test does, or a module that gives no tests. A tuple, because there can be millions."""
+
+    test: str
+    state: State
+    reason: str = ""
+    #: Where that is decided. Relative to the folder that pytest was started in, if it lies inside.
+    file: str = ""
+    line: int = 0
+    #: A kind of finding, if it is not the usual one of the state, or one of the words below.
+    cause: str = ""
+
+
+FAILED = "failed"
+#: It passed, and its body was seen not to return early.
+WATCHED = "watched"
+#: It passes without running, in a way that watching its body does not show.
+ELSEWHERE = "elsewhere"
+XFAIL = "xfail"
+#: The module cannot be collected.
+ERROR = "error"
+#: A later definition has the same name.
+SHADOWED = "shadowed"
+
+
+@dataclass(frozen=True)
+class Record:
+    """Of a real run, or of a prediction."""
+
+    entries: tuple[Entry, ...]
+    job: str = ""
+    #: Empty outside git. `dirty` says that tracked files differed from it.
+    commit: str = ""
+    dirty: bool = False
+    #: A digest of the project's code, if shardgate started the run.
+    code: str = ""
+    #: Only a prediction has the rest. These are faults of the source, found in `files`.
+    flaws: tuple[Entry, ...] = ()
+    files: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    #: The installed modules that were imported without a question about the GPUs.
+    modules: tuple[str, ...] = ()
+
+
+def encode(record: Record) -> str:
+    return json.dumps({"format": FORMAT, **vars(record)}) + "\n"
+
+
+def decode(text: str) -> Record:
+    """Raises ValueError with the rest of a sentence about the file."""
+    try:
+        data = json.loads(text)
+        if data.pop("format") == FORMAT:
+            lists = {name: tuple(map(_entry, data[name])) for name in ("entries", "flaws")}
+            lists |= {name: tuple(data[name]) for name in ("files", "notes", "modules")}
+            record = Record(**{**data, **lists})
+            if {type(record.job), type(record.commit), type(record.code)} != {str}:
+                raise TypeError
+            return record
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise ValueError("is cut short, or is no record of pytest --audit-record") from None
+    raise ValueError(f"is in a format that this shardgate does not read. It reads {FORMAT}")
+
+
+_STATES = get_args(State)
+_TYPES = [str, str, str, str, int, str]
+
+
+def _entry(fields: list[object]) -> Entry:
+    if list(map(type, fields)) != _TYPES or fields[1] not in _STATES:
+        raise TypeError
+    return Entry._make(fields)

@@ -1,0 +1,198 @@
+"""The source of a suite: where its functions stand, and what their statements amount to."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+__all__ = [
+    "Function",
+    "calls_in",
+    "definition",
+    "early_exit",
+    "executed",
+    "has_check",
+    "is_about_machine",
+    "is_failure",
+    "is_idle",
+    "is_query",
+    "is_work",
+    "name_of",
+    "parsed",
+    "quoted",
+    "relative",
+    "unwrapped",
+]
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+_CHECK = re.compile(r"assert|^_?(check|verify|compare|expect|raises|warns|fail$|deprecated_call)", re.I)
+_QUERY = re.compile(
+    r"(^|_)(is|has|have|can|supports?|supported|available|version|count|capability|compatible|exists|which"
+    r"|installed|enabled|accelerator|properties|device_name|find_spec|getenv|getoption)(_|$)",
+    re.IGNORECASE,
+)
+_IDLE = re.compile(r"p?print|debug|info|warn(ing)?|log|\w*seed\w*|empty_cache|collect|importorskip|len|int")
+_MACHINE = re.compile(
+    r"cuda|gpu|rocm|hip\b|nccl|device|available|accelerator|support|version|environ|getenv|platform|has_",
+    re.IGNORECASE,
+)
+
+
+@functools.cache
+def parsed(file: str) -> ast.Module | None:
+    try:
+        with tokenize.open(file) as stream, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(stream.read())
+    except (OSError, RecursionError, SyntaxError, ValueError):
+        return None
+
+
+@functools.cache
+def _definitions(file: str) -> dict[int, Function]:
+    """By their first line, which is that of the first decorator."""
+    tree = parsed(file)
+    functions = [node for node in ast.walk(tree) if isinstance(node, Function)] if tree else []
+    return {min(each.lineno for each in (node, *node.decorator_list)): node for node in functions}
+
+
+def definition(code: CodeType) -> Function | None:
+    return None if code.co_name == "<lambda>" else _definitions(code.co_filename).get(code.co_firstlineno)
+
+
+def unwrapped(function: Any) -> list[Any]:
+    """The Python functions from the outermost wrapper to the test itself."""
+    chain = []
+    for _ in range(50):
+        function = getattr(function, "__func__", function)
+        if isinstance(getattr(function, "__code__", None), CodeType):
+            chain.append(function)
+        inner = getattr(getattr(function, "hypothesis", None), "inner_test", None)
+        if (function := inner or getattr(function, "__wrapped__", None)) is None:
+            break
+    return chain
+
+
+@functools.cache
+def relative(file: str, folder: str) -> str:
+    """A library's file is named as it is imported, so that it is the same on every machine."""
+    _, installed, rest = file.rpartition(f"site-packages{os.sep}")
+    return (rest if installed else os.path.relpath(file, folder)).replace(os.sep, "/")
+
+
+@functools.cache
+def quoted(node: ast.AST) -> str:
+    text = ast.unparse(node.body[0] if isinstance(node, ast.Try) else node).partition("\n")[0]
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def name_of(node: ast.AST) -> str:
+    """The last name of ``a.b.c`` or of ``a.b.c()``."""
+    node = node.func if isinstance(node, ast.Call) else node
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def executed(node: ast.AST) -> Iterator[ast.AST]:
+    """Inner nodes first, and none of a function that is only defined."""
+    if not isinstance(node, Function | ast.Lambda | ast.ClassDef):
+        for child in ast.iter_child_nodes(node):
+            yield from executed(child)
+        yield node
+
+
+@functools.cache
+def calls_in(node: ast.AST) -> tuple[ast.Call, ...]:
+    return tuple(each for each in executed(node) if isinstance(each, ast.Call))
+
+
+def is_query(name: str) -> bool:
+    return bool(_QUERY.search(name))
+
+
+def is_idle(call: ast.Call) -> bool:
+    """Whether it tests nothing."""
+    return bool(_IDLE.fullmatch(name_of(call))) or is_query(name_of(call))
+
+
+def is_about_machine(node: ast.AST) -> bool:
+    return isinstance(node, ast.Try) or bool(_MACHINE.search(quoted(node)))
+
+
+@functools.cache
+def has_check(node: ast.AST) -> bool:
+    return any(
+        isinstance(each, ast.Assert) or (isinstance(each, ast.Call) and _CHECK.search(name_of(each)))
+        for each in executed(node)
+    )
+
+
+@functools.cache
+def is_work(node: ast.AST) -> bool:
+    """Whether it checks something, or makes a call for the sake of the call. An assignment only prepares."""
+    values = (each.value for each in executed(node) if isinstance(each, ast.Expr | ast.Return))
+    calls = (value.value if isinstance(value, ast.Await) else value for value in values)
+    return has_check(node) or any(isinstance(call, ast.Call) and not is_idle(call) for call in calls)
+
+
+def is_failure(statement: ast.stmt) -> bool:
+    """Whether it is an assertion that is spelt ``if wrong: fail``."""
+    last = statement.body[-1] if isinstance(statement, ast.If) and not statement.orelse else None
+    if isinstance(last, ast.Raise):
+        return last.exc is not None and "skip" not in ast.unparse(last.exc).partition("(")[0].lower()
+    if isinstance(last, ast.Assert):
+        return isinstance(last.test, ast.Constant)
+    return isinstance(last, ast.Expr) and name_of(last.value) == "fail"
+
+
+def early_exit(function: Function, line: int) -> ast.stmt | None:
+    """The guard that made a real call of `function` test nothing, given the last line that it ran."""
+    before: list[ast.stmt] = []
+    for index, statement in enumerate(function.body):
+        if not statement.lineno <= line <= (statement.end_lineno or 0):
+            # What an earlier guard holds has not run, or the call would have ended there.
+            if not (isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return)):
+                before.append(statement)
+            elif statement.orelse:
+                before += statement.orelse
+            continue
+        ran, passed_over = _around(statement, line)
+        guard = statement.test if isinstance(statement, ast.If) else statement
+        prepared = not all(is_idle(call) for each in (*before, *ran, guard) for call in calls_in(each))
+        worked = any(map(is_work, (*before, *ran))) or is_failure(statement)
+        if worked or (prepared and not is_about_machine(guard)):
+            return None
+        return statement if any(map(is_work, (*passed_over, *function.body[index + 1 :]))) else None
+    return None
+
+
+def _around(statement: ast.stmt, line: int) -> tuple[list[ast.stmt], list[ast.stmt]]:
+    """The statements in it that may have run when a call ended at `line`, and those that did not."""
+    blocks: Iterable[list[ast.stmt]]
+    if isinstance(statement, ast.If):
+        blocks = (statement.body, statement.orelse)
+    elif isinstance(statement, ast.Try) and all(
+        isinstance(each, ast.Import | ast.ImportFrom) for each in statement.body
+    ):
+        blocks = (statement.orelse, *(handler.body for handler in statement.handlers))
+    else:
+        return [statement], []
+    ran: list[ast.stmt] = []
+    passed_over: list[ast.stmt] = []
+    for block in blocks:
+        for each in block:
+            if block[0].lineno > line or (block[-1].end_lineno or 0) < line or each.lineno > line:
+                passed_over.append(each)
+            elif (each.end_lineno or 0) < line:
+                ran.append(each)
+            else:
+                inner = _around(each, line)
+                ran, passed_over = ran + inner[0], passed_over + inner[1]
+    return ran, passed_over

@@ -1,0 +1,163 @@
+"""Collects a suite as each profile would, and writes what its tests would do.
+
+It is started as ``python -m shardgate_compat.audit.worker ORDER``, in the folder that pytest is run from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from shardgate_compat.audit.branching import Branches
+from shardgate_compat.audit.hardware import pretend
+from shardgate_compat.audit.inventory import Inventory
+from shardgate_compat.audit.predicting import place_of, predict
+from shardgate_compat.audit.reach import Reach
+from shardgate_compat.audit.record import SUFFIX, Entry, Order, Record, encode
+from shardgate_compat.audit.reports import Paths, collector_entry
+from shardgate_compat.audit.sandbox import Sandbox
+from shardgate_compat.audit.source import parsed
+from shardgate_compat.audit.values import Scope, World
+from shardgate_compat.audit.versions import wrong_comparisons
+from shardgate_compat.protocol import from_data
+
+
+class _Predictor:
+    """A pytest plugin."""
+
+    def __init__(self, order: Order, branches: Branches) -> None:
+        self._order, self._branches, self._sandbox = order, branches, Sandbox()
+        self._items: list[pytest.Item] = []
+        self._modules: list[pytest.Module] = []
+        self._visited: set[Path] = set()
+        self._stopped: list[pytest.CollectReport] = []
+        self.record: Record | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        # A collection must not replace the reports of a real run, or stop at its first error.
+        vars(config.option).update(xmlpath=None, audit_record=None, htmlpath=None, report_log=None, maxfail=0)
+
+    def pytest_collect_file(self, file_path: Path) -> None:
+        if file_path.suffix == ".py":
+            self._visited.add(file_path)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Module) and collector.path.name != "__init__.py":
+            self._modules.append(collector)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items.append(item)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._stopped.append(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if sys.exc_info()[0]:  # Such as a path that does not exist. pytest's own error follows.
+            return
+        paths = Paths(session.config)
+        entries = [collector_entry(report, paths) for report in self._stopped]
+        stopped = {entry.test for entry in entries}
+        modules = {each.path: each.obj for each in self._modules if paths.file(each.path) not in stopped and hasattr(each, "_obj")}
+        entries += self._predictions(session, paths)
+        others = self._beside_tests() - {each.path for each in self._modules}
+        flaws = tuple(
+            flaw._replace(test=paths.file(flaw.file) + flaw.test, file=paths.file(flaw.file))
+            for flaw in self._flaws(session.config, modules, others)
+        )
+        notes = (f"The suite asks {tool}, which sees this machine and not the profile." for tool in self._sandbox.tools)
+        self.record = Record(
+            tuple(entries),
+            flaws=flaws,
+            files=tuple(map(paths.file, {*modules, *others})),
+            notes=tuple(notes),
+            modules=self._neutral_modules(),
+        )
+        # What is left is pytest's summary and every library's clean-up, and neither is of use.
+        _finish(self._order, self._branches, self.record)
+
+    def _predictions(self, session: pytest.Session, paths: Paths) -> Iterator[Entry]:
+        reach, selected = Reach(paths.folder, {str(item.path) for item in self._items}), set(session.items)
+        for item in dict.fromkeys([*self._items, *session.items]):
+            if item in selected or self._order.deselected:
+                entry = predict(item, self._branches, self._sandbox, reach)
+            else:
+                entry = Entry("", "absent", "the job's options deselect it", *place_of(item))
+            test = paths.file(item.path) + "".join(item.nodeid.partition("::")[1:])
+            yield entry._replace(test=test, file=paths.file(entry.file))
+
+    def _beside_tests(self) -> set[Path]:
+        """The files in a folder of tests. pytest may have looked through the whole project."""
+        folders = {module.path.parent for module in self._modules}
+        named = {"test", "tests"}
+        return {file for file in self._visited if folders.intersection(file.parents) or named.intersection(file.parts[-3:-1])}
+
+    def _flaws(self, config: pytest.Config, modules: dict[Path, Any], others: set[Path]) -> Iterator[Entry]:
+        inventory = Inventory(config, self._items, {*modules, *others, *(each.path for each in self._modules)})
+        loaded = {_file_of(module): module for module in list(sys.modules.values())}
+        for file in sorted({*modules, *others}):
+            module = modules.get(file) or loaded.get(str(file))
+            yield from inventory.in_module(file, module) if file in modules else inventory.in_other_file(file)
+            if module and (tree := parsed(str(file))):
+                for line, reason in wrong_comparisons(tree, Scope(World(self._sandbox), vars(module), {})):
+                    yield Entry("", "runs", reason, str(file), line, "version-comparison")
+
+    def _neutral_modules(self) -> tuple[str, ...]:
+        """Importing a module imports its package, so a package that asks rules out all that is in it."""
+        askers = tuple(f"{name}." for name in self._branches.askers)
+        return tuple(
+            name
+            for name, module in list(sys.modules.items())
+            if "site-packages" in _file_of(module) and not f"{name}.".startswith(askers)
+        )
+
+
+def _file_of(module: object) -> str:
+    try:
+        return str(object.__getattribute__(module, "__dict__").get("__file__"))
+    except AttributeError:
+        return ""
+
+
+def _finish(order: Order, branches: Branches, record: Record) -> None:
+    text = encode(record)
+    for index in branches.profiles if branches.is_ours else ():
+        draft = Path(order.folder, f"{index}.draft")
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(draft.with_suffix(SUFFIX))
+    os._exit(0)
+
+
+def _preload(modules: Sequence[str]) -> None:
+    for name in modules:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
+def main(order_file: str) -> None:
+    order = from_data(Order, json.loads(Path(order_file).read_text(encoding="utf-8")))
+    branches = Branches(order.profiles)
+    pretend(branches)
+    # Collecting garbage takes a fifth of the imports' time, and copies a fork's memory.
+    gc.disable()
+    _preload(order.preload)
+    # Forks would share the files that pytest captures output in.
+    own = ["--collect-only", "-q", "--capture=no", "--color=no", "-o", f"cache_dir={order.folder}/cache"]
+    status = pytest.main([*order.arguments, *own], plugins=[_Predictor(order, branches)])
+    sys.stdout.flush()
+    os._exit(int(status) or 1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
