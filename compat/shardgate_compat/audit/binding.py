@@ -153,7 +153,9 @@ def _bind_import(statement: ast.Import | ast.ImportFrom, scope: Scope) -> None:
     for alias in statement.names:
         name = alias.asname or alias.name.partition(".")[0]
         if isinstance(statement, ast.Import):
-            found = sys.modules.get(alias.name if alias.asname else name) if alias.name in sys.modules else None
+            found = (
+                sys.modules.get(alias.name if alias.asname else name) if alias.name in sys.modules else None
+            )
         else:
             module = None if statement.level else sys.modules.get(statement.module or "")
             found = getattr(module, "__dict__", {}).get(alias.name)

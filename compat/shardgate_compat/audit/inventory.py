@@ -28,12 +28,16 @@ class Inventory:
 
     def __init__(self, config: pytest.Config, items: Sequence[pytest.Item], files: Collection[Path]) -> None:
         self._config, self._files = config, files
-        self._imported = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+        self._imported = {
+            getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+        }
         #: The definitions that some collected test runs, and the names of the classes that it inherits from.
         self._live: set[ast.AST | None] = set()
         self._bases: set[str] = set()
         self._names = {(item.path, getattr(item, "originalname", item.name)) for item in items}
-        for function in {getattr(each, "__func__", each) for each in map(function_of, items) if callable(each)}:
+        for function in {
+            getattr(each, "__func__", each) for each in map(function_of, items) if callable(each)
+        }:
             self._add(function, 0)
         for owner in {getattr(item, "cls", None) for item in items}:
             self._bases.update(each.__name__ for each in getattr(owner, "__mro__", ()))
@@ -62,7 +66,10 @@ class Inventory:
         tests = [
             node
             for node in (tree.body if tree else ())
-            if tree and isinstance(node, _Definition) and self._is_named_test(node) and node.name not in _read_names(tree)
+            if tree
+            and isinstance(node, _Definition)
+            and self._is_named_test(node)
+            and node.name not in _read_names(tree)
             if any(has_check(statement) for test in self._tests_in(node) for statement in test.body)
         ]
         mention = re.compile(rf"\b{re.escape(file.stem)}\b")
@@ -79,8 +86,11 @@ class Inventory:
             if not tests:
                 continue
             if any(test in self._live for test in tests):
-                inner = self._nested(node) if isinstance(node, Function) else self._missing(
-                    node.body, file, vars(holder).get(node.name) if holder else None, read)
+                inner = (
+                    self._nested(node)
+                    if isinstance(node, Function)
+                    else self._missing(node.body, file, vars(holder).get(node.name) if holder else None, read)
+                )
                 yield from ((f"{node.name}::{name}", *rest) for name, *rest in inner)  # type: ignore[misc]
                 continue
             later = (each for each in body if isinstance(each, _Definition) and each.lineno > node.lineno)
@@ -92,7 +102,13 @@ class Inventory:
                 yield node.name, node, reason, ""
 
     def _why(
-        self, node: _Definition, found: Any, condition: str, file: Path, read: Collection[str], body: Sequence[ast.stmt]
+        self,
+        node: _Definition,
+        found: Any,
+        condition: str,
+        file: Path,
+        read: Collection[str],
+        body: Sequence[ast.stmt],
     ) -> str:
         """Why a definition of which no test is live counts as lost. Empty if it does not."""
         if condition:
@@ -102,7 +118,9 @@ class Inventory:
         if node.name in read or found is None or getattr(found, "__test__", True) is False:
             return ""
         if isinstance(node, Function):
-            is_lost = (file, node.name) not in self._names and not node.decorator_list and found is not _ABSENT
+            is_lost = (
+                (file, node.name) not in self._names and not node.decorator_list and found is not _ABSENT
+            )
             return "its name is bound to something else" if is_lost and not callable(found) else ""
         if node.name in self._bases or self._is_inherited(node.name, file):
             return ""
@@ -115,9 +133,17 @@ class Inventory:
                 return f"the class is no TestCase, its name does not match {patterns}, and no test inherits from it"
             return ""
         for name in ("__init__", "__new__"):
-            if isinstance(found, type) and getattr(found, name) is not getattr(object, name) and not hasattr(found, "assertEqual"):
+            if (
+                isinstance(found, type)
+                and getattr(found, name) is not getattr(object, name)
+                and not hasattr(found, "assertEqual")
+            ):
                 return f"pytest passes over a class with {name}"
-        return "the class is abstract, and no test inherits from it" if getattr(found, "__abstractmethods__", None) else ""
+        return (
+            "the class is abstract, and no test inherits from it"
+            if getattr(found, "__abstractmethods__", None)
+            else ""
+        )
 
     def _nested(self, test: Function) -> Iterator[tuple[str, _Definition, str, str]]:
         for node in test.body:
@@ -133,7 +159,9 @@ class Inventory:
     def _tests_in(self, node: _Definition) -> list[Function]:
         if isinstance(node, ast.ClassDef):
             return [test for inner, _ in _definitions(node.body) for test in self._tests_in(inner)]
-        is_fixture = any("fixture" in name_of(each) or name_of(each) == "property" for each in node.decorator_list)
+        is_fixture = any(
+            "fixture" in name_of(each) or name_of(each) == "property" for each in node.decorator_list
+        )
         return [node] if self._is_named_test(node) and not is_fixture else []
 
     def _is_named_test(self, node: _Definition) -> bool:
@@ -164,7 +192,9 @@ def _read_names(tree: ast.AST) -> frozenset[str]:
         if isinstance(node, ast.Call) and name_of(node).startswith("instantiate_"):
             idle.update(node.args)
     return frozenset(
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in idle
+        node.id
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node not in idle
     )
 
 

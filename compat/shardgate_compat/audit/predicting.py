@@ -18,7 +18,7 @@ from shardgate_compat.audit.record import Entry
 from shardgate_compat.audit.sandbox import Sandbox, Undecided
 from shardgate_compat.audit.source import definition, name_of, parsed, unwrapped
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
-from shardgate_compat.audit.versions import assigned, is_outgrown
+from shardgate_compat.audit.versions import assigned, is_outgrown, stale_reason
 from shardgate_compat.audit.walking import Decided, Walk
 from shardgate_compat.plugin.marker import read_marker, world_of
 
@@ -26,7 +26,15 @@ __all__ = ["function_of", "place_of", "predict"]
 
 #: The outcome of its condition at which each of these skips.
 _SKIPS_AT = {"skipif": True, "skipIf": True, "skipUnless": False}
-_SET_UP = ("setUpModule", "setup_module", "setup_function", "setUpClass", "setup_class", "setup_method", "setUp")
+_SET_UP = (
+    "setUpModule",
+    "setup_module",
+    "setup_function",
+    "setUpClass",
+    "setup_class",
+    "setup_method",
+    "setUp",
+)
 #: A launcher sets these for its ranks.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE")
 
@@ -175,7 +183,10 @@ class _Test:
         if name in self._params and getattr(function, "__name__", "") == "get_direct_param_fixture_func":
             self._fixtures[name] = known(self._params[name])
             return
-        named = {each: self._request(name) if each == "request" else self._fixture(each) for each in fixture.argnames}
+        named = {
+            each: self._request(name) if each == "request" else self._fixture(each)
+            for each in fixture.argnames
+        }
         if getattr(function, "is_dist_fixture", False):
             self._launch(function, [function.world_size])
             self._prepare(function.run.__get__(function), named)
@@ -197,8 +208,8 @@ class _Test:
         cause = ""
         if reason.startswith("got empty parameter set"):
             cause = "empty-parameters"
-        elif any(is_outgrown(*each) for each in self._conditions()):
-            cause = "stale-version"
+        elif stale := next((each[0] for each in self._conditions() if is_outgrown(*each)), None):
+            reason, cause = stale_reason(stale), "stale-version"
         raise Decided(Entry("", "skipped", reason or "it skips with no reason", *place_of(self._item), cause))
 
     def _conditions(self) -> Iterator[tuple[ast.expr, Scope, bool]]:

@@ -41,7 +41,9 @@ class Recorder:
                 self._draft.touch()
                 self._draft.unlink()
             except OSError as error:
-                raise pytest.UsageError(f"--audit-record: {self._file} cannot be written: {error.strerror}.") from None
+                raise pytest.UsageError(
+                    f"--audit-record: {self._file} cannot be written: {error.strerror}."
+                ) from None
             self._commit = self._git("rev-parse", "--verify", "HEAD")
             self._dirty = bool(self._git("--no-optional-locks", "status", "-suno"))
 

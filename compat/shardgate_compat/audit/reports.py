@@ -35,7 +35,9 @@ class Paths:
 def skip_entry(report: Any, paths: Paths) -> Entry:
     file, line, reason = report.longrepr if isinstance(report.longrepr, tuple | list) else ("", 0, "")
     test = paths.test(report.nodeid)
-    return Entry(test, "skipped", reason.removeprefix("Skipped: "), paths.file(file) if file else "", line or 0)
+    return Entry(
+        test, "skipped", reason.removeprefix("Skipped: "), paths.file(file) if file else "", line or 0
+    )
 
 
 def collector_entry(report: pytest.CollectReport, paths: Paths) -> Entry:

@@ -12,7 +12,7 @@ from typing import Any
 from shardgate_compat.audit.source import name_of, parsed, quoted
 from shardgate_compat.audit.values import Scope, Value
 
-__all__ = ["assigned", "is_outgrown", "wrong_comparisons"]
+__all__ = ["assigned", "is_outgrown", "stale_reason", "wrong_comparisons"]
 
 _RELEASE = re.compile(r"\d+(\.\d+)+")
 _MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
@@ -45,6 +45,10 @@ def is_outgrown(condition: ast.expr, scope: Scope, outcome: bool, depth: int = 0
         is_newer = scope.truth(ast.Compare(installed, [ast.Gt()], [wanted]))
         return bool(is_newer) and outcome == (operator is ast.NotEq)
     return operator in (_ABOVE if outcome else _BELOW)
+
+
+def stale_reason(condition: ast.expr) -> str:
+    return f"`{quoted(condition)}` lets it run only on an older release than is installed"
 
 
 def assigned(name: str, scope: Scope, depth: int = 0) -> tuple[ast.expr, Scope] | None:

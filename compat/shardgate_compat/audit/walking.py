@@ -34,7 +34,7 @@ from shardgate_compat.audit.source import (
     unwrapped,
 )
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
-from shardgate_compat.audit.versions import is_outgrown
+from shardgate_compat.audit.versions import is_outgrown, stale_reason
 
 __all__ = ["Decided", "Walk", "hollow_reason"]
 
@@ -75,7 +75,9 @@ def hollow_reason(guard: ast.AST) -> str:
 class Walk:
     """Of one test. Its methods raise `Decided` when they meet a certain end."""
 
-    def __init__(self, world: World, reach: Reach, owner: type | None, fixture: Callable[[str], Value]) -> None:
+    def __init__(
+        self, world: World, reach: Reach, owner: type | None, fixture: Callable[[str], Value]
+    ) -> None:
         self._world, self._reach, self._owner, self._fixture = world, reach, owner, fixture
         #: The first end that may or may not be met.
         self.doubt: Entry | None = None
@@ -103,7 +105,9 @@ class Walk:
         for each in self._chain:
             # A wrapper can hand the test to something that cannot be followed, such as a process.
             if each not in self._entered:
-                self._world.patched.update(getattr(p, "attribute", "") for p in getattr(each, "patchings", ()))
+                self._world.patched.update(
+                    getattr(p, "attribute", "") for p in getattr(each, "patchings", ())
+                )
                 self._enter(each, positional, named, each is self._chain[0], "wrapper")
                 if self._bypass and self._chain[-1] not in self._entered:
                     self._end(self._bypass)
@@ -117,7 +121,12 @@ class Walk:
             raise Decided(entry)
 
     def _enter(
-        self, function: Any, positional: Sequence[Value], named: Mapping[str, Value], is_whole: bool, role: Any
+        self,
+        function: Any,
+        positional: Sequence[Value],
+        named: Mapping[str, Value],
+        is_whole: bool,
+        role: Any,
     ) -> Value:
         node = definition(function.__code__)
         if node is None or function in self._stack or len(self._stack) > _MOST_CALLS_DEEP:
@@ -128,7 +137,10 @@ class Walk:
             role, self._is_idle, self._has_called, self._bypass = "test", True, False, None
             names |= {name: value for name, value in self._given.items() if names.get(name) is UNKNOWN}
             names[""] = next((names[each.arg] for each in node.args.args), UNKNOWN)
-        frame, unless = _Frame(function, node, Scope(self._world, function.__globals__, names), role), self._unless
+        frame, unless = (
+            _Frame(function, node, Scope(self._world, function.__globals__, names), role),
+            self._unless,
+        )
         self._entered.add(function)
         self._stack.append(function)
         self._block(node.body, frame)
@@ -213,7 +225,9 @@ class Walk:
             if is_wrapped or self._may_skip(function) or (self._is_idle and self._reach.is_suite(function)):
                 positional, named, is_whole = arguments_of(call, scope)
                 own = [known(callee.__self__)] if isinstance(callee, MethodType) else []
-                self._enter(function, own + positional, named, is_whole, "wrapper" if is_wrapped else "helper")
+                self._enter(
+                    function, own + positional, named, is_whole, "wrapper" if is_wrapped else "helper"
+                )
         return False
 
     def _callee(self, call: ast.Call, scope: Scope) -> Any:
@@ -230,7 +244,9 @@ class Walk:
             return True
         callees = (scope.peek(call.func) for call in calls_in(node))
         chains = (unwrapped(each) for each in callees if isinstance(each, FunctionType | MethodType))
-        return any(function in self._chain or self._may_skip(function) for chain in chains for function in chain)
+        return any(
+            function in self._chain or self._may_skip(function) for chain in chains for function in chain
+        )
 
     def _matters(self, node: ast.stmt, frame: _Frame) -> bool:
         return _jumps(node) or (self._is_idle and is_work(node)) or self._can_skip(node, frame.scope)
@@ -240,17 +256,22 @@ class Walk:
         if not self._unless:
             if isinstance(call, ast.Call) and (given := [*call.args, *(k.value for k in call.keywords)]):
                 # torch exits with the code of a skip that also holds its message.
-                text = ast.Attribute(given[0].value, "message", ast.Load()) if _is_skip_exit(call) else given[0]  # type: ignore[attr-defined]
+                text = (
+                    ast.Attribute(given[0].value, "message", ast.Load()) if _is_skip_exit(call) else given[0]
+                )  # type: ignore[attr-defined]
                 reason = Value(lambda: str(frame.scope.later(text).get())).otherwise(quoted(given[0]))
-            if any(is_outgrown(test, frame.scope, outcome) for test, outcome in frame.guards):
-                cause = "stale-version"
+            for test, outcome in frame.guards:
+                if is_outgrown(test, frame.scope, outcome):
+                    reason, cause = stale_reason(test), "stale-version"
         self._end(frame.entry("skipped", reason or "it skips with no reason", call, cause))
 
     def _import_or_skip(self, call: ast.Call, frame: _Frame) -> None:
         def attempt() -> str:
             positional, named, _ = arguments_of(call, frame.scope)
             try:
-                pytest.importorskip(*(each.get() for each in positional), **{k: v.get() for k, v in named.items()})
+                pytest.importorskip(
+                    *(each.get() for each in positional), **{k: v.get() for k, v in named.items()}
+                )
             except pytest.skip.Exception as skipped:
                 return str(skipped.msg)
             return ""
@@ -283,7 +304,9 @@ class Walk:
         if outcome is None:
             return self._either(node, [node.body, node.orelse], frame)
         frame.guards.append((node.test, outcome))
-        flow = self._take(node, node.body if outcome else node.orelse, node.orelse if outcome else node.body, frame)
+        flow = self._take(
+            node, node.body if outcome else node.orelse, node.orelse if outcome else node.body, frame
+        )
         frame.guards.pop()
         return flow
 
@@ -302,7 +325,9 @@ class Walk:
         if frame.role == "wrapper":
             callees = (frame.scope.peek(call.func) for each in left for call in calls_in(each))
             is_left_out = any(callee is each for callee in callees for each in self._chain)
-            return is_left_out and flow == "return" and frame.result.peek() is None and not self._is_called(node)
+            return (
+                is_left_out and flow == "return" and frame.result.peek() is None and not self._is_called(node)
+            )
         # After a real call, a guard that is about the test's data picks what to check.
         is_guard = not self._has_called or is_about_machine(node.test if isinstance(node, ast.If) else node)
         return self._is_idle and is_guard and any(map(is_work if frame.role == "test" else has_check, left))
@@ -363,7 +388,9 @@ class Walk:
             forget(node, frame.scope)  # A skip in there is what is being tested.
             return "next"
         # A skip in a subtest skips only that.
-        return self._opaque(node, frame) if {"subtest", "test"} & set(names) else self._block(node.body, frame)
+        return (
+            self._opaque(node, frame) if {"subtest", "test"} & set(names) else self._block(node.body, frame)
+        )
 
     def _try(self, node: ast.Try, frame: _Frame) -> _Flow:
         if not self._matters(node, frame) and not _is_import_attempt(node):
@@ -387,11 +414,15 @@ class Walk:
         """There is no telling whether an inner function will be called."""
         frame.scope.names[node.name] = UNKNOWN
         for decorator in node.decorator_list:
-            if self._can_skip(decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], []), frame.scope):
+            if self._can_skip(
+                decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], []), frame.scope
+            ):
                 self._end(_undecided(decorator, frame))
         if any(self._can_skip(each, frame.scope) for each in node.body):
             inner = _Frame(frame.function, node, frame.scope.copy(), "fixture")
-            inner.scope.names.update({each.arg: UNKNOWN for each in ast.walk(node.args) if isinstance(each, ast.arg)})
+            inner.scope.names.update(
+                {each.arg: UNKNOWN for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+            )
             is_idle, self._is_idle = self._is_idle, False
             with self._doubting(node, frame):
                 self._block(node.body, inner)
@@ -429,7 +460,9 @@ def _jumps(node: ast.stmt) -> bool:
 def _mentions_skip(node: ast.AST) -> bool:
     names = {name_of(each) for each in ast.walk(node)}
     calls = (name_of(call).lower() for call in calls_in(node))
-    return not SKIP_WORDS.isdisjoint(names) or any("skip" in name or name == "getfixturevalue" for name in calls)
+    return not SKIP_WORDS.isdisjoint(names) or any(
+        "skip" in name or name == "getfixturevalue" for name in calls
+    )
 
 
 @functools.cache
@@ -445,7 +478,11 @@ def _after(function: Function, node: ast.stmt) -> tuple[ast.stmt, ...]:
 
 def _is_skip_exit(call: ast.Call) -> bool:
     """How a rank of torch's multi-process tests skips."""
-    return name_of(call) == "exit" and [name_of(each) for each in call.args] == ["exit_code"] and "skip" in quoted(call).lower()
+    return (
+        name_of(call) == "exit"
+        and [name_of(each) for each in call.args] == ["exit_code"]
+        and "skip" in quoted(call).lower()
+    )
 
 
 def _passes_on_skip(handler: ast.ExceptHandler) -> bool:

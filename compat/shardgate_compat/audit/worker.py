@@ -69,14 +69,21 @@ class _Predictor:
         paths = Paths(session.config)
         entries = [collector_entry(report, paths) for report in self._stopped]
         stopped = {entry.test for entry in entries}
-        modules = {each.path: each.obj for each in self._modules if paths.file(each.path) not in stopped and hasattr(each, "_obj")}
+        modules = {
+            each.path: each.obj
+            for each in self._modules
+            if paths.file(each.path) not in stopped and hasattr(each, "_obj")
+        }
         entries += self._predictions(session, paths)
         others = self._beside_tests() - {each.path for each in self._modules}
         flaws = tuple(
             flaw._replace(test=paths.file(flaw.file) + flaw.test, file=paths.file(flaw.file))
             for flaw in self._flaws(session.config, modules, others)
         )
-        notes = (f"The suite asks {tool}, which sees this machine and not the profile." for tool in self._sandbox.tools)
+        notes = (
+            f"The suite asks {tool}, which sees this machine and not the profile."
+            for tool in self._sandbox.tools
+        )
         self.record = Record(
             tuple(entries),
             flaws=flaws,
@@ -101,10 +108,16 @@ class _Predictor:
         """The files in a folder of tests. pytest may have looked through the whole project."""
         folders = {module.path.parent for module in self._modules}
         named = {"test", "tests"}
-        return {file for file in self._visited if folders.intersection(file.parents) or named.intersection(file.parts[-3:-1])}
+        return {
+            file
+            for file in self._visited
+            if folders.intersection(file.parents) or named.intersection(file.parts[-3:-1])
+        }
 
     def _flaws(self, config: pytest.Config, modules: dict[Path, Any], others: set[Path]) -> Iterator[Entry]:
-        inventory = Inventory(config, self._items, {*modules, *others, *(each.path for each in self._modules)})
+        inventory = Inventory(
+            config, self._items, {*modules, *others, *(each.path for each in self._modules)}
+        )
         loaded = {_file_of(module): module for module in list(sys.modules.values())}
         for file in sorted({*modules, *others}):
             module = modules.get(file) or loaded.get(str(file))

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardgate_compat.audit.record import State
 from shardgate_compat.protocol import BadInput, Status, from_data, to_data
 
 __all__ = [
@@ -26,9 +27,6 @@ __all__ = [
 
 FORMAT = 1
 
-#: A test that fails has run. One that is "hollow" passes without running. One that is "absent" is not
-#: collected or not selected.
-State = Literal["runs", "skipped", "hollow", "absent", "unknown"]
 Basis = Literal["observed", "predicted", "unknown"]
 
 #: Each kind of finding, and its heading.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,7 +13,7 @@ from shardgate_matrix.cells import Cell, run_python
 from shardgate_matrix.grid.tasks import PYTEST
 from shardgate_matrix.wording import counted, listed, shortened
 
-__all__ = ["run_suite", "suite_not_run"]
+__all__ = ["plugin_options", "run_suite", "suite_not_run"]
 
 _TESTS_FAILED, _INTERRUPTED, _NONE_COLLECTED = 1, 2, 5
 
@@ -22,13 +22,23 @@ def suite_not_run(reason: str, profile: str) -> Result:
     return Result(PYTEST, "", "", 0, "unchecked", reason, device="cpu" if profile == "cpu" else "cuda")
 
 
-def run_suite(cell: Cell, arguments: Sequence[str], deadline: float, profile: str) -> Result:
-    """It passes only if pytest both exits with 0 and reports a test that ran."""
+def plugin_options(cell: Cell) -> list[str]:
+    """Only a cell that holds shardgate finds the plugin by itself."""
+    return [] if "shardgate" in cell.versions else ["-p", "shardgate_compat.plugin.hooks"]
+
+
+def run_suite(
+    cell: Cell,
+    arguments: Sequence[str],
+    deadline: float,
+    profile: str,
+    extra: Mapping[str, str] | None = None,
+) -> Result:
+    """It passes only if pytest both exits with 0 and reports a test that ran. `extra` is more variables."""
     if "pytest" not in cell.versions:
         return suite_not_run("pytest is not installed in this environment.", profile)
-    # Only a cell that holds shardgate finds the plugin by itself.
-    plugin = [] if "shardgate" in cell.versions else ["-p", "shardgate_compat.plugin.hooks"]
-    variables = {"CUDA_VISIBLE_DEVICES": ""} if profile == "cpu" else {}
+    plugin = plugin_options(cell)
+    variables = {**({"CUDA_VISIBLE_DEVICES": ""} if profile == "cpu" else {}), **(extra or {})}
     try:
         with tempfile.TemporaryDirectory(prefix="shardgate-") as folder:
             report = Path(folder, "junit.xml")

@@ -1,0 +1,130 @@
+"""Reads JUnit XML as a stream, so that the memory it takes is that of the tests' names."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from xml.parsers import expat
+
+from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry
+from shardgate_compat.protocol import BadInput
+
+__all__ = ["Case", "read_junit"]
+
+#: Its classname, its name, and what it did. The entry has no name.
+Case = tuple[str, str, Entry]
+
+MAX_DEPTH = 64
+#: Of a skip's text, which holds its place.
+_MOST_TEXT = 2000
+
+_PASSED, _FAILED = Entry("", "runs"), Entry("", "runs", cause=FAILED)
+_PLACE = re.compile(r"(.+?):(\d+): ")
+_COLLECTOR_SKIP = re.compile(r"""\(['"](.+?)['"], (\d+), ['"](?:Skipped: )?(.*?)(?:['"]\))?$""", re.DOTALL)
+
+
+def read_junit(path: Path) -> list[Case]:
+    reader = _Reader(path)
+    try:
+        with path.open("rb") as file:
+            if not file.peek(1):
+                raise BadInput(f"{path}: is empty. The run that should have written it did not finish.")
+            reader.parser.ParseFile(file)
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {str(error.strerror).lower()}.") from None
+    except expat.ExpatError as error:
+        problem = expat.ErrorString(error.code)
+        raise BadInput(
+            f"{path}:{error.lineno}: is cut short or is not XML: {problem}. Copy it again."
+        ) from None
+    except (LookupError, ValueError) as error:
+        raise BadInput(f"{path}: cannot be read: {error}. Save it as UTF-8.") from None
+    if not reader.cases:
+        raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
+    return reader.cases
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.cases: list[Case] = []
+        self._path, self._depth = path, 0
+        self._case: dict[str, str] | None = None
+        self._entry = _PASSED
+        self._text = ""
+        self._shared: dict[Entry, Entry] = {}
+        self.parser = expat.ParserCreate()
+        self.parser.buffer_text = True
+        self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end
+        self.parser.StartDoctypeDeclHandler = self._refuse_doctype
+
+    def _refuse(self, problem: str) -> BadInput:
+        return BadInput(f"{self._path}:{self.parser.CurrentLineNumber}: {problem}")
+
+    def _refuse_doctype(self, *_: object) -> None:
+        raise self._refuse("has a DOCTYPE, which can declare entities. No test runner writes one.")
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._depth += 1
+        if self._depth == 1 and tag not in ("testsuites", "testsuite"):
+            raise self._refuse("is no JUnit report. It starts with neither <testsuites> nor <testsuite>.")
+        if self._depth > MAX_DEPTH:
+            raise self._refuse(f"is nested more than {MAX_DEPTH} levels deep.")
+        if tag == "testcase":
+            self._case, self._entry = attributes, _PASSED
+            if attributes.get("status", "").lower() in ("notrun", "skipped", "disabled"):
+                self._entry = Entry("", "skipped", f"its status is {attributes['status']}")
+        elif self._case is None or self._entry.cause == FAILED:
+            return
+        elif tag == "skipped":
+            self._entry, self._text = _skipped(attributes), ""
+            self.parser.CharacterDataHandler = self._gather
+        elif tag == "failure":
+            self._entry = _FAILED
+        elif tag == "error":
+            message = attributes.get("message", "")
+            if message == "collection failure":
+                self._entry = Entry("", "unknown", "it could not be collected", cause=ERROR)
+            elif message.startswith("failed on setup"):
+                self._entry = Entry("", "unknown", "it failed in its set-up")
+            elif message.startswith("failed on teardown"):
+                # That says nothing of the test itself. If it failed too, it has another case.
+                return
+            else:
+                self._entry = _FAILED
+
+    def _gather(self, text: str) -> None:
+        if len(self._text) < _MOST_TEXT:
+            self._text += text[:_MOST_TEXT]
+
+    def _end(self, tag: str) -> None:
+        self._depth -= 1
+        if tag == "skipped" and self.parser.CharacterDataHandler:
+            self.parser.CharacterDataHandler = None
+            entry = _placed(self._entry, self._text.strip())
+            self._entry = self._shared.setdefault(entry, entry)
+        elif tag == "testcase" and self._case is not None:
+            # pytest leaves a case with no name for the test that it was in when it was interrupted.
+            if name := self._case.get("name"):
+                self.cases.append((self._case.get("classname", ""), name, self._entry))
+            self._case = None
+
+
+def _skipped(attributes: dict[str, str]) -> Entry:
+    message = attributes.get("message", "")
+    if attributes.get("type") != "pytest.xfail":
+        return Entry("", "skipped", message)
+    if message.startswith("[NOTRUN]"):
+        return Entry("", "skipped", message.removeprefix("[NOTRUN]").strip(), cause=XFAIL)
+    return Entry("", "runs", cause=XFAIL)
+
+
+def _placed(entry: Entry, text: str) -> Entry:
+    if entry.state != "skipped":
+        return entry
+    if entry.reason == "collection skipped":
+        found = _COLLECTOR_SKIP.match(text)
+        file, line, reason = found.groups() if found else ("", "0", text)
+        return Entry("", "skipped", reason, file, int(line[:9]), "module-skipped")
+    if found := _PLACE.match(text):
+        return entry._replace(file=found[1], line=int(found[2][:9]))
+    return entry._replace(reason=entry.reason or text)

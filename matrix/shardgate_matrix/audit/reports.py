@@ -1,0 +1,157 @@
+"""The records and JUnit files of real runs: which job each is of, and whether it is of today's code."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardgate_compat.audit.record import SUFFIX, Entry, Record, decode
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.audit.junit import Case, read_junit
+from shardgate_matrix.audit.naming import Names
+from shardgate_matrix.audit.settings import Job
+from shardgate_matrix.cells.cache import digest
+from shardgate_matrix.files import read_text
+from shardgate_matrix.grid.inputs import project_digest
+from shardgate_matrix.project import Project
+from shardgate_matrix.project.tree import git
+from shardgate_matrix.wording import listed
+
+__all__ = [
+    "UNNAMED",
+    "Checkout",
+    "Report",
+    "code_of",
+    "evidence_reports",
+    "read_report",
+    "record_options",
+    "reports_in",
+]
+
+#: The column of the reports that name no job.
+UNNAMED = "reports"
+MAX_RECORD_BYTES = 1 << 30
+_PROFILE = re.compile(r"(?<![a-z0-9])(cpu|[1-9][0-9]*x[a-z]+[0-9]+[a-z]*)(?![a-z0-9])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    #: The name of a job, or of a column of its own.
+    job: str
+    content: Record | list[Case]
+
+    def entries(self, names: Names) -> Iterator[tuple[str, Entry]]:
+        if isinstance(self.content, Record):
+            return ((names.of_entry(entry), entry) for entry in self.content.entries)
+        return ((names.of_case(case), case[2]) for case in self.content)
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """The working directory's. Each fact is looked up when it is first needed."""
+
+    project: Project | None
+
+    @functools.cached_property
+    def commit(self) -> str:
+        return git(Path(), "rev-parse", "--verify", "HEAD")
+
+    @functools.cached_property
+    def dirty(self) -> bool:
+        return bool(git(Path(), "--no-optional-locks", "status", "-suno"))
+
+    @functools.cached_property
+    def code(self) -> str:
+        return code_of(self.project) if self.project else ""
+
+    def staleness(self, report: Report) -> str:
+        """Why the report cannot be taken to be of this code. Empty if it can."""
+        if isinstance(record := report.content, Record):
+            if record.code and self.code:
+                return "" if record.code == self.code else "the code or the jobs have changed since"
+            commits, dirty = [record.commit] if record.commit else [], record.dirty
+        else:
+            commits, dirty = re.findall(r"(?<![^._-])[0-9a-f]{7,64}(?![^._-])", report.path.name), False
+        if not commits:
+            return "it names no commit"
+        if not any(map(self.commit.startswith, commits)):
+            return f"it is of commit {commits[0][:12]}"
+        return "tracked files differ from its commit" if dirty or self.dirty else ""
+
+
+def code_of(project: Project) -> str:
+    """A change to what is accepted leaves it as it is, and so does a new baseline."""
+    audit = project.document.get("tool", "shardgate", "audit") or {}
+    ignored = [Path(str(audit.get("baseline"))), *project.evidence.rglob("*")]
+    return digest([project_digest(project, ignored), audit.get("jobs"), project.pytest])
+
+
+def record_options(project: Project, job: str, cell: str) -> list[str]:
+    """The arguments with which pytest leaves its record in the evidence folder."""
+    file = project.evidence.absolute() / f"{job}.{digest(cell)[:8]}{SUFFIX}"
+    return [f"--audit-record={file}", f"--audit-job={job}", f"--audit-code={code_of(project)}"]
+
+
+def reports_in(folder: Path) -> list[Path]:
+    return sorted(file for suffix in (SUFFIX, ".xml") for file in folder.rglob(f"[!.]*{suffix}"))
+
+
+def read_report(path: Path, jobs: Sequence[Job], job: str = "") -> Report:
+    """`job` overrules what the report and its name say."""
+    content: Record | list[Case]
+    if path.suffix != SUFFIX:
+        content = read_junit(path)
+    else:
+        try:
+            content = decode(read_text(path, limit=MAX_RECORD_BYTES))
+        except ValueError as error:
+            raise BadInput(f"{path}: {error}.") from None
+        if not content.entries:
+            raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
+        job = job or content.job
+    return Report(path, _job_called(job, jobs) if job else _job_in(path, jobs), content)
+
+
+def _job_called(name: str, jobs: Sequence[Job]) -> str:
+    """A profile stands for the only job that has it."""
+    by_name = [job for job in jobs if job.name.lower() == name.lower()]
+    found = by_name or [job for job in jobs if job.profile.name.lower() == name.lower()]
+    return found[0].name if len(found) == 1 else name
+
+
+def _job_in(path: Path, jobs: Sequence[Job]) -> str:
+    """Runners put the job into the name of the file, or of its folder."""
+    for text in (path.stem, path.parent.name):
+        named = [
+            job.name
+            for job in jobs
+            if re.search(rf"(?<![a-z0-9]){re.escape(job.name)}(?![a-z0-9])", text, re.IGNORECASE)
+        ]
+        if named and all(name in max(named, key=len) for name in named):
+            return max(named, key=len)
+        if not named and (profile := _PROFILE.search(text)):
+            return _job_called(profile[0], jobs)
+    return jobs[0].name if len(jobs) == 1 else UNNAMED
+
+
+def evidence_reports(
+    folder: Path, jobs: Sequence[Job], checkout: Checkout
+) -> tuple[list[Report], list[str], list[str]]:
+    """The fresh ones, a gap for each that cannot be read, and notes on the stale ones."""
+    fresh, gaps = [], []
+    stale: dict[str, list[str]] = {}
+    for path in reports_in(folder):
+        try:
+            report = read_report(path, jobs)
+        except BadInput as error:
+            gaps.append(str(error))
+            continue
+        if why := checkout.staleness(report):
+            stale.setdefault(why, []).append(str(path))
+        else:
+            fresh.append(report)
+    return fresh, gaps, [f"Left out, because {why}: {listed(paths)}." for why, paths in stale.items()]
