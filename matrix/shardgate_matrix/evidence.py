@@ -52,6 +52,11 @@ class Inputs:
     #: Of shardgate's own source.
     shardgate: str
 
+    def changes_to(self, other: Inputs) -> list[str]:
+        """What differs, in words."""
+        words = {"config": "the config or the declaration", "code": "your code", "shardgate": "shardgate"}
+        return [text for name, text in words.items() if getattr(self, name) != getattr(other, name)]
+
 
 @dataclass(frozen=True)
 class Bound:

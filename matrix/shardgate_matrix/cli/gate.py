@@ -1,8 +1,39 @@
 """``shardgate gate``."""
 
-from shardgate_compat.protocol import BadInput
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from shardgate_matrix.cli import report, shared
+from shardgate_matrix.cli.matrix import Place, Until
+from shardgate_matrix.terminal import show, width_of
 
 
-def command() -> int:
-    """Not built yet."""
-    raise BadInput("shardgate gate is not built yet.")
+def command(
+    version: report.Release = None,
+    place: Place = None,
+    run: Annotated[
+        bool, Option(help="Run what is missing, or only judge the evidence that there is.")
+    ] = True,
+    until: Until = None,
+    json_file: shared.JsonFile = None,
+    html: report.Html = None,
+    markdown: report.Markdown = None,
+    junit: report.Junit = None,
+) -> int:
+    """Say whether this may be released, from the matrix, the audit and the version check.
+
+    Exit status: 0 it may, 1 a fault blocks it, 2 bad input, 3 it is blocked by what could not be checked.
+    """
+    from shardgate_matrix.gate.display import render_verdict
+    from shardgate_matrix.report import EXIT_STATUS
+
+    files = report.prepare(json=json_file, html=html, markdown=markdown, junit=junit)
+    stream = sys.stderr if report.STDOUT in files.values() else sys.stdout
+    verdict = report.verdict_of(place, run=run, version=version, until=until)
+    try:
+        show(render_verdict(verdict, width_of(stream)), stream)
+    finally:
+        report.write(verdict, files)
+    return EXIT_STATUS[verdict.status]

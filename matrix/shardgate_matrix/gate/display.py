@@ -1,0 +1,60 @@
+"""The verdict for a terminal."""
+
+from __future__ import annotations
+
+from shardgate_matrix.gate.verdict import Blocker, Verdict, WaiverUse
+from shardgate_matrix.render import section, stacked, wrapped
+from shardgate_matrix.table import aligned
+from shardgate_matrix.terminal import Line, safe
+
+__all__ = ["render_verdict"]
+
+_MOST_DETAILS = 5
+
+
+def render_verdict(verdict: Verdict, width: int) -> list[Line]:
+    """The fine print first, for a log is read from its end."""
+    parts: list[Line] = [
+        [
+            (each.part, ""),
+            (each.status, "quiet" if each.status == "not required" else each.status),
+            (safe(each.summary), ""),
+        ]
+        for each in verdict.parts
+    ]
+    idle = [use for use in verdict.waivers if use.state != "in use"]
+    return stacked(
+        [
+            section("Notes", verdict.notes, width),
+            section("Waivers in use", (_waiver(use) for use in verdict.waivers if use not in idle), width),
+            section("Waivers that need attention", map(_waiver, idle), width, "unchecked"),
+            *(_blocker(each, width) for each in verdict.blockers),
+            [*wrapped(f"{verdict.release}. {verdict.provenance}", width, style="heading"), *aligned(parts)],
+            [[(verdict.word, verdict.status), (f": {verdict.summary}", "")]],
+        ]
+    )
+
+
+def _waiver(use: WaiverUse) -> str:
+    waiver = use.waiver
+    return (
+        f"{waiver.place}, {use.state}: {waiver.subject}, {waiver.model}: {waiver.fault}\n"
+        f"{use.remark} Until {waiver.expires}: {waiver.reason}"
+    )
+
+
+def _blocker(blocker: Blocker, width: int) -> list[Line]:
+    details, more = blocker.details[:_MOST_DETAILS], len(blocker.details) - _MOST_DETAILS
+    lines = [
+        *wrapped(f"{blocker.part}: {blocker.title}", width, rest="  ", style=blocker.status),
+        *wrapped(blocker.reason, width, "  ", "  "),
+    ]
+    lines += ([(f"    {each}", "")] for each in (*details, *([f"and {more} more"] if more > 0 else [])))
+    lines += wrapped(blocker.remedy, width, "  ", "  ")
+    if fault := blocker.fault:
+        # Never wrapped, so that they can be pasted.
+        lines.append([("  Repeat: ", ""), (fault.first.repeat, "heading")])
+        if fault.draft:
+            lines.append([("  To waive it, add this to pyproject.toml with your reason:", "")])
+            lines += ([(f"    {line}", "quiet")] for line in fault.draft.split("\n"))
+    return lines

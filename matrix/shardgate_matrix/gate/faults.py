@@ -1,0 +1,120 @@
+"""Gathers the faults in evidence, and holds the waivers against them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+from shardgate_matrix.gate.proof import Proof
+from shardgate_matrix.gate.verdict import Blocker, Fault, WaiverUse
+from shardgate_matrix.gate.waivers import Sighting, Waiver, diagnosis, draft, says
+from shardgate_matrix.identity import stopped
+from shardgate_matrix.wording import counted, listed
+
+__all__ = ["fault_blocker", "find_faults", "sightings_in", "use_of"]
+
+_SOON_DAYS = 14
+
+
+def sightings_in(proofs: Sequence[Proof]) -> list[Sighting]:
+    """Every result that counts."""
+    return [
+        Sighting(evidence, result, repeat)
+        for proof in proofs
+        for evidence in proof.evidence
+        for result, repeat in zip(evidence.results, evidence.repeats, strict=True)
+    ]
+
+
+def find_faults(sightings: Sequence[Sighting], waivers: Sequence[Waiver], today: date) -> tuple[Fault, ...]:
+    """Those that block come first. Each sighting must earn its waiver by itself."""
+    groups: dict[tuple[Waiver | None, str, str, str], list[list[Sighting]]] = {}
+    faulty = (seen for seen in sightings if seen.result.status == "fault")
+    # A result with tensors has the most to show, so it stands for its fault.
+    for seen in sorted(faulty, key=lambda seen: not seen.result.expected_weights):
+        waiver = next((w for w in waivers if w.is_about(seen) and not w.objection(seen, today)), None)
+        alike = groups.setdefault(
+            (waiver, seen.evidence.unit.task, seen.result.subject, seen.result.model), []
+        )
+        group = next((group for group in alike if says(seen.result, diagnosis(group[0].result))), None)
+        if group is None:
+            alike.append([seen])
+        else:
+            group.append(seen)
+    found = [(key[0], group) for key, alike in groups.items() for group in alike]
+    return tuple(
+        Fault(
+            number, tuple(group), waiver, "" if waiver or not group[0].result.subject else draft(group, today)
+        )
+        for number, (waiver, group) in enumerate(sorted(found, key=lambda each: each[0] is not None), 1)
+    )
+
+
+def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waiver], today: date) -> Blocker:
+    objections = (
+        f"The waiver at {waiver.place} {waiver.objection(seen, today)}."
+        for seen in fault.sightings
+        for waiver in waivers
+        if waiver.is_about(seen)
+        and (says(seen.result, waiver.fault) or waiver.admits(seen.evidence.versions))
+    )
+    bounds = (b.explanation for s in fault.sightings for b in s.evidence.bounds if b.crash == s.result.reason)
+    if not fault.draft:
+        advice = "Mend the tests, or mark them xfail. No waiver covers them."
+    else:
+        passing = listed(_passing_neighbours(fault, proofs))
+        advice = f"It passes with {passing}." if passing else "`shardgate bisect` finds where it starts."
+        advice += " Keep the versions that have it out of your dependencies and the matrix, or waive it."
+    return Blocker(
+        "matrix",
+        "fault",
+        f"Fault {fault.number}: {fault.where}",
+        fault.first.result.reason,
+        " ".join([*dict.fromkeys([*bounds, *objections]), advice]),
+        tuple(f"{cell} on {profile}" for cell, profile in fault.cells),
+        fault,
+    )
+
+
+def _passing_neighbours(fault: Fault, proofs: Sequence[Proof]) -> Iterator[str]:
+    """The one version that sets each cell apart in which the whole task passes."""
+    unit = fault.first.evidence.unit
+    own = next(proof.demand.spec.labels for proof in proofs if proof.demand.unit == unit)
+    for proof in proofs:
+        other = proof.demand.unit
+        if (other.task, other.profile) == (unit.task, unit.profile) and not proof.gaps:
+            apart = proof.demand.spec.labels.items() - own.items()
+            if len(apart) == 1 and all(each.status == "pass" for each in proof.evidence):
+                yield " ".join(*apart)
+
+
+def use_of(
+    waiver: Waiver, faults: Sequence[Fault], sightings: Sequence[Sighting], is_whole: bool, today: date
+) -> WaiverUse:
+    """`is_whole` says that no evidence is lacking. Only then can a waiver be known to be needless."""
+    if covered := [fault for fault in faults if fault.waiver == waiver]:
+        cells = {cell for fault in covered for cell in fault.cells}
+        remark = (
+            f"It covers fault {listed(fault.number for fault in covered)} in {counted(len(cells), 'cell')}."
+        )
+        if any(stopped(fault.first.result) for fault in covered):
+            remark += " The crash hides whatever else is wrong there."
+        if (waiver.expires - today).days < _SOON_DAYS:
+            remark += " It expires soon."
+        return WaiverUse(waiver, "in use", remark)
+    about = [seen for seen in sightings if waiver.is_about(seen)]
+    inside = [seen.result for seen in about if waiver.admits(seen.evidence.versions)]
+    if any(result.status == "fault" and says(result, waiver.fault) for result in inside):
+        if today > waiver.expires:
+            return WaiverUse(waiver, "expired", "The fault is still there. Mend it, or set a new date.")
+        return WaiverUse(
+            waiver, "unused", "Its fault is larger than max-error, or an earlier waiver covers it."
+        )
+    if not is_whole:
+        return WaiverUse(waiver, "unused", "Evidence is lacking, so it may still be needed.")
+    if any(result.status != "pass" for result in inside):
+        return WaiverUse(waiver, "unused", "Another fault stands where it would apply, and may hide its own.")
+    if inside:
+        return WaiverUse(waiver, "not needed", "The check passes in every cell in its range. Remove it.")
+    why = "No cell is in its range any more" if about else "The matrix has no such run"
+    return WaiverUse(waiver, "not needed", f"{why}. Remove it.")

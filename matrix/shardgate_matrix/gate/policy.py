@@ -1,0 +1,132 @@
+"""What ``[tool.shardgate.gate]`` demands, held to its keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from shardgate_compat.catalog import CHECKS, SUBJECTS
+from shardgate_matrix.config.document import Document, Remarks
+from shardgate_matrix.config.schema import FLAG, POSITIVE, Kind, Section, one_of, validate, whole
+from shardgate_matrix.gate.waivers import Waiver
+from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
+
+__all__ = ["PARTS", "Part", "Policy", "read_policy"]
+
+Part = Literal["matrix", "audit", "bump"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+_GATE = (*TABLE, "gate")
+_MOST_WAIVERS = 500
+
+
+@dataclass(frozen=True)
+class Policy:
+    require: tuple[Part, ...] = PARTS
+    #: No digest sees a branch that moves, or a new release of a library that no cell pins.
+    max_age_days: int = 30
+    same_commit: bool = False
+    waivers: tuple[Waiver, ...] = ()
+
+
+def _some(item: Kind, wanted: str = "") -> Kind:
+    """One value, or a list of at least one."""
+
+    def read(value: Any) -> tuple[Any, ...]:
+        if value == []:
+            raise ValueError
+        return tuple(dict.fromkeys(map(item.read, value if isinstance(value, list) else [value])))
+
+    return Kind(f"{wanted or item.wanted}, or a list of them", read)
+
+
+def _words(wanted: str) -> Kind:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or not any(map(str.isalpha, value)):
+            raise ValueError
+        return " ".join(value.split())
+
+    return Kind(wanted, read)
+
+
+def _range(value: Any) -> str:
+    found = Requirement(value if isinstance(value, str) else "")
+    if not found.specifier or found.marker or found.extras:
+        raise ValueError
+    return f"{canonicalize_name(found.name)}{','.join(sorted(map(str, found.specifier), reverse=True))}"
+
+
+def _tables(value: Any) -> list[Any]:
+    if not isinstance(value, list) or len(value) > _MOST_WAIVERS:
+        raise ValueError
+    if not all(isinstance(each, dict) for each in value):
+        raise ValueError
+    return value
+
+
+_SCHEMA = Section(
+    {
+        "require": _some(one_of(*PARTS)),
+        "max-age-days": whole(1, 3650),
+        "same-commit": FLAG,
+        "waivers": Kind(f"up to {_MOST_WAIVERS} tables, each under [[tool.shardgate.gate.waivers]]", _tables),
+    }
+)
+_NEEDED = {
+    # The project's own tests are left out: pytest has xfail, which names the very test.
+    "check": _some(one_of(*CHECKS), "the name of one of shardgate's checks"),
+    "subject": one_of(*SUBJECTS),
+    "model": ITEMS["models"],
+    "fault": _words("the sentence with which the gate reports the fault"),
+    "versions": _some(Kind('a package and a range, such as "transformers>=5.0,<5.28"', _range)),
+    "reason": _words("a sentence that says why a release may go out with this fault"),
+    "expires": DAY,
+}
+_WAIVER = Section(
+    {**_NEEDED, "config": _some(ITEMS["configs"]), "profile": _some(ITEMS["profiles"]), "max-error": POSITIVE}
+)
+
+
+def read_policy(document: Document) -> Policy:
+    """Raises one `BadInput` for all that is wrong with the table."""
+    remarks = Remarks()
+    # Validating edits the data, and cannot look into a list.
+    own = replace(document, data={})
+    own.put(_GATE, table := dict(document.get(*_GATE) or {}))
+    validate(own, _SCHEMA, remarks, _GATE)
+    written = []
+    for index, entry in enumerate(table.get("waivers", ())):
+        own.put(key := (*_GATE, "waivers", str(index)), keys := dict(entry))
+        validate(own, _WAIVER, remarks, key)
+        for name in _NEEDED.keys() - entry.keys():
+            remarks.error(own, (*key, name), f"is missing. It must be {_NEEDED[name].wanted}.")
+        written.append((str(own.place(key)), keys))
+    remarks.errors.sort(key=lambda error: error[1])
+    remarks.raise_errors()
+    return Policy(
+        require=tuple(part for part in PARTS if part in table.get("require", PARTS)),
+        max_age_days=table.get("max-age-days", Policy.max_age_days),
+        same_commit=table.get("same-commit", Policy.same_commit),
+        waivers=tuple(_waiver(place, keys) for place, keys in written),
+    )
+
+
+def _waiver(place: str, keys: dict[str, Any]) -> Waiver:
+    return Waiver(
+        place=place,
+        checks=keys["check"],
+        subject=keys["subject"],
+        model=keys["model"],
+        fault=keys["fault"],
+        versions=keys["versions"],
+        reason=keys["reason"],
+        expires=date.fromisoformat(keys["expires"]),
+        configs=tuple(str(Path(config)) for config in keys.get("config", ())),
+        profiles=keys.get("profile", ()),
+        max_error=keys.get("max-error"),
+    )

@@ -1,0 +1,150 @@
+"""What the gate found. The terminal, JSON, the page, Markdown and JUnit all show this one value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from shardgate_compat.protocol import Status
+from shardgate_matrix.audit.outcome import Audit
+from shardgate_matrix.bump.results import BumpReport
+from shardgate_matrix.evidence import Evidence
+from shardgate_matrix.gate.policy import Part
+from shardgate_matrix.gate.waivers import Sighting, Waiver
+from shardgate_matrix.grid.spec import CellSpec
+from shardgate_matrix.render import place
+from shardgate_matrix.wording import counted
+
+__all__ = ["Blocker", "CellVerdict", "Checkout", "Fault", "PartVerdict", "Verdict", "WaiverUse"]
+
+
+@dataclass(frozen=True)
+class Checkout:
+    name: str
+    #: Empty outside git.
+    commit: str
+    dirty: bool
+    now: datetime
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One diagnosis of one subject and model, in however many cells and checks."""
+
+    number: int
+    sightings: tuple[Sighting, ...]
+    #: The one that covers it.
+    waiver: Waiver | None
+    #: A waiver that would. Empty if it has one, or can have none.
+    draft: str
+
+    @property
+    def first(self) -> Sighting:
+        """The one that stands for all."""
+        return self.sightings[0]
+
+    @property
+    def where(self) -> str:
+        task, result = self.first.evidence.unit.task, self.first.result
+        return (
+            task if not result.subject else place(result) if task == "checks" else f"{task}, {place(result)}"
+        )
+
+    @property
+    def cells(self) -> tuple[tuple[str, str], ...]:
+        """Each with its profile."""
+        return tuple(
+            dict.fromkeys((each.evidence.unit.cell, each.evidence.unit.profile) for each in self.sightings)
+        )
+
+
+@dataclass(frozen=True)
+class CellVerdict:
+    spec: CellSpec
+    profile: str
+    status: Literal["pass", "waived", "fault", "unchecked"]
+    #: Their numbers.
+    faults: tuple[int, ...]
+    #: Why its evidence is not enough.
+    gaps: tuple[str, ...]
+    #: All that counts.
+    evidence: tuple[Evidence, ...]
+
+
+@dataclass(frozen=True)
+class Blocker:
+    part: Part
+    status: Literal["fault", "unchecked"]
+    title: str
+    #: What is wrong, and then what to do.
+    reason: str
+    remedy: str = ""
+    #: The cells, tests or places that it is true of.
+    details: tuple[str, ...] = ()
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class WaiverUse:
+    waiver: Waiver
+    state: Literal["in use", "expired", "not needed", "unused"]
+    remark: str
+
+
+@dataclass(frozen=True)
+class PartVerdict:
+    part: Part
+    status: Status | Literal["not required"]
+    summary: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    checkout: Checkout
+    parts: tuple[PartVerdict, ...]
+    #: Faults first.
+    blockers: tuple[Blocker, ...]
+    cells: tuple[CellVerdict, ...]
+    faults: tuple[Fault, ...]
+    waivers: tuple[WaiverUse, ...]
+    audit: Audit | None
+    bump: BumpReport | None
+    notes: tuple[str, ...]
+
+    @property
+    def status(self) -> Status:
+        return self.blockers[0].status if self.blockers else "pass"
+
+    @property
+    def word(self) -> str:
+        return "BLOCKED" if self.blockers else "PASS"
+
+    @property
+    def summary(self) -> str:
+        """What follows the word."""
+        faults = sum(each.status == "fault" for each in self.blockers)
+        gaps = len(self.blockers) - faults
+        waived = sum(each.waiver is not None for each in self.faults)
+        found = [
+            *([counted(faults, "fault")] if faults else []),
+            *([f"{counted(gaps, 'thing')} that could not be checked"] if gaps else []),
+        ]
+        text = f"{' and '.join(found)}." if found else "Every requirement is met."
+        return text + (
+            f" {counted(waived, 'fault')} {'is' if waived == 1 else 'are'} waived." if waived else ""
+        )
+
+    @property
+    def release(self) -> str:
+        """What was judged, such as "finetune 0.4.0"."""
+        if self.bump:
+            return f"{self.bump.name or self.checkout.name} {self.bump.version}".strip()
+        return self.checkout.name
+
+    @property
+    def provenance(self) -> str:
+        checkout = self.checkout
+        commit = f"Commit {checkout.commit[:12]}" if checkout.commit else "No commit"
+        changes = " with uncommitted changes" if checkout.dirty else ""
+        return f"{commit}{changes}, judged on {checkout.now:%Y-%m-%d at %H:%M} UTC"
