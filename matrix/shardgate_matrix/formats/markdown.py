@@ -24,7 +24,7 @@ def as_markdown(verdict: Verdict) -> str:
     parts = (_row([each.part, _status(each.status), _text(each.summary)]) for each in verdict.parts)
     blocks = [
         f"## shardgate: {verdict.word}",
-        f"{verdict.summary} Of {_text(verdict.release)}. {verdict.provenance}.",
+        f"{verdict.summary} Project: {_text(verdict.release)}. {verdict.provenance}.",
         "\n".join([*_heading(["Part", "Verdict", "What was found"]), *parts]),
         _section("What blocks it", map(_blocker, verdict.blockers), "\n\n"),
         _section("Versions", _grid(verdict)),
@@ -78,8 +78,9 @@ def _status(status: str) -> str:
 
 def _waiver(use: WaiverUse) -> str:
     waiver = use.waiver
-    said = f"{waiver.subject}, {waiver.model}: {waiver.fault} {use.remark} Until {waiver.expires}: {waiver.reason}"
-    return f"- **{use.state}**, {_code(waiver.place)}: {_text(said)}"
+    what = f"{waiver.subject}, {waiver.model}: {waiver.fault}"
+    why = f"{use.remark} Until {waiver.expires}: {waiver.reason}"
+    return f"- **{use.state}**, {_code(waiver.place)}: {_text(what)} {_text(why)}"
 
 
 def _heading(titles: list[str]) -> list[str]:

@@ -58,11 +58,17 @@ def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waive
         if waiver.is_about(seen)
         and (says(seen.result, waiver.fault) or waiver.admits(seen.evidence.versions))
     )
-    bounds = (b.explanation for s in fault.sightings for b in s.evidence.bounds if b.crash == s.result.reason)
+    # Each cell has its own explanation of the same bound.
+    bounds = {
+        bound.requirement: bound.explanation
+        for seen in reversed(fault.sightings)
+        for bound in seen.evidence.bounds
+        if bound.crash == seen.result.reason
+    }
     if not fault.draft:
         advice = "Mend the tests, or mark them xfail. No waiver covers them."
     else:
-        passing = listed(_passing_neighbours(fault, proofs))
+        passing = listed([*dict.fromkeys(_passing_neighbours(fault, proofs))][-3:], "or")
         advice = f"It passes with {passing}." if passing else "`shardgate bisect` finds where it starts."
         advice += " Keep the versions that have it out of your dependencies and the matrix, or waive it."
     return Blocker(
@@ -70,22 +76,26 @@ def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waive
         "fault",
         f"Fault {fault.number}: {fault.where}",
         fault.first.result.reason,
-        " ".join([*dict.fromkeys([*bounds, *objections]), advice]),
+        " ".join([*dict.fromkeys([*objections, *bounds.values()]), advice]),
         tuple(f"{cell} on {profile}" for cell, profile in fault.cells),
         fault,
     )
 
 
 def _passing_neighbours(fault: Fault, proofs: Sequence[Proof]) -> Iterator[str]:
-    """The one version that sets each cell apart in which the whole task passes."""
-    unit = fault.first.evidence.unit
-    own = next(proof.demand.spec.labels for proof in proofs if proof.demand.unit == unit)
+    """Each single change of version that takes a cell with this fault to one in which the task passes."""
+    units = {seen.evidence.unit for seen in fault.sightings}
+    faulty = [proof.demand.spec.labels for proof in proofs if proof.demand.unit in units]
+    runs = {(unit.task, unit.profile) for unit in units}
     for proof in proofs:
-        other = proof.demand.unit
-        if (other.task, other.profile) == (unit.task, unit.profile) and not proof.gaps:
-            apart = proof.demand.spec.labels.items() - own.items()
-            if len(apart) == 1 and all(each.status == "pass" for each in proof.evidence):
-                yield " ".join(*apart)
+        unit = proof.demand.unit
+        if (
+            (unit.task, unit.profile) in runs
+            and not proof.gaps
+            and {e.status for e in proof.evidence} == {"pass"}
+        ):
+            labels = proof.demand.spec.labels.items()
+            yield from (" ".join(*apart) for own in faulty if len(apart := labels - own.items()) == 1)
 
 
 def use_of(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shardgate_matrix.audit.outcome import KINDS, Audit
-from shardgate_matrix.bump.results import BumpReport
+from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.evidence import Evidence, Folder, Unit
 from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
 from shardgate_matrix.gate.policy import PARTS, Part, Policy
@@ -143,12 +143,21 @@ def _audit_blockers(audit: Audit) -> Iterator[Blocker]:
 
 def _bump_blockers(bump: BumpReport | None) -> Iterator[Blocker]:
     if not bump or not bump.results:
-        yield Blocker("bump", "unchecked", "Version", "No version was checked.", _UNREQUIRE.format("bump"))
+        yield Blocker(
+            "bump", "unchecked", "Version number", "No version was checked.", _UNREQUIRE.format("bump")
+        )
+    alike: dict[str, list[BumpResult]] = {}
     for result in bump.results if bump else ():
         if result.status != "pass":
-            yield Blocker(
-                "bump", result.status, f"Version: {result.check}", result.reason, "", result.details
-            )
+            alike.setdefault(result.reason, []).append(result)
+    for reason, results in alike.items():
+        yield Blocker(
+            "bump",
+            "fault" if any(each.status == "fault" for each in results) else "unchecked",
+            f"Version number: {listed(each.check for each in results)}",
+            reason,
+            details=tuple(line for each in results for line in each.details),
+        )
 
 
 def _part(part: Part, policy: Policy, blockers: Sequence[Blocker], summary: str) -> PartVerdict:
