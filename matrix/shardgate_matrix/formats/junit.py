@@ -41,7 +41,7 @@ def as_junit(verdict: Verdict) -> str:
             group.set(attribute, str(len(list(group.iter(tag)))))
     ElementTree.indent(root)
     # ASCII, so that no reader can guess the encoding wrong.
-    return ElementTree.tostring(root, "us-ascii", xml_declaration=True).decode() + "\n"
+    return str(ElementTree.tostring(root, "us-ascii", xml_declaration=True), "ascii") + "\n"
 
 
 def _cases(verdict: Verdict, part: PartVerdict) -> Iterator[_Case]:

@@ -60,7 +60,8 @@ class Proof:
 
 
 def demands_of(project: Project, listing: Listing) -> list[Demand]:
-    digests, demands = Digests(project), []
+    digests = Digests(project)
+    demands: list[Demand] = []
     for spec in listing.cells:
         for task in tasks_of(project):
             inputs, runs = digests.inputs(spec, task), frozenset([(PYTEST, "", "", 0)])
