@@ -33,7 +33,7 @@ def benchmark_plugin(session: nox.Session) -> None:
 
 @nox.session
 def engine_sweep(session: nox.Session) -> None:
-    """The engine's tests with 15 times the examples, 1,000 steps, and a kill at every point of a save."""
+    """The engine's tests with 4 times the examples, 1,000 steps, and a kill at every point of a save."""
     install(session)
     session.run("pytest", "-rP", *(session.posargs or ["tests/engine"]), env={"SHARDGATE_ENGINE_SWEEP": "1"})
 

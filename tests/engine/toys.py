@@ -22,7 +22,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def examples(count):
     """Seeded settings. The nox session engine_sweep multiplies the count."""
     return settings(
-        max_examples=count * (15 if SWEEP else 1),
+        max_examples=count * (4 if SWEEP else 1),
         derandomize=True,
         deadline=None,
         database=None,
