@@ -13,18 +13,21 @@ from shardgate_matrix.bump.choosing import choose
 from shardgate_matrix.bump.history import highest
 from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.bump.settings import setting
-from shardgate_matrix.bump.steps import parse, size_of
-from shardgate_matrix.bump.survey import SKIP_INDEX, Base, Survey, survey_project
+from shardgate_matrix.bump.steps import final_of, parse, size_of
+from shardgate_matrix.bump.survey import FETCH_TAGS, SKIP_INDEX, Base, Survey, survey_project
 from shardgate_matrix.wording import counted, listed, shortened
 
-__all__ = ["check_places", "check_step", "check_version", "number_results", "unreadable"]
+__all__ = ["check_survey", "check_version", "number_results", "unreadable"]
 
 _NEXT = "`shardgate bump next` prints the least that is allowed."
 
 
 def check_version(folder: Path, version: str | None = None, *, dist: Path | None = None) -> BumpReport:
     """`dist` is a folder that must hold built files. Without it, any in the project's dist/ are checked."""
-    survey = survey_project(folder)
+    return check_survey(survey_project(folder), version, dist)
+
+
+def check_survey(survey: Survey, version: str | None, dist: Path | None = None) -> BumpReport:
     name, commit = survey.manifest.name, survey.history.commit
     text, origin = (version, "as given") if version is not None else _subject(survey)
     if text is None:
@@ -37,7 +40,7 @@ def check_version(folder: Path, version: str | None = None, *, dist: Path | None
     base = _base_of(survey, parsed)
     results = [
         BumpResult("version", "pass", f"{parsed}, {origin}, is valid."),
-        check_places(survey, parsed),
+        _places(survey, parsed),
         *_built(survey, parsed, dist),
         *number_results(survey, parsed),
     ]
@@ -53,7 +56,7 @@ def _base_of(survey: Survey, version: Version) -> Base | None:
 def number_results(survey: Survey, version: Version) -> list[BumpResult]:
     """The checks that do not depend on what the files say."""
     base = _base_of(survey, version)
-    steps = [check_step(survey, version), _tag(survey, version), *_index(survey, version)]
+    steps = [_step(survey, version), _tag(survey, version), *_index(survey, version)]
     return [*steps, *_sizes(survey, version, base)]
 
 
@@ -80,7 +83,7 @@ def _subject(survey: Survey) -> tuple[str | None, str]:
     return str(choice.version), "the least that this tree could be tagged with"
 
 
-def check_places(survey: Survey, version: Version) -> BumpResult:
+def _places(survey: Survey, version: Version) -> BumpResult:
     stated = survey.stated
     said = tuple(f"{place} says {shortened(place.text)}" for place in stated.places)
     if wrong := [place for place in stated.places if parse(place.text) != version]:
@@ -111,12 +114,15 @@ def _built(survey: Survey, version: Version, dist: Path | None) -> Iterator[Bump
         yield BumpResult("built", "unchecked", f"{dist} holds no wheel or sdist of the project. Build first.")
 
 
-def check_step(survey: Survey, version: Version) -> BumpResult:
+def _step(survey: Survey, version: Version) -> BumpResult:
     if obstacle := survey.obstacle():
         return BumpResult("step", "unchecked", obstacle)
     if not (base := _base_of(survey, version)):
         return BumpResult("step", "pass", "This is the first release on this line of history.")
     position, last = base.position, base.last
+    final, tagged = final_of(version), any(tag.version == version for tag in survey.history.own)
+    if last.version < version < final and final in position.taken and not tagged:
+        return BumpResult("step", "fault", f"{version} is a step back from {final}, which is out. {_NEXT}")
     if position.allows(version):
         return BumpResult("step", "pass", f"{version} is one step from {last.name}.")
     problem = "repeats" if version == last.version else "is a step back from"
@@ -205,7 +211,10 @@ def _notes(survey: Survey, version: Version, base: Base | None, checked: set[str
     if survey.stated.from_git and all(tag.version != version for tag in survey.history.own):
         yield f"A build says {version} only once this tree is committed and tagged {survey.tag_for(version)}."
     if base and (newest := max([version, *base.position.taken])) > max(version, base.last.version):
-        yield f"{newest} is newer, and not on this line of history. {version} counts as maintenance."
+        if newest in survey.untagged():
+            yield f"{newest} is newer, and has no tag. {FETCH_TAGS}"
+        else:
+            yield f"{newest} is newer, and not on this line of history. {version} counts as maintenance."
     if "built" not in checked:
         yield "built was left out: dist holds no wheel or sdist of the project."
     if survey.index.left_out:

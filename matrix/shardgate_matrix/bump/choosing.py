@@ -9,7 +9,7 @@ from packaging.version import Version
 from shardgate_compat.protocol import Status
 from shardgate_matrix.bump.results import BumpResult
 from shardgate_matrix.bump.steps import final_of
-from shardgate_matrix.bump.survey import Base, Survey
+from shardgate_matrix.bump.survey import FETCH_TAGS, Base, Survey
 from shardgate_matrix.wording import listed
 
 __all__ = ["Choice", "choose"]
@@ -43,6 +43,9 @@ def choose(survey: Survey) -> Choice:
             break
         base = later
     position, need = base.position, survey.need(base)
+    if stated and (missed := [v for v in survey.untagged() if base.last.version < v <= final_of(stated)]):
+        reason = f"{max(missed)} is on the index and has no tag, so this may count from the wrong release."
+        doubts.append(BumpResult("tag", "unchecked", f"{reason} {FETCH_TAGS}"))
     step = f"The last release on this line of history is {base.last.name}."
     if passed := [each for each in position.finals() if each < least and each in position.taken]:
         step += f" Already tagged elsewhere or on the index: {listed(passed)}."

@@ -23,7 +23,7 @@ __all__ = ["History", "Tag", "highest", "read_history"]
 #: branched: on a branch that left this line after its last tag, as a release branch does. apart: any other.
 Standing = Literal["head", "behind", "branched", "ahead", "apart"]
 
-_TAG = re.compile(r"(|.*?[^0-9.!])((?:[0-9]+!)?[0-9]+(?:\.[0-9]+)+.*)|(v?)([0-9]+)")
+_TAG = re.compile(r"(|.*?[^0-9.!])((?:[0-9]+!)?[0-9]+(?:\.[0-9]+)+.*)|(v?)([0-9]+(?:[.a-z!].*)?)")
 _MAX_ROOTS = 500
 
 
@@ -119,8 +119,8 @@ def _tags(folder: Path, prefix: str | None) -> list[Tag]:
             before, text = (found[1] or found[3] or "", found[2] or found[4]) if found else ("", "")
         if text[:1].isdigit() and (version := parse(text)) and not version.local:
             tags.append(Tag(name, before, version, objects[-1]))
-    # Beside real versions, a tag with one number is a date, a build or a "v1" that moves.
-    return [tag for tag in tags if len(tag.version.release) > 1] or tags
+    # Beside real versions, a tag that is one bare number is a date, a build or a "v1" that moves.
+    return [tag for tag in tags if not tag.name[len(tag.prefix) :].isdigit()] or tags
 
 
 def _of_project(tags: list[Tag], name: str, within: str) -> list[Tag]:

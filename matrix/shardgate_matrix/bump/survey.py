@@ -21,9 +21,10 @@ from shardgate_matrix.bump.steps import Position, Size, parse
 from shardgate_matrix.releases import IndexUnavailable, list_releases
 from shardgate_matrix.wording import shortened
 
-__all__ = ["SKIP_INDEX", "Base", "Index", "Survey", "project_folder", "survey_project"]
+__all__ = ["FETCH_TAGS", "SKIP_INDEX", "Base", "Index", "Survey", "project_folder", "survey_project"]
 
 SKIP_INDEX = setting("skip", ["index"])
+FETCH_TAGS = f"Run `git fetch --tags`, or tag that release. If it is someone else's, set {SKIP_INDEX}."
 
 _FIRST_YEAR = 1990
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
@@ -88,10 +89,13 @@ class Survey:
         """Why the last release is not known, and the remedy. Empty if it is, or if there is none."""
         if self.history.obstacle or self.history.tags or not self.index.versions:
             return self.history.obstacle
-        return (
-            f"The index has {self.manifest.name} {max(self.index.versions)}, but no release is tagged. Run "
-            f"`git fetch --tags`, or tag the last release. If that project is someone else's, set {SKIP_INDEX}."
-        )
+        newest = f"{self.manifest.name} {max(self.index.versions)}"
+        return f"The index has {newest}, and nothing is tagged. {FETCH_TAGS}"
+
+    def untagged(self) -> list[Version]:
+        """The final releases that only the index knows of."""
+        only = self.index.versions - {tag.version for tag in self.history.tags}
+        return [each for each in only if not each.is_prerelease]
 
     def taken(self, history: History) -> frozenset[Version]:
         return self.index.versions | {tag.version for tag in history.tags}
