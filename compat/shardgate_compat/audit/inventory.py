@@ -130,7 +130,7 @@ class Inventory:
             is_test_like = "test" in node.name.lower() or not node.bases
             if is_test_like and any(has_check(each) for test in self._tests_in(node) for each in test.body):
                 patterns = " or ".join(self._config.getini("python_classes"))
-                return f"the class is no TestCase, its name does not match {patterns}, and no test inherits from it"
+                return f"the class is no TestCase, is not named {patterns}, and no test inherits from it"
             return ""
         for name in ("__init__", "__new__"):
             if (

@@ -31,7 +31,7 @@ class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._paths = config, Paths(config)
         self._entries: dict[str, Entry] = {}
-        self._file = config.invocation_params.dir / config.getoption("audit_record")
+        self._file: Path = config.invocation_params.dir / config.getoption("audit_record")
         self._writes = not hasattr(config, "workerinput") and not config.getoption("collectonly")
         if self._writes:
             if self._file.suffix != SUFFIX:

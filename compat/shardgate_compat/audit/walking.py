@@ -256,9 +256,9 @@ class Walk:
         if not self._unless:
             if isinstance(call, ast.Call) and (given := [*call.args, *(k.value for k in call.keywords)]):
                 # torch exits with the code of a skip that also holds its message.
-                text = (
-                    ast.Attribute(given[0].value, "message", ast.Load()) if _is_skip_exit(call) else given[0]
-                )  # type: ignore[attr-defined]
+                text = given[0]
+                if _is_skip_exit(call) and isinstance(text, ast.Attribute):
+                    text = ast.Attribute(text.value, "message", ast.Load())
                 reason = Value(lambda: str(frame.scope.later(text).get())).otherwise(quoted(given[0]))
             for test, outcome in frame.guards:
                 if is_outgrown(test, frame.scope, outcome):
@@ -366,7 +366,7 @@ class Walk:
     def _for(self, node: ast.For | ast.AsyncFor, frame: _Frame) -> _Flow:
         self._calls(node.iter, frame)
         is_guard = self._can_skip(node, frame.scope) or (self._is_idle and is_about_machine(node.iter))
-        items = frame.scope.later(node.iter).otherwise(None) if is_guard else None
+        items: Any = frame.scope.later(node.iter).otherwise(None) if is_guard else None
         if type(items).__name__.partition("_")[0] not in ("list", "tuple", "range", "dict", "set"):
             return self._opaque(node, frame)
         if not hasattr(items, "__len__") or len(items) > _MOST_TURNS:

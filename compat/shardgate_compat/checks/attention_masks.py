@@ -103,7 +103,8 @@ def _attend_injected(job: Job, name: str) -> Outputs:
     layer, device, bloom = kind(config), engines.device_of(job), name == "BloomSelfAttention"
     forms = _forms(torch.float32, device, causal=False)
     projections = _projections(job).to(device)
-    given = {"layer_past": None, "alibi": None, "is_prompt": True, "token_idx": None, "position_ids": None}
+    given: dict[str, object] = dict.fromkeys(("layer_past", "alibi", "token_idx", "position_ids"))
+    given["is_prompt"] = True
     if bloom:
         # It keeps each head's three projections together, and BLOOM has no additive mask for it.
         projections = projections.transpose(2, 3)

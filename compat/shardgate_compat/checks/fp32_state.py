@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ def check(bench: Bench) -> Iterator[Result]:
         dictated.exact_gradients(bench.job, 3),
     )
     what = "AdamW's step {} on exact gradients is less precise than fp32 master weights and moments make it"
-    runs = {"master weights and moments": (_ADAM, gradients, what)}
+    runs: dict[str, tuple[Any, ...]] = {"master weights and moments": (_ADAM, gradients, what)}
     if types.get("grad_accum_dtype") == "fp32":
         terms = dictated.ACCUMULATE * torch.tensor(_CANCELLING, dtype=torch.float64).view(-1, 1)
         what = "Small gradients were lost beside a large one, although grad_accum_dtype is fp32"

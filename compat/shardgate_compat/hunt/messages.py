@@ -15,6 +15,9 @@ HUNTED = {
     (True, True): "pipeline-clipping",
 }
 
+#: The named pipe, beside the plan, through which examples come.
+ORDERS = "orders"
+
 
 @dataclass(frozen=True)
 class Example:

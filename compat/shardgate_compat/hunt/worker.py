@@ -12,11 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardgate_compat import worker
-from shardgate_compat.hunt.messages import Answer, Example, Ready
+from shardgate_compat.hunt.messages import ORDERS, Answer, Example, Ready
 from shardgate_compat.protocol import BadInput, Plan, from_data, to_data
 from shardgate_compat.ranks import Launcher
-
-ORDERS = "orders"
 
 
 def serve(plan: Plan, orders: Path) -> Iterator[Ready | Answer]:

@@ -15,7 +15,7 @@ def train(trial: Trial, recorder: Recorder) -> None:
     wrapped = DistributedDataParallel(
         recorder.model.to(recorder.device),
         find_unused_parameters=True,
-        bucket_cap_mb=bucket * torch.float32.itemsize / 2**20 if bucket else 25,  # type: ignore[arg-type]
+        bucket_cap_mb=bucket * torch.float32.itemsize / 2**20 if bucket else 25,
     )
     run_loop(
         wrapped,

@@ -6,7 +6,6 @@ import datetime
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from shardgate_compat.audit.record import Entry, Record
 from shardgate_compat.protocol import BadInput
@@ -242,7 +241,8 @@ def _gaps(scope: Scope, findings: Sequence[Finding], table: Table) -> Iterator[s
     if not table.rows:
         yield "No test was found."
     elif scope.prove and (unproven := [row.test for row in table.rows if row.runs and not row.is_proven]):
-        yield f"No report shows a run of {counted(len(unproven), 'test')} predicted to run, such as {unproven[0]}."
+        count = counted(len(unproven), "test")
+        yield f"No report shows a run of {count} predicted to run, such as {unproven[0]}."
 
 
 def _advised(

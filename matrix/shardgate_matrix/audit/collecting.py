@@ -37,7 +37,7 @@ class Collector:
     _cells: dict[Place, Cell | str] = field(default_factory=dict)
 
     def predict_jobs(self, jobs: Sequence[Job]) -> dict[str, Record | str]:
-        """By name, each one's prediction or why there is none. Jobs that differ only in profile share work."""
+        """By name, each one's prediction or why there is none. Jobs share what work they can."""
         alike: dict[object, list[Job]] = {}
         for job in jobs:
             alike.setdefault((job.cell, job.arguments, job.variables), []).append(job)

@@ -125,7 +125,8 @@ def _differences(disagreements: Sequence[Disagreement]) -> list[str]:
 def _verdict(audit: Audit, causes: int) -> str:
     standings = Counter(each.standing for each in audit.findings)
     proven, running = sum(row.is_proven for row in audit.rows), sum(row.runs for row in audit.rows)
-    text = f"Of {counted(len(audit.rows), 'test')}, {running} run somewhere: {proven} observed, {running - proven} only predicted."
+    text = f"Of {counted(len(audit.rows), 'test')}, {running} run somewhere: "
+    text += f"{proven} observed, {running - proven} only predicted."
     for standing, words in (("accepted", "accepted"), ("baseline", "in the baseline")):
         text += f" {counted(standings[standing], 'finding')} {words}." if standings[standing] else ""  # type: ignore[index]
     if audit.status == "fault":

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardgate_compat.audit.record import SHADOWED, Entry, Record
 from shardgate_matrix.audit.merging import Table
 from shardgate_matrix.audit.naming import file_of, holders_of
-from shardgate_matrix.audit.outcome import KINDS, Finding
+from shardgate_matrix.audit.outcome import KINDS, Basis, Finding
 
 __all__ = ["UNKNOWN", "against_release", "source_findings", "table_findings"]
 
@@ -38,10 +38,10 @@ def table_findings(table: Table, order: Sequence[int]) -> Iterator[Finding]:
             if kind == "empty-parameters" and row.test.partition("[")[0] in running:
                 continue
         bases = {answer.basis for answer in row.answers if answer.state != "absent" or state == "absent"}
-        basis = "unknown" if state == UNKNOWN else "observed" if bases == {"observed"} else "predicted"
+        basis: Basis = "unknown" if state == UNKNOWN else "observed" if bases == {"observed"} else "predicted"
         yield Finding(
             row.test, kind, entry.reason or "it skips with no reason", entry.file, entry.line, basis
-        )  # type: ignore[arg-type]
+        )
 
 
 def _kind_of_skip(test: str, entries: Sequence[Entry]) -> str:

@@ -114,7 +114,9 @@ class Survey:
             around = filter(None, (datetime.date.today(), history.day))
             days = tuple(day + datetime.timedelta(days=shift) for day in around for shift in (-1, 0, 1))
         return Base(
-            last, stable, Position(last.version, stable and stable.version, self.taken(history), days)
+            last,
+            stable,
+            Position(last.version, stable.version if stable else None, self.taken(history), days),
         )
 
     def changes(self, base: Base) -> list[Change]:

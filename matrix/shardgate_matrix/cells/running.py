@@ -90,7 +90,7 @@ def run_python(
     with _scratch() as scratch:
         stage, log = _stage(cell, scratch / "path").parent, scratch / "output.log"
         variables = {**_variables(cell, stage, scratch), **variables}
-        command = [cell.python, *arguments]
+        command = [str(cell.python), *arguments]
         with guarded(command, variables=variables, cwd=Path.cwd(), log=log, scratch=scratch) as process:
             try:
                 status = process.wait(deadline)

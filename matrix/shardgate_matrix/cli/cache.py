@@ -54,5 +54,7 @@ def command(
         f"{cache.root.parent}: {counted(len(cells), 'cell')}, {usage.total / 1e6:,.0f} MB.",
         f"{(usage.total - usage.own) / 1e6:,.0f} MB of that is shared with uv's cache or environments.",
     )
-    show([*(aligned(table) if cells else []), *([(line, "")] for line in summary)], sys.stdout)
+    lines = aligned(table) if cells else []
+    lines.extend([(line, "")] for line in summary)
+    show(lines, sys.stdout)
     return 0

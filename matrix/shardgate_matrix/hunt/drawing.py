@@ -111,7 +111,7 @@ def _cases(draw: st.DrawFn, space: Space) -> Case:
         case[CALLS] = draw(st.sampled_from(("direct", "direct", "boundaries", "prescaled")))
     if space.on_deepspeed:
         precision = setup.precision if PRECISION in space.pinned else case[PRECISION]
-        stages = strategies.STAGES[:2] if case[PIPELINE] else strategies.STAGES
+        stages: tuple[int, ...] = strategies.STAGES[:2] if case[PIPELINE] else strategies.STAGES
         stages = (space.plainest(STAGE),) if STAGE in space.pinned else stages
         case |= draw(strategies.config_changes(setup.deepspeed, precision, sizes, space.near, stages))
     elif job.subject == "ddp" and draw(st.booleans()):

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardgate_compat.hunt.messages import Answer, Example, Ready
-from shardgate_compat.hunt.worker import ORDERS
+from shardgate_compat.hunt.messages import ORDERS, Answer, Example, Ready
 from shardgate_compat.protocol import BadInput, Plan, from_data, to_data
 from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.ledger import shadowing

@@ -30,7 +30,7 @@ def tracked_files(folder: Path) -> list[Path]:
 
 def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
     """Tracked or not, but none in a hidden folder, an environment or a cache. Links are followed, once."""
-    seen = set()
+    seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen or (seen and _ENVIRONMENT_MARKS.intersection([*files, *folders])):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -104,7 +104,7 @@ def start_pipeline(trial: PipelineTrial, model: nn.Module, config: dict[str, Any
     """Collective: the engine for a copy of the trial's model, with plain SGD."""
     library = library_of(trial.job)
     library.init_distributed()
-    layers: list[Any] = list(model.get_submodule("model"))
+    layers: list[Any] = list(cast(nn.Sequential, model.get_submodule("model")))
     first = layers[0].state_dict()
     if trial.tied:
         layers[0] = layers[-1] = library.pipe.TiedLayerSpec(_TIE, nn.Linear, WIDTH, WIDTH, bias=False)
