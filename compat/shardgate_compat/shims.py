@@ -128,6 +128,16 @@ def _accelerate_fp16(used: Used) -> None:
     used()
 
 
+def _numbered_cpu(used: Used) -> None:
+    def restore(storage: Any, location: str) -> Any:
+        if not location.startswith("cpu:"):
+            return None
+        used()
+        return storage
+
+    torch.serialization.register_package(11, lambda _: None, restore)
+
+
 SHIMS = {
     "deepspeed-old-cpu": Shim(
         "Before 0.14: stand-ins for Intel's extensions, gloo for oneCCL, and gradients sorted by dtype.",
@@ -163,5 +173,10 @@ SHIMS = {
         "Gives accelerate the autocast and gradient scaler for fp16 that it sets up only on a GPU.",
         lambda job: _on_accelerate(job) and backend_of(job) != "deepspeed" and job.setup.precision == "fp16",
         _accelerate_fp16,
+    ),
+    "numbered-cpu": Shim(
+        "Lets torch load a checkpoint to `cpu:0`, as accelerate calls the device of a CPU rank.",
+        lambda job: _on_accelerate(job) and "resume" in job.checks,
+        _numbered_cpu,
     ),
 }

@@ -76,7 +76,9 @@ def unwrapped(function: Any) -> list[Any]:
         if isinstance(getattr(function, "__code__", None), CodeType):
             chain.append(function)
         inner = getattr(getattr(function, "hypothesis", None), "inner_test", None)
-        if (function := inner or getattr(function, "__wrapped__", None)) is None:
+        # parameterized removes __wrapped__, and tells pytest the place by another name.
+        inner = inner or getattr(function, "__wrapped__", None) or getattr(function, "place_as", None)
+        if (function := inner) is None:
             break
     return chain
 

@@ -16,6 +16,7 @@ __all__ = ["UNKNOWN", "against_release", "source_findings", "table_findings"]
 #: The kind of what is no finding but a gap: a test that may run, or may not.
 UNKNOWN = "unknown"
 _KIND = {"hollow": "passed-without-running", "skipped": "skipped-everywhere", "absent": "not-selected"}
+_HARDWARE = re.compile(r"cpu|gpu|cuda|rocm|device|accelerator|world.size", re.IGNORECASE)
 
 
 def table_findings(table: Table, order: Sequence[int]) -> Iterator[Finding]:
@@ -26,10 +27,9 @@ def table_findings(table: Table, order: Sequence[int]) -> Iterator[Finding]:
             continue
         state = next(state for state in (UNKNOWN, *_KIND) if any(each.state == state for each in entries))
         alike = [entries[index] for index in order if entries[index].state == state]
-        entry = (
-            next((each for each in alike if "deselect" in each.reason), alike[0])
-            if state == "absent"
-            else alike[0]
+        # A reason that no hardware would remove says most.
+        entry = min(
+            alike, key=lambda each: ("deselect" not in each.reason, bool(_HARDWARE.search(each.reason)))
         )
         kind = _KIND.get(state, UNKNOWN)
         if state == "skipped":
