@@ -92,9 +92,9 @@ def _patch(torch: Any, branches: Branches) -> None:
 
     cuda, accelerator = torch.cuda, getattr(torch, "accelerator", None)
     _patch_versions(torch.version, backend)
+    # cuda._is_compiled stays as it is: where it is true, torch imports what only a CUDA build has.
     for owner, name in (
         (cuda, "is_available"),
-        (cuda, "_is_compiled"),
         (cuda, "can_device_access_peer"),
         (accelerator, "is_available"),
         (torch.backends.cuda, "is_built"),

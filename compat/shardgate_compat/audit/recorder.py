@@ -100,7 +100,8 @@ class Recorder:
         test = self._paths.test(report.nodeid)
         if report.when == "teardown" or (report.when == "setup" and report.passed):
             return
-        if hasattr(report, "context"):  # A subtest. The report of the test itself follows.
+        # A subtest, or an attempt that is repeated. The report that counts follows.
+        if hasattr(report, "context") or report.outcome == "rerun":
             return
         if report.skipped and hasattr(report, "wasxfail"):
             reason = report.wasxfail.removeprefix("reason: ").removeprefix("[NOTRUN]").strip()

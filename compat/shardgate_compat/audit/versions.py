@@ -110,6 +110,7 @@ def _parts(node: ast.BoolOp, word: str, index: int) -> set[type]:
     return {
         sides[1]
         for sides in filter(None, map(_oriented, node.values))
+        if not isinstance(sides[0], ast.Tuple | ast.List)
         if pattern.search(ast.unparse(sides[0])) and (index == 0 or ast.unparse(sides[2]) != "0")
     }
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardgate_compat.audit.record import Entry, Record
+from shardgate_compat.audit.record import FAILED, Entry, Record
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.advising import advise, candidates, is_curable
 from shardgate_matrix.audit.collecting import Collector
@@ -74,6 +74,7 @@ def audit_suite(scope: Scope, progress: Callable[[str], None]) -> Audit:
     records = [*predictions.values(), *([whole] if whole else [])]
     names = Names(entry.test for record in records for entry in record.entries)
     sources = list(_sources(settings.jobs, predictions, reports, names))
+    remarks.gaps.extend(_failures(reports, names) if scope.prove else ())
     table = _within(scope.path, tabulate(sources, _by_test(whole) or {}))
     sizes = {job.name: size_of(job.profile) for job in settings.jobs}
     order = sorted(
@@ -137,6 +138,16 @@ def _reports(scope: Scope, collector: Collector, checkout: Checkout, remarks: _R
             "A report that names no job overrules no prediction. Give it as --junit JOB=FILE."
         )
     return reports
+
+
+def _failures(reports: Sequence[Report], names: Names) -> Iterator[str]:
+    """A test that failed has run, and is no finding. But a gate must not pass on its report."""
+    for report in reports:
+        if failed := [test for test, entry in report.entries(names) if entry.cause == FAILED]:
+            yield (
+                f"{report.path}: {counted(len(failed), 'test')} failed in the job {report.job}, such as "
+                f"{failed[0]}. Mend that, or delete the report and run the job again."
+            )
 
 
 def _predictions(
