@@ -1,20 +1,55 @@
 """Sessions that are too slow for every commit, or need an environment of their own: `./run nox --list`."""
 
+import sys
+
 import nox
+
+from shardgate_matrix.nox_sessions import add_cell_sessions
 
 nox.options.error_on_missing_interpreters = True
 nox.options.error_on_external_run = True
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.sessions = ["tests"]
 
+#: What Python is given in each session, and what the session is for.
+SCRIPTS = {
+    "benchmark_audit": ("benchmarks/audit.py", "An audit beside a collection, and merging a million tests."),
+    "benchmark_check": ("benchmarks/check_time.py", "One check beside the imports that it needs."),
+    "benchmark_matrix": ("benchmarks/matrix.py", "A cell beside plain tox with pip and torchrun."),
+    "benchmark_pipeline": ("-m benchmarks.pipeline", "The engine's pipeline beside DeepSpeed's and torch's."),
+    "benchmark_plugin": ("benchmarks/plugin.py", "The pytest plugin beside torch's MultiProcessTestCase."),
+    "benchmark_zero": ("-m benchmarks.zero", "The engine beside DeepSpeed, FSDP2 and DDP."),
+    "browser": ("-m pytest tests/browser/page.py", "The report in Chromium, which must be on PATH."),
+    "engine_proofs": ("-m pytest -rP tests/engine/proofs.py", "distilgpt2, and two hosts. Needs root."),
+    "hunt": ("sweeps/hunt.py", "Ten minutes of hunting on DeepSpeed, and on the engine."),
+    "sweep_audit": ("sweeps/audit.py", "The prediction for a suite against a real run. Takes its folder."),
+    "sweep_bump": ("sweeps/bump.py", "bump check on every release tag. Takes a clone."),
+    "sweep_healthy": ("sweeps/healthy.py", "200 healthy runs, none of which may raise an alarm."),
+    "sweep_history": ("sweeps/history.py", "upgrade and bisect over real releases, against known answers."),
+    "sweep_hosts": ("sweeps/hosts.py", "The checks across two network namespaces. Needs root and iproute2."),
+    "sweep_interrupts": ("sweeps/interrupts.py", "50 runs stopped at random moments."),
+    "sweep_regressions": ("sweeps/regressions.py", "Every known fault on a bad and a good release."),
+    "sweep_seeded": ("-m sweeps.seeded", "Faults seeded in the engine, all of which must be caught."),
+}
 
-def install(session: nox.Session, *more: str) -> None:
-    """Install shardgate, editable, with the pinned libraries, the test tools and `more`.
+
+def install(session: nox.Session) -> None:
+    """Install shardgate, editable, with the pinned libraries and the tools.
 
     Unlike `session.install`, this follows pip's settings and prefers a CPU torch.
     """
-    python = f"{session.bin}/python"
-    session.run_install("python", "run", "install", python, "--editable", ".[all]", "--group", "test", *more)
+    # torch's test classes import expecttest, and the suites of accelerate and transformers parameterized.
+    wanted = ["--editable", ".[all]", "--group=test", "--group=tasks", "expecttest", "parameterized"]
+    session.run_install("python", "run", "install", f"{session.bin}/python", *wanted)
+
+
+def add_script(name: str, arguments: str, purpose: str) -> None:
+    def run(session: nox.Session) -> None:
+        install(session)
+        session.run("python", *arguments.split(), *session.posargs)
+
+    run.__doc__ = purpose
+    nox.session(name=name)(run)
 
 
 @nox.session
@@ -25,56 +60,24 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
-def benchmark_plugin(session: nox.Session) -> None:
-    """Two-rank tests under the pytest plugin and under torch's MultiProcessTestCase. Takes six minutes."""
-    install(session, "expecttest")  # torch's test classes import it
-    session.run("python", "benchmarks/plugin.py", *session.posargs)
-
-
-@nox.session
 def engine_sweep(session: nox.Session) -> None:
     """The engine's tests with 4 times the examples, 1,000 steps, and a kill at every point of a save."""
     install(session)
     session.run("pytest", "-rP", *(session.posargs or ["tests/engine"]), env={"SHARDGATE_ENGINE_SWEEP": "1"})
 
 
-@nox.session
-def engine_proofs(session: nox.Session) -> None:
-    """Pretrained distilgpt2 against DeepSpeed, the examples, and two network namespaces (needs root)."""
-    install(session)
-    session.run("pytest", "-rP", "tests/engine/proofs.py", *session.posargs)
+@nox.session(python=False)
+def workflow(session: nox.Session) -> None:
+    """The GitHub Actions example under actionlint, which must be on PATH."""
+    session.run("actionlint", "examples/github/shardgate.yml", external=True)
 
 
-@nox.session
-def sweep_history(session: nox.Session) -> None:
-    """upgrade and bisect over real releases of transformers and DeepSpeed, against the known answers."""
-    install(session)
-    session.run("python", "sweeps/history.py", *session.posargs)
+@nox.session(python=False)
+def gate(session: nox.Session) -> None:
+    """Whether shardgate itself may be released."""
+    session.run(sys.executable, "-m", "shardgate_matrix", "gate", *session.posargs, external=True)
 
 
-@nox.session
-def sweep_hosts(session: nox.Session) -> None:
-    """The checks under torchrun across two network namespaces. Needs root and iproute2."""
-    install(session)
-    session.run("python", "sweeps/hosts.py", *session.posargs)
-
-
-@nox.session
-def hunt(session: nox.Session) -> None:
-    """Ten minutes of `shardgate hunt` on DeepSpeed, which must find two faults, and on our engine."""
-    install(session)
-    session.run("python", "sweeps/hunt.py", *session.posargs)
-
-
-@nox.session
-def sweep_regressions(session: nox.Session) -> None:
-    """Every known fault on a real release that has it and one that does not. Downloads torch 2.3.0."""
-    install(session)
-    session.run("python", "sweeps/regressions.py", *session.posargs)
-
-
-@nox.session
-def sweep_healthy(session: nox.Session) -> None:
-    """200 healthy runs, none of which may raise an alarm."""
-    install(session)
-    session.run("python", "sweeps/healthy.py", *session.posargs)
+for name, script in SCRIPTS.items():
+    add_script(name, *script)
+add_cell_sessions()

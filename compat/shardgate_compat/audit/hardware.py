@@ -152,10 +152,11 @@ def _patch_devices(torch: Any, branches: Branches) -> None:
     cuda.get_device_capability = of_device(lambda: ask(lambda profile: profile.gpu.capability))
     cuda.mem_get_info = of_device(lambda: (properties.total_memory,) * 2)
     cuda.current_device = of_device(lambda: 0)
-    cuda.set_device = cuda.synchronize = of_device(lambda: None)
+    # torch._dynamo refuses one function under two names.
+    cuda.set_device, cuda.synchronize = of_device(lambda: None), of_device(lambda: None)
     cuda.nccl.version = of_device(lambda: _NCCL)
     cuda.get_arch_list = lambda: list(
         ask(lambda p: (p.gpu.architecture or "sm_{}{}".format(*p.gpu.capability),) if p.count else ())
     )
     if hasattr(torch, "accelerator"):
-        torch.accelerator.current_device_index = cuda.current_device
+        torch.accelerator.current_device_index = of_device(lambda: 0)
