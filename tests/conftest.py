@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,11 @@ from shardgate_compat.ranks.system import ONE_THREAD
 
 # Truth runs in pytest's own processes, whose idle threads would spin on the cores that the ranks need.
 os.environ.update(ONE_THREAD)
+
+# A shell's background job and nohup ignore these, and so would the processes that tests stop with them.
+for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL)):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, handler)
 
 # torch.optim imports torch._dynamo on first use, which would cost every rank seconds.
 PRELOAD = ("torch", "torch.distributed", "torch._dynamo", "shardgate_engine")
