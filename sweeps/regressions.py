@@ -117,8 +117,8 @@ ROWS = {
     ),
     "logits-beside-loss": Row(
         f"{ZERO}2 --accumulate 4 --only model-shapes",
-        "deepspeed==0.19.2",
-        "deepspeed==0.19.3",
+        "deepspeed==0.19.5",
+        "deepspeed==0.19.6",
         "scale",
         "logits",
     ),

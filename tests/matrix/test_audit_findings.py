@@ -86,6 +86,11 @@ SUITE = {
                 return
             assert 2 == 2
 
+        def test_only_must_not_crash_twin():
+            if os.environ.get("NO_SUCH_CLUSTER"):
+                pytest.skip("not on a cluster")
+            result = sorted([2, 1])
+
         def test_raises_twin():
             with pytest.raises(ValueError):
                 int("x")
@@ -192,7 +197,7 @@ def test_each_finding_has_its_kind_and_its_line(audited, test):
 def test_no_twin_is_a_finding(audited):
     _, report = audited
     assert set(kinds(report)) == {f"tests/{test}" for test in FINDINGS}
-    assert [state for test, state in states(report).items() if "twin" in test.lower()] == [["runs"]] * 13
+    assert [state for test, state in states(report).items() if "twin" in test.lower()] == [["runs"]] * 14
     assert (report["exit"], report["status"], report["gaps"]) == (1, "fault", [])
 
 

@@ -246,7 +246,8 @@ def test_a_full_disk_loses_no_result(stack, small_disk, monkeypatch, full, wante
     stack.declare(HEALTHY, more=more)
     assert matrix("run")[0] == wanted
     assert statuses(matrix("show")[1]) == ["pass", "unchecked"]
-    assert {half_written.name for half_written in small_disk.rglob(".*")} <= {".gitignore"}
+    # Drafts are hidden files. So are these, which mark uv's cache.
+    assert {half_written.name for half_written in small_disk.rglob(".*")} <= {".git", ".gitignore", ".lock"}
     assert not list(small_disk.rglob("*.pyc"))
     (small_disk / "filler").unlink()
     stack.ran()

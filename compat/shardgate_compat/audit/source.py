@@ -39,7 +39,9 @@ _QUERY = re.compile(
     r"|installed|enabled|accelerator|properties|device_name|find_spec|getenv|getoption)(_|$)",
     re.IGNORECASE,
 )
-_IDLE = re.compile(r"p?print|debug|info|warn(ing)?|log|\w*seed\w*|empty_cache|collect|importorskip|len|int")
+_IDLE = re.compile(
+    r"p?print|debug|info|warn(ing)?|log|\w*seed\w*|empty_cache|collect|len|int|(importor)?skip|skipTest|xfail"
+)
 _MACHINE = re.compile(
     r"cuda|gpu|rocm|hip\b|nccl|device|available|accelerator|support|version|environ|getenv|platform|has_",
     re.IGNORECASE,
