@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 
-__all__ = ["read_text", "require_writable", "write_atomic"]
+__all__ = ["read_text", "require_at_most", "require_writable", "write_atomic"]
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -20,13 +20,16 @@ _MARKS = (
 
 def read_text(path: Path, *, limit: int) -> str:
     """A user's text file of at most `limit` bytes, with no byte-order mark and Unix line endings."""
+    raw = bytearray()
     try:
         with path.open("rb") as file:
-            raw = file.read(limit + 1)
+            require_at_most(limit, os.fstat(file.fileno()).st_size, path)
+            # A pipe has no size, and one read of the whole limit would reserve that much.
+            while chunk := file.read(1 << 20):
+                raw += chunk
+                require_at_most(limit, len(raw), path)
     except (OSError, ValueError) as error:
         raise BadInput(f"{path}: cannot be read: {_why(error)}.") from None
-    if len(raw) > limit:
-        raise BadInput(f"{path}: is larger than the limit of {limit // 1024} KiB. Is it the right file?")
     encoding = next((name for marks, name in _MARKS if raw.startswith(marks)), "utf-8-sig")
     try:
         text = raw.decode(encoding)
@@ -36,6 +39,11 @@ def read_text(path: Path, *, limit: int) -> str:
     if "\0" in text:
         raise BadInput(f"{path}: is not a text file. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_at_most(limit: int, size: int, path: Path) -> None:
+    if size > limit:
+        raise BadInput(f"{path}: is larger than the limit of {limit // 1024} KiB. Is it the right file?")
 
 
 def require_writable(path: Path) -> None:

@@ -8,13 +8,14 @@ from xml.parsers import expat
 
 from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.files import require_at_most
 
 __all__ = ["Case", "read_junit"]
 
 #: Its classname, its name, and what it did. The entry has no name.
 Case = tuple[str, str, Entry]
 
-MAX_DEPTH = 64
+MAX_BYTES, MAX_DEPTH = 1 << 30, 64
 #: Of a skip's text, which holds its place.
 _MOST_TEXT = 2000
 
@@ -27,6 +28,7 @@ def read_junit(path: Path) -> list[Case]:
     reader = _Reader(path)
     try:
         with path.open("rb") as file:
+            require_at_most(MAX_BYTES, path.stat().st_size, path)
             if not file.peek(1):
                 raise BadInput(f"{path}: is empty. The run that should have written it did not finish.")
             reader.parser.ParseFile(file)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardgate_compat.audit.record import State
-from shardgate_compat.protocol import BadInput, Status, from_data, to_data
+from shardgate_compat.protocol import Status, to_data
 
 __all__ = [
     "KINDS",
@@ -22,7 +22,6 @@ __all__ = [
     "Row",
     "State",
     "audit_data",
-    "read_audit",
 ]
 
 FORMAT = 1
@@ -165,16 +164,3 @@ def audit_data(audit: Audit) -> dict[str, Any]:
         for c in audit.causes
     ]
     return {"schema": FORMAT, "status": audit.status, "causes": causes, **to_data(audit)}
-
-
-def read_audit(data: Any, source: str) -> Audit:
-    """The reverse of `audit_data`. `source` is what an error calls the data."""
-    try:
-        if data["schema"] != FORMAT:
-            raise BadInput(f"{source}: is in a format that this shardgate does not read. It reads {FORMAT}.")
-        audit = from_data(Audit, data)
-        if audit.status == data["status"] and all(finding.kind in KINDS for finding in audit.findings):
-            return audit
-    except (AttributeError, KeyError, TypeError):
-        pass
-    raise BadInput(f"{source}: is not what `shardgate audit --json` writes.")
