@@ -79,7 +79,7 @@ def audit_suite(scope: Scope, progress: Callable[[str], None]) -> Audit:
     sizes = {job.name: size_of(job.profile) for job in settings.jobs}
     order = sorted(
         range(len(sources)),
-        key=lambda i: (sources[i].observed is not None, sizes.get(sources[i].column.name, ())),
+        key=lambda i: (sizes.get(sources[i].column.name, ()), sources[i].observed is not None),
         reverse=True,
     )
     findings = [*table_findings(table, order), *source_findings(records, table)]
