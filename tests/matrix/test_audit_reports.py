@@ -145,6 +145,7 @@ def test_with_a_baseline_only_new_findings_fail():
         ("", "is empty"),
         (XML[:-20], "cut short"),
         ("<testsuites/>", "holds no test"),
+        (XML.replace("/>", '><error message="internal error"/></testcase>'), "pytest itself crashed"),
         ("<html/>", "no JUnit report"),
         ('<!DOCTYPE a [<!ENTITY b "c"><!ENTITY d "&b;&b;">]><testsuites>&d;</testsuites>', "DOCTYPE"),
         ("<testsuites>" * 100, "64 levels"),
@@ -163,10 +164,11 @@ def test_a_damaged_report_is_an_error(text, words):
     [
         codecs.BOM_UTF8 + XML.encode(),
         XML.encode("utf-16"),
+        XML.replace("/>", '><skipped message="xfail-marked test passes unexpectedly"/></testcase>').encode(),
         XML.replace("><", ">\r\n<!-- a note -->\r\n<").encode(),
         f'<?xml version="1.0" encoding="ISO-8859-1"?>{XML}'.encode("latin-1"),
     ],
-    ids=["bom", "utf-16", "crlf", "latin-1"],
+    ids=["bom", "utf-16", "xpass", "crlf", "latin-1"],
 )
 def test_a_report_reads_however_it_was_saved(content):
     Path("run.xml").write_bytes(content)

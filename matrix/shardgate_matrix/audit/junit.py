@@ -84,6 +84,8 @@ class _Reader:
             self._entry = _FAILED
         elif tag == "error":
             message = attributes.get("message", "")
+            if message == "internal error":
+                raise self._refuse("is of a run in which pytest itself crashed. Run it again.")
             if message == "collection failure":
                 self._entry = Entry("", "unknown", "it could not be collected", cause=ERROR)
             elif message.startswith("failed on setup"):
@@ -113,6 +115,8 @@ class _Reader:
 
 def _skipped(attributes: dict[str, str]) -> Entry:
     message = attributes.get("message", "")
+    if message == "xfail-marked test passes unexpectedly":
+        return Entry("", "runs", cause=XFAIL)
     if attributes.get("type") != "pytest.xfail":
         return Entry("", "skipped", message)
     if message.startswith("[NOTRUN]"):
