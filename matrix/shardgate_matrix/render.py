@@ -140,9 +140,7 @@ def _left_out(report: Report) -> list[str]:
         n for n, entry in CHECKS.items() if any(entry.covers(j.subject) and n not in j.checks for j in jobs)
     ]
     if rest and not report.request.checks:
-        items.append(
-            f"The checks {listed(rest)}: The config does not bear on them. --only all runs them too."
-        )
+        items.append(f"{counted(len(rest), 'more check')}: --only all runs them too.")
     return items
 
 
