@@ -204,6 +204,6 @@ def _cell(request: _Request, cache: Cache, answer: Answer, *notes: str) -> Cell:
         if name not in expected and answer.versions.get(name, before) != before
     ]
     if moved:
-        notes = (f"To fit {request.title}, these had to move: {', '.join(moved)}.", *notes)
+        notes = (f"To fit the request, these had to move: {', '.join(moved)}.", *notes)
     python = cache.python(answer.cell)
     return Cell(python, answer.versions, notes, sites=(site_packages(python.parent.parent),))
