@@ -177,7 +177,7 @@ CHECKS = {
         usual=on_request,
     ),
     "pipeline": CheckEntry(
-        "Every stage of a pipeline gets the true gradient.",
+        "Every stage of a pipeline gets the true gradient, and train_batch returns the true loss.",
         "shardgate_compat.checks.pipeline",
         subjects=_ENGINES,
         usual=_has_pipeline,

@@ -67,6 +67,10 @@ def last_copy_of_a_tie_drifts():
         )
 
 
+def the_loss_is_a_sum():
+    after(PipelineEngine, "train_batch", lambda _, loss: 4 * loss)
+
+
 def each_stage_has_its_own_norm():
     Engine._global_norm = lambda _, grads: math.hypot(*(grad.norm() for grad in grads.values()))
 
@@ -86,6 +90,7 @@ def a_tie_counts_twice():
             first_stage_divides_again,
             "Stage 0's gradient is 4.00 times too small, the accumulation",
         ),
+        ("pipeline", the_loss_is_a_sum, "not the mean over the batch"),
         ("pipeline", ties_are_not_reduced, "wrong in model.0.weight."),
         ("pipeline", last_copy_of_a_tie_drifts, "ranks 0 and 1 hold different values of model.0.weight"),
         ("pipeline-clipping", each_stage_has_its_own_norm, "Each stage is clipped by a factor of its own."),

@@ -31,7 +31,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     true = min(
         (truths[name] for name in contract.promises(trial)), key=lambda t: float((observed - t).norm())
     )
-    allowed = _allowed(trial, steps, observed)
+    allowed = allowed_error(steps, observed)
     size = float(true.abs().mean())
     error = float((observed - true).abs().nan_to_num(nan=math.inf).max())
     scale = float(observed.dot(true) / true.dot(true))
@@ -70,7 +70,7 @@ def _true(trial: Trial, steps: list[Expectation], promise: str) -> Tensor:
     )
 
 
-def _allowed(trial: Trial, steps: list[Expectation], observed: Tensor) -> float:
+def allowed_error(steps: list[Expectation], observed: Tensor) -> float:
     pairs = [pair for step in steps for pair in zip(step.exact, step.rounded, strict=True)]
     measured = math.sqrt(sum((twin.loss - exact.loss) ** 2 for exact, twin in pairs) / len(pairs))
     largest = max(abs(exact.loss) for exact, _ in pairs)

@@ -1,14 +1,16 @@
-"""Every stage of a pipeline gets the true gradient."""
+"""Every stage of a pipeline gets the true gradient, and train_batch returns the true loss."""
 
 from __future__ import annotations
 
 import dataclasses
+import statistics
 from collections.abc import Iterator
 from functools import partial
 
 import torch
 
 from shardgate_compat.bench import Bench
+from shardgate_compat.checks.loss import allowed_error
 from shardgate_compat.checks.scenarios.pipeline_trial import (
     PipelineTrial,
     Reading,
@@ -56,7 +58,21 @@ def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
             start = f" It starts at step {expected.number}." if previous else ""
             return dataclasses.replace(seen.verdict(), cause=found.cause, reason=found.sentence + start)
         previous = seen
-    return max((seen for _, seen in reading), key=lambda seen: seen.excess).verdict()
+    return _wrong_loss(reading) or max((seen for _, seen in reading), key=lambda seen: seen.excess).verdict()
+
+
+def _wrong_loss(reading: Reading) -> Verdict | None:
+    steps = [expected for expected, _ in reading]
+    observed = torch.tensor([step.ranks[0].losses[0] for step in steps], dtype=torch.float64)
+    allowed = allowed_error(steps, observed)
+    for step, seen in zip(steps, observed.tolist(), strict=True):
+        true = statistics.fmean(each.loss for each in step.exact)
+        if not abs(seen - true) <= allowed:
+            reason = (
+                f"The loss is not the mean over the batch. It reads {seen:.5g} where truth is {true:.5g}."
+            )
+            return Verdict("fault", reason, "loss", error=abs(seen / true - 1), tolerance=allowed / true)
+    return None
 
 
 def _stage_scales(trial: PipelineTrial, seen: Comparison) -> Diagnosis | None:

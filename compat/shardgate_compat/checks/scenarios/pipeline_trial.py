@@ -132,7 +132,8 @@ def _probe(job: Job, trial: PipelineTrial) -> Observation:
     recorder.attach(weights_of(job, engine), engine.optimizer, [], ran_as, replicas)
     for step in trial.windows():
         batches = map(recorder.feed, step[dist.get_rank() % replicas])
-        engine.train_batch((batch["inputs"], batch["labels"]) for batch in batches)
+        loss = engine.train_batch((batch["inputs"], batch["labels"]) for batch in batches)
+        recorder.losses.append(loss.item())
         recorder.end_step()
     return recorder.observation()
 
