@@ -38,6 +38,7 @@ def adam(module):
 
 def engine(library, layers, inputs, targets):
     library = library()
+    library.init_distributed()
     module = library.pipe.PipelineModule(layers, 2, loss_fn=nn.MSELoss(), partition_method="uniform")
     config = {
         "train_micro_batch_size_per_gpu": 2,

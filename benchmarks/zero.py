@@ -25,7 +25,7 @@ LLAMAS = {
     "10x-tensors": (40, 43, 32),
 }
 MODELS = [*LLAMAS, "distilgpt2"]
-#: Elements. Of 5e5, 5e6 and 5e8, DeepSpeed is fastest with this, and both engines get it.
+#: Elements, for both engines. At its default of 5e8, DeepSpeed allocates 2 GB for every backward pass.
 BUCKET = 5_000_000
 
 
@@ -81,7 +81,7 @@ def fsdp2(model, blocks):
     return model
 
 
-def zero(library, stage, model, blocks, ids):
+def zero(library, stage, model, blocks, ids, **more):
     library, width = library(), model.config.hidden_size
     sizes = {"reduce_bucket_size": BUCKET}
     if stage == 3:  # as transformers fills "auto"
@@ -93,7 +93,7 @@ def zero(library, stage, model, blocks, ids):
         "train_micro_batch_size_per_gpu": len(ids),
         "gradient_clipping": 0,
         "steps_per_print": 10**9,
-        "zero_optimization": {"stage": stage, **sizes},
+        "zero_optimization": {"stage": stage, **sizes, **more},
     }
     engine = library.initialize(model=model, optimizer=adam(model), config=config)[0]
 
@@ -113,19 +113,27 @@ CONTENDERS = {
         for stage in (1, 2, 3)
         for name, library in (("DeepSpeed", turns.deepspeed), ("ours", lambda: shardgate_engine))
     },
+    # By default both engines keep gathered weights for the backward pass. FSDP2 gathers them again.
+    "ours 3 lean": partial(zero, lambda: shardgate_engine, 3, stage3_max_reuse_distance=0),
 }
-PEERS = [("ours 1", "DeepSpeed 1"), ("ours 2", "DeepSpeed 2"), ("ours 3", "DeepSpeed 3"), ("ours 3", "FSDP2")]
+PEERS = [*((f"ours {n}", f"DeepSpeed {n}") for n in (1, 2, 3)), ("ours 3", "FSDP2"), ("ours 3 lean", "FSDP2")]
+#: Each takes turns with the floor. All at once would need 20 GB for distilgpt2.
+HEATS = [
+    ("DDP", "DeepSpeed 1", "ours 1"),
+    ("DeepSpeed 2", "ours 2"),
+    ("FSDP2", "DeepSpeed 3", "ours 3", "ours 3 lean"),
+]
 
 
 def sample(model, read):
     return torch.cat([read(p).detach().flatten()[::7].clone() for p in model.parameters()])
 
 
-def times(name, seconds, device):
+def times(name, heat, seconds, device):
     before, steps, after = sample(build(name, device)[0], lambda p: p), {}, {}
-    for contender, start in CONTENDERS.items():
+    for contender in ("floor", *heat):
         model, blocks, ids = build(name, device)
-        steps[contender], read = start(model, blocks, ids)
+        steps[contender], read = CONTENDERS[contender](model, blocks, ids)
         for _ in range(3):
             steps[contender]()
         if contender != "floor":  # which never hears of the other rank's gradient
@@ -167,7 +175,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}; by default, all")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--seconds", type=float, default=30, help="of timing, for each model")
+    parser.add_argument("--seconds", type=float, default=20, help="of timing, for each heat")
     parser.add_argument("--no-memory", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
@@ -180,9 +188,10 @@ def main():
         turns.launcher(options.device, modules, exact) as weighing,
     ):
         for name in options.models or MODELS:
-            taken = ranks(times, name, options.seconds)[0]
-            print(f"{name}: the floor takes {1000 * taken['floor']:.1f} ms")
-            show("time over the floor", taken, taken["floor"], "speed-up")
+            heats = [ranks(times, name, heat, options.seconds)[0] for heat in HEATS]
+            print(f"{name}: the floor takes", ", ".join(f"{1000 * heat['floor']:.1f} ms" for heat in heats))
+            over = {each: taken / heat["floor"] for heat in heats for each, taken in heat.items()}
+            show("time over the floor", over, 1, "speed-up")
             if not options.no_memory:
                 peaks = {each: max(weighing(peak_bytes, name, each)) for each in CONTENDERS}
                 show("peak MiB a rank", peaks, 2**20, "saving")

@@ -15,6 +15,8 @@ from torch import Tensor
 
 Wait = Callable[[], Tensor]
 HOST = torch.device("cpu")
+#: Elements. Sending fewer costs more in waiting than in bytes, so smaller transfers are sent together.
+WORTH_SENDING = 1 << 20
 _TAG = 0x5347  # keeps our paired sends apart from the user's own on the same group
 
 
@@ -138,6 +140,12 @@ class Group:
         return tensor
 
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> list[Any]:
+        if self.size == 2:
+            # gloo's network thread can interrupt a busy sender, and spin for a time slice on its lock. A
+            # collective is sent by a thread that has just woken. With more ranks, it would need a copy.
+            into, data = _bytes(incoming[1 - self.rank]), _bytes(outgoing[1 - self.rank])
+            sizes = [len(data) * (rank != self.rank) for rank in range(2)]
+            return [self.handle.alltoall_base(into, data, sizes, sizes)]
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         receives = [self.handle.recv([incoming[peer]], peer, _TAG) for peer in peers]
         return receives + [self.handle.send([outgoing[peer]], peer, _TAG) for peer in peers]

@@ -8,7 +8,7 @@ whatever still uses the memory keeps it valid: a wrong guess here costs time or 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -83,11 +83,17 @@ class Fetcher:
         made = self.live[unit].stand_ins
         if tracked not in made:
             if tracked:
-                views = _StandIns.apply(self.anchor, self.lockstep, unit, full)  # type: ignore[no-untyped-call]
+                views = _StandIns.apply(self.anchor, self, unit, full)  # type: ignore[no-untyped-call]
             else:
                 views = [each.view(full) for each in unit.slots]
             made[tracked] = dict(zip(unit.slots, views, strict=True))
         return made[tracked][slot]
+
+    def deliver(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+        """A unit's gradients come when the backward pass is done with its weights."""
+        if unit in self.live:
+            self._drop(unit)
+        self.lockstep.deliver(unit, list(zip(unit.slots, grads, strict=True)))
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Ranks may stop at different lengths. The meetings see to that, so transformers need not."""
@@ -182,8 +188,8 @@ class Fetcher:
 
 class _StandIns(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, lockstep: Lockstep, unit: Unit, full: Tensor) -> tuple[Tensor, ...]:
-        ctx.lockstep, ctx.unit = lockstep, unit
+    def forward(ctx: Any, anchor: Tensor, fetcher: Fetcher, unit: Unit, full: Tensor) -> tuple[Tensor, ...]:
+        ctx.fetcher, ctx.unit = fetcher, unit
         ctx.set_materialize_grads(False)
         views = {slot: slot.view(full).detach() for slot in unit.slots}
         ctx.mark_non_differentiable(*(view for slot, view in views.items() if not slot.param.requires_grad))
@@ -191,7 +197,7 @@ class _StandIns(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        ctx.lockstep.deliver(ctx.unit, list(zip(ctx.unit.slots, grads, strict=True)))
+        ctx.fetcher.deliver(ctx.unit, grads)
         return None, None, None, None
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-from .comm import Group
+from .comm import WORTH_SENDING, Group
 from .config import Config, ConfigError, Quantization
 from .grid import Grid
 from .placement import Placer
@@ -20,12 +21,12 @@ def plan_units(
     """Group parameters of one kind, in the model's order, up to `reduce_bucket_size` elements.
 
     A parameter is never split between units. One that is gathered for each use shares its unit only
-    with its own block, so that a gather brings what is about to run.
+    with its own block, or a few small ones in a row, so that a gather brings what is about to run.
     """
     placer = Placer(config.zero, grid.data.size, grid.device)
     plan: list[tuple[Kind, list[nn.Parameter]]] = []
     filling: dict[tuple[Kind, str], tuple[list[nn.Parameter], int]] = {}
-    blocks = dict(_blocks(module, "", None))
+    blocks = _joined_blocks(module, min(WORTH_SENDING, config.zero.max_live_parameters // 4))
     for name, param in module.named_parameters():
         numel = shape_of(param).numel()
         tie, stages = getattr(param, "_tie", (None, 1))
@@ -40,7 +41,7 @@ def plan_units(
             tie=tie,
             quantization=rule,
         )
-        key = (kind, "" if kind.placement.persistent else blocks[name.rpartition(".")[0]])
+        key = (kind, "" if kind.placement.persistent else blocks[name])
         members, size = filling.get(key, ([], 0))
         if not members or size + numel > config.zero.reduce_bucket_size:
             members, size = [], 0
@@ -55,6 +56,20 @@ def _quantization(name: str, param: Tensor, config: Config) -> Quantization | No
     shape, layer = shape_of(param), name.rpartition(".")[0]
     fits = len(shape) > 1 and shape.numel() and param.is_floating_point()
     return next((rule for key, rule in config.quantization.items() if fits and key in layer), None)
+
+
+def _joined_blocks(module: nn.Module, most: int) -> dict[str, str]:
+    """Each parameter's block. Neighbours that together have at most `most` elements count as one."""
+    of_module, of_parameter = dict(_blocks(module, "", None)), {}
+    sizes: Counter[str] = Counter()
+    for name, param in module.named_parameters():
+        of_parameter[name] = of_module[name.rpartition(".")[0]]
+        sizes[of_parameter[name]] += shape_of(param).numel()
+    joined, first, total = {}, "", most + 1
+    for block, size in sizes.items():
+        first, total = (first, total + size) if total + size <= most else (block, size)
+        joined[block] = first
+    return {name: joined[block] for name, block in of_parameter.items()}
 
 
 def _blocks(module: nn.Module, name: str, block: str | None) -> Iterator[tuple[str, str]]:

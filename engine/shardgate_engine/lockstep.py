@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .comm import Wait
+from .comm import WORTH_SENDING, Wait
 from .config import Config
 from .gradients import Bucket
 from .grid import Grid
@@ -31,7 +31,8 @@ class Lockstep:
         self.buckets = {unit: Bucket(unit, config) for unit in units if unit.kind.trained}
         self.in_backward = False
         self.reducing = False
-        self.in_flight: list[Wait] = []
+        self.in_flight: list[tuple[int, Wait]] = []
+        self.worth_reducing = min(WORTH_SENDING, config.zero.reduce_bucket_size // 2)
         for unit in self.buckets:
             for slot in unit.slots:
                 hook = slot.param.register_post_accumulate_grad_hook(partial(self._collect, slot))
@@ -61,9 +62,13 @@ class Lockstep:
             bucket.awaited.discard(slot)
             if grad is not None:
                 bucket.add(slot, grad.detach())
-        # The last bucket can wait for the meeting that ends the pass.
+        # The last buckets can wait for the meeting that ends the pass.
         if self.reducing and not bucket.awaited and any(other.awaited for other in self.buckets.values()):
-            self.meet()
+            ready = sum(
+                each.numel for each, other in self.buckets.items() if other.held and not other.awaited
+            )
+            if ready >= self.worth_reducing:
+                self.meet()
 
     def meet(self, wanted: Collection[Unit] = ()) -> dict[Unit, Wait]:
         """Hold one meeting. Returns the gathers that it started for this rank."""
@@ -84,8 +89,9 @@ class Lockstep:
         gathers = {unit: unit.gather() for unit, flags in said if flags & _WANTED}
         due = [unit for unit, flags in said if flags & (_HAS_GRADIENT | _AWAITS_GRADIENT) == _HAS_GRADIENT]
         for unit in reversed(due):
-            self._settle()  # one reduction overlaps with computing; more would only hold memory
-            self.in_flight.append(self.buckets[unit].reduce())
+            if sum(numel for numel, _ in self.in_flight) >= self.worth_reducing:
+                self._settle()  # one large reduction overlaps with computing; more would only hold memory
+            self.in_flight.append((unit.numel, self.buckets[unit].reduce()))
         for unit in [unit for unit in gathers if unit not in wanted]:
             gathers.pop(unit)()
         return gathers, bool(heard[-1])
@@ -98,7 +104,8 @@ class Lockstep:
 
     def _settle(self) -> None:
         while self.in_flight:
-            self.in_flight.pop()()
+            _, wait = self.in_flight.pop(0)
+            wait()
 
     def _collect(self, slot: Slot, param: Tensor) -> None:
         grad, param.grad = param.grad, None

@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import shardgate_engine
 from shardgate_engine import zero
+from shardgate_engine.comm import Group
 from shardgate_engine.optimizers import Lamb
 from shardgate_engine.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from shardgate_engine.pipe.wire import Wire
 from shardgate_engine.tensor_parallel import parallelize
 from shardgate_engine.unit import split_of
 
@@ -268,3 +270,21 @@ def test_a_pipeline_learns_from_its_own_loader_and_every_rank_reads_timers(launc
     first, second = launcher.run(long_pipeline)
     assert_equal(first, second)
     assert sum(first[-3:]) < 0.7 * sum(first[:3])
+
+
+def messages():
+    growing_and_shrinking = [torch.arange(count, dtype=torch.float64) for count in (3, 3, 1, 0, 9, 3)]
+    return [*growing_and_shrinking, (), (torch.tensor(True), torch.eye(3).bfloat16().t().requires_grad_())]
+
+
+def pass_messages():
+    wire = Wire(Group.world(), torch.device("cpu"))
+    if dist.get_rank():
+        return [wire.receive(0) for _ in messages()]
+    return [wait() for message in messages() for wait in wire.send(1, message)]
+
+
+def test_shapes_and_dtypes_may_change_between_stages(launcher):
+    received = launcher.run(pass_messages)[1]
+    torch.testing.assert_close(received, messages(), rtol=0, atol=0)
+    assert received[-1][1].requires_grad

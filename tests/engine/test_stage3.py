@@ -3,6 +3,7 @@
 import copy
 import gc
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from torch import nn
 
 import shardgate_engine
 from shardgate_engine import zero
+from shardgate_engine.comm import Group
 from shardgate_engine.config import Quantization, read_config
+from shardgate_engine.layout import plan_units
 from shardgate_engine.placement import Placer
 from shardgate_engine.quantization import decode, encode
 
@@ -243,3 +246,11 @@ def quantised():
 
 def test_quantised_weights_are_stored_small_and_used_restored(launcher):
     launcher.run(quantised, world=3)
+
+
+@pytest.mark.parametrize(("live", "sizes"), [(10**9, [4]), (800, [2, 2]), (799, [1] * 4), (0, [1] * 4)])
+def test_small_blocks_are_gathered_together_within_the_limit(live, sizes):
+    model = nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(4)))
+    settings = read_config(config(3, zero={"stage3_max_live_parameters": live}))
+    grid = SimpleNamespace(data=Group(), tensor=Group(), device=torch.device("cpu"))
+    assert [len(params) for _, params in plan_units(model, (), settings, grid)] == sizes

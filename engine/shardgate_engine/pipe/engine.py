@@ -49,6 +49,7 @@ class PipelineEngine(Engine):
         self.timers = Timers("train_batch", "eval_batch", "forward", "backward", "send", "receive", "step")
         self.schedule = self._schedule(self.gradient_accumulation_steps())
         self._program = self.schedule.programs()[grid.pipe.rank]
+        self._wire = wire.Wire(grid.pipe, grid.device)
         self._data: Iterator[Any] | None = None
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
@@ -116,11 +117,11 @@ class PipelineEngine(Engine):
                 continue
             with self.timers(verb).running():
                 if verb == "receive":
-                    batch.inputs[action] = wire.receive(self.grid.pipe, peer, self.device)
+                    batch.inputs[action] = self._wire.receive(peer)
                 else:
                     for wait in sending:
                         wait()
-                    sending = wire.send(self.grid.pipe, peer, batch.inputs.pop(action), self.device)
+                    sending = self._wire.send(peer, batch.inputs.pop(action))
         for wait in sending:
             wait()
         return batch

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from ..comm import Group, Wait
 from ..dtypes import BY_NAME
 
-_HEADER = 128
+_HEADER = 128  # whole numbers of 8 bytes
 _DTYPES = list(BY_NAME.values())
 
 
@@ -22,23 +24,48 @@ def as_tuple(value: Any) -> tuple[Tensor, ...]:
     return tensors
 
 
-def send(group: Group, peer: int, value: Any, device: torch.device) -> list[Wait]:
-    tensors = as_tuple(value)
-    header = [not isinstance(value, Tensor), len(tensors)]
-    for tensor in tensors:
-        header += [_DTYPES.index(tensor.dtype), tensor.requires_grad, tensor.dim(), *tensor.shape]
-    if len(header) > _HEADER:
-        raise ValueError(f"{len(tensors)} tensors are too many to pass between stages. Stack some of them.")
-    described = torch.tensor(header + [0] * (_HEADER - len(header)), device=device)
-    return [group.send(tensor.detach().to(device).contiguous(), peer) for tensor in (described, *tensors)]
+class Wire:
+    """A header and its tensors go as one frame, as long as the longest so far between those two stages.
 
+    So the receiver knows what to wait for. Only tensors that do not fit follow in a message of their own.
+    """
 
-def receive(group: Group, peer: int, device: torch.device) -> Any:
-    header = iter(group.receive(torch.empty(_HEADER, dtype=torch.int64, device=device), peer).tolist())
-    is_tuple, tensors = next(header), []
-    for _ in range(next(header)):
-        dtype, tracked = _DTYPES[next(header)], bool(next(header))
-        shape = [next(header) for _ in range(next(header))]
-        tensors.append(group.receive(torch.empty(shape, dtype=dtype, device=device), peer))
-        tensors[-1].requires_grad_(tracked)
-    return tuple(tensors) if is_tuple else tensors[0]
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.room_to: dict[int, int] = defaultdict(int)
+        self.room_from: dict[int, int] = defaultdict(int)
+
+    def send(self, peer: int, value: Any) -> list[Wait]:
+        tensors = as_tuple(value)
+        data = [tensor.detach().to(self.device).contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        size, room = sum(map(len, data)), self.room_to[peer]
+        header = [size, not isinstance(value, Tensor), len(tensors)]
+        for tensor in tensors:
+            header += [_DTYPES.index(tensor.dtype), tensor.requires_grad, tensor.dim(), *tensor.shape]
+        if len(header) > _HEADER:
+            raise ValueError(
+                f"{len(tensors)} tensors are too many to pass between stages. Stack some of them."
+            )
+        head = torch.tensor(header + [0] * (_HEADER - len(header)), device=self.device).view(torch.uint8)
+        if size <= room:
+            return [self.group.send(torch.cat([head, *data, head.new_zeros(room - size)]), peer)]
+        self.room_to[peer] = size
+        return [self.group.send(torch.cat(parts), peer) for parts in ([head, head.new_zeros(room)], data)]
+
+    def receive(self, peer: int) -> Any:
+        head, data = self._bytes(peer, 8 * _HEADER + self.room_from[peer]).tensor_split([8 * _HEADER])
+        header = iter(head.view(torch.int64).tolist())
+        if (size := next(header)) > len(data):
+            self.room_from[peer], data = size, self._bytes(peer, size)
+        is_tuple, tensors = next(header), []
+        for _ in range(next(header)):
+            dtype, tracked = _DTYPES[next(header)], bool(next(header))
+            shape = [next(header) for _ in range(next(header))]
+            own, data = data.tensor_split([math.prod(shape) * dtype.itemsize])
+            tensor = torch.empty(shape, dtype=dtype, device=self.device)
+            tensor.view(-1).view(torch.uint8).copy_(own)
+            tensors.append(tensor.requires_grad_(tracked))
+        return tuple(tensors) if is_tuple else tensors[0]
+
+    def _bytes(self, peer: int, count: int) -> Tensor:
+        return self.group.receive(torch.empty(count, dtype=torch.uint8, device=self.device), peer)
