@@ -25,7 +25,7 @@ LLAMAS = {
     "10x-tensors": (40, 43, 32),
 }
 MODELS = [*LLAMAS, "distilgpt2"]
-#: Elements, for both engines. At its default of 5e8, DeepSpeed allocates 2 GB for every backward pass.
+#: Elements, for both engines. Of 5e5, 5e6 and 5e7, DeepSpeed is fastest with this on the larger model.
 BUCKET = 5_000_000
 
 
