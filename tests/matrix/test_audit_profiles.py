@@ -111,3 +111,52 @@ def test_advice_names_the_smallest_profile_and_the_fewest(empty_folder):
 def test_a_wrong_profile_is_refused(empty_folder, profile, words):
     report = audit("--profile", profile)
     assert report["exit"] == 2 and words in report["text"]
+
+
+def test_tests_that_vanish_or_give_up_without_a_gpu_do_not_pass(empty_folder):
+    suite = """
+        import contextlib, pytest, torch
+        gpu = torch.cuda.is_available()
+
+        @pytest.mark.parametrize("device", ["cpu", *["cuda"] * gpu])
+        def test_case(device): assert device
+
+        class TestSwitched:
+            __test__ = gpu
+            def test_one(self): assert True
+
+        def needs_gpu(test): return test if gpu else lambda: None
+
+        @needs_gpu
+        def test_replaced(): assert True
+
+        def test_tries():
+            try:
+                ones = torch.ones(1).cuda()
+            except Exception:
+                return
+            assert ones
+
+        def test_suppresses():
+            with contextlib.suppress(Exception):
+                assert torch.ones(1).cuda()
+
+        def test_expects_an_error():
+            try:
+                int("x")
+            except ValueError:
+                return
+            assert False
+    """
+    ignoring = "import torch\ncollect_ignore = [] if torch.cuda.is_available() else ['test_b.py']"
+    write({"test_a.py": suite, "test_b.py": "def test_one(): assert True", "conftest.py": ignoring})
+    assert states(audit()) == {
+        "test_a.py::test_case[cpu]": ["runs"],
+        "test_a.py::test_case[cuda]": ["absent"],
+        "test_a.py::TestSwitched::test_one": ["absent"],
+        "test_a.py::test_replaced": ["hollow"],
+        "test_a.py::test_tries": ["unknown"],
+        "test_a.py::test_suppresses": ["unknown"],
+        "test_a.py::test_expects_an_error": ["runs"],
+        "test_b.py::test_one": ["absent"],
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 import unittest
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
 from shardgate_compat.audit.branching import Branches
 from shardgate_compat.audit.reach import Reach
-from shardgate_compat.audit.record import Entry
+from shardgate_compat.audit.record import ELSEWHERE, Entry
 from shardgate_compat.audit.sandbox import Sandbox, Undecided
 from shardgate_compat.audit.source import definition, name_of, parsed, unwrapped
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
@@ -70,6 +71,15 @@ def predict(item: pytest.Item, branches: Branches, sandbox: Sandbox, reach: Reac
     return test.walk.doubt or Entry("", "runs", "", *place_of(item))
 
 
+def _is_stand_in(function: Any, item: Any) -> bool:
+    """Whether it has another name than the test, and does nothing but return a constant."""
+    steps = {each.opname for each in dis.get_instructions(function.__code__)}
+    is_empty = steps <= {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}
+    return (
+        is_empty and not function.__code__.co_name.startswith("test") and item.originalname.startswith("test")
+    )
+
+
 class _Test:
     def __init__(self, item: Any, world: World, reach: Reach) -> None:
         self._item, self._world, self._reach = item, world, reach
@@ -118,7 +128,10 @@ class _Test:
                 self._prepare(hook.function, {"item": known(item)})
             if getattr(self._owner, "is_dist_test", False):
                 self._prepare(getattr(item.instance, "__call__", None), {"request": self._request("")})  # noqa: B004
-        if not (chain := unwrapped(function)) or not definition(chain[-1].__code__):
+        if (chain := unwrapped(function)) and _is_stand_in(chain[-1], item):
+            reason = "a decorator replaces it with a function that does nothing"
+            raise Decided(Entry("", "hollow", reason, *place_of(item), ELSEWHERE))
+        if not chain or not definition(chain[-1].__code__):
             if chain and self._reach.may_skip(chain[-1], self._owner):
                 raise Decided(Entry("", "unknown", "its source cannot be read", *place_of(item)))
             return

@@ -383,6 +383,8 @@ class Walk:
                 return "raise"
             forget(item, frame.scope)
         names = [name_of(item.context_expr).lower() for item in node.items]
+        if "suppress" in names and has_check(node):
+            self._doubt_swallowed(node, frame)
         self._is_idle &= not any(map(has_check, node.items))
         if any("raises" in name for name in names):
             forget(node, frame.scope)  # A skip in there is what is being tested.
@@ -393,6 +395,8 @@ class Walk:
         )
 
     def _try(self, node: ast.Try, frame: _Frame) -> _Flow:
+        if not _is_import_attempt(node) and any(_gives_up(handler, node) for handler in node.handlers):
+            self._doubt_swallowed(node, frame)
         if not self._matters(node, frame) and not _is_import_attempt(node):
             return self._opaque(node, frame)
         has_failed = Value(lambda: _import_fails(node, frame.scope)) if _is_import_attempt(node) else UNKNOWN
@@ -409,6 +413,11 @@ class Walk:
             self._is_idle, frame.result = is_idle, result
         # What a fixture does after its yield comes after the test.
         return flow if flow != "next" else self._block(node.finalbody, frame)
+
+    def _doubt_swallowed(self, node: ast.Try | ast.With | ast.AsyncWith, frame: _Frame) -> None:
+        """A test that starts by trying the machine, and passes if that fails, may test nothing."""
+        if self._is_idle and frame.role == "test" and (tries := list(filter(is_about_machine, node.body))):
+            self._end(_undecided(tries[0], frame))
 
     def _define(self, node: Function, frame: _Frame) -> _Flow:
         """There is no telling whether an inner function will be called."""
@@ -487,6 +496,14 @@ def _is_skip_exit(call: ast.Call) -> bool:
 
 def _passes_on_skip(handler: ast.ExceptHandler) -> bool:
     return handler.type is not None and "skip" in quoted(handler.type).lower()
+
+
+def _gives_up(handler: ast.ExceptHandler, attempt: ast.Try) -> bool:
+    """Whether it ends the test as a pass, or drops the test's checks without a word."""
+    if has_check(handler) or _mentions_skip(handler):
+        return False
+    last = handler.body[-1]
+    return isinstance(last, ast.Return) or (isinstance(last, ast.Pass) and any(map(has_check, attempt.body)))
 
 
 def _is_import_attempt(node: ast.Try) -> bool:

@@ -10,6 +10,7 @@ from shardgate_compat import shapes
 from shardgate_compat.catalog import MINIATURES
 from shardgate_compat.models import generated, miniatures, tasks, user
 from shardgate_compat.models.specimen import Specimen, make_checkable
+from shardgate_compat.protocol import BadInput
 
 
 # Ranks that are forked after the first call inherit the cache, and so neither download nor build.
@@ -33,6 +34,8 @@ def _specimen(name: str, directory: str) -> Specimen:
         return generated.from_shape(shapes.parse_shape(name))
     if ":" in name:
         return user.from_factory(name, directory)
+    if name.endswith(".py"):
+        raise BadInput(f"--model {name}: name the function that builds the model too, as {name}:FACTORY.")
     from shardgate_compat.models import pretrained
 
     return pretrained.from_name(name, directory)

@@ -58,7 +58,8 @@ class Comparison:
         if not (floor := self.tolerance / MARGIN) <= WORST_FLOOR:
             raise Unchecked(
                 f"Rounding alone errs by {percent(floor)} in this precision, above the "
-                f"{percent(WORST_FLOOR)} at which a fault can be told from noise."
+                f"{percent(WORST_FLOOR)} at which a fault can be told from noise. "
+                "Try another --seed, or --precision fp32."
             )
 
     @property

@@ -82,7 +82,8 @@ class Truth:
         except Exception as error:
             why = f"{type(error).__name__}: {error}"
             raise Unchecked(
-                f"There is no truth: the model fails in one process, in float64 ({why})."
+                f"There is no truth: the model fails in one process, in float64 ({why}). "
+                "Tensors that it makes must take the dtype of its inputs or weights."
             ) from None
 
     def evaluate(
@@ -122,7 +123,8 @@ class Truth:
             raise Unchecked(f"There is no truth: the model's loss is {first} in float64.")
         if self._forward(model, batch, None, own=True).item() != first:
             raise Unchecked(
-                "There is no truth: the same batch gave two losses. Turn the model's randomness off."
+                "There is no truth: the same batch gave two losses. Turn the model's randomness off, and any "
+                "state that its forward pass changes, such as spectral_norm's."
             )
         if task.loss is not None:
             standard = self._forward(model, batch, None, own=False, smoothing=0.0).item()

@@ -16,16 +16,17 @@ from shardgate_matrix.audit.findings import UNKNOWN, against_release, source_fin
 from shardgate_matrix.audit.merging import Source, Table, best_of, tabulate
 from shardgate_matrix.audit.naming import Names
 from shardgate_matrix.audit.outcome import Advice, Audit, Column, Finding
-from shardgate_matrix.audit.profiles import size_of
+from shardgate_matrix.audit.profiles import profile_named, size_of
 from shardgate_matrix.audit.reports import UNNAMED, Checkout, Report, evidence_reports
 from shardgate_matrix.audit.settings import Job, Settings, read_settings
 from shardgate_matrix.project import Project
-from shardgate_matrix.wording import counted, listed
+from shardgate_matrix.wording import counted, listed, suggestion
 
 __all__ = ["Scope", "audit_project", "audit_suite"]
 
 #: The least time that the search for advice gets, in seconds. Beyond that, it gets what the audit took.
 _ADVICE_SECONDS = 20.0
+_ANY_GPUS = "2xA100"
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,11 @@ def _reports(scope: Scope, collector: Collector, checkout: Checkout, remarks: _R
             and (why := checkout.staleness(report))
         ):
             remarks.notes.append(f"{report.path} may be of other code: {why}.")
+    names = [job.name for job in jobs]
+    remarks.notes.extend(
+        f"There is no job {name}, so its report overrules no prediction.{suggestion(name, names)}"
+        for name in sorted({report.job for report in reports} - {*names, UNNAMED})
+    )
     if any(report.job == UNNAMED for report in reports):
         remarks.notes.append(
             "A report that names no job overrules no prediction. Give it as --junit JOB=FILE."
@@ -153,10 +159,18 @@ def _failures(reports: Sequence[Report], names: Names) -> Iterator[str]:
 def _predictions(
     scope: Scope, collector: Collector, remarks: _Remarks
 ) -> tuple[dict[str, Record], Record | None]:
-    """Each job's, and that of the whole suite unless some job collects it all anyway."""
+    """Each job's, and that of the whole suite unless the jobs collect it all anyway."""
     jobs, everything = scope.settings.jobs, _everything(scope)
-    is_covered = any(job.arguments in ((), everything.arguments) for job in jobs)
-    found = collector.predict_jobs(jobs if is_covered else [*jobs, everything])
+    covering = next((job for job in jobs if job.arguments in ((), everything.arguments)), None)
+    if covering:
+        everything = replace(everything, arguments=covering.arguments)
+    is_blind = not any(job.profile.count for job in jobs)
+    if is_blind:  # Some tests do not even exist without a GPU.
+        everything = replace(everything, profile=profile_named(_ANY_GPUS, {}))
+    found = collector.predict_jobs(jobs if covering and not is_blind else [*jobs, everything])
+    if covering and isinstance(why := found.get(everything.name), str):
+        del found[everything.name]
+        remarks.notes.append(f"Tests that exist only with a GPU were not looked for: {why}")
     failures: dict[str, list[str]] = {}
     for name, record in found.items():
         if isinstance(record, str):
@@ -232,7 +246,7 @@ def _judged(
     marked, gone = against_release(findings, sorted(test for test in ran if _is_in(scope.path, test)), table)
     if gone and not remarks.gaps:
         remarks.notes.append(
-            f"{counted(len(gone), 'test')} that ran at the last release no longer exist, such as {gone[0]}."
+            f"Gone since the last release: {counted(len(gone), 'test')} that ran, such as {gone[0]}."
         )
     today = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
     judged, unused = excuse(marked, scope.settings.accepted, baseline, today)

@@ -15,7 +15,9 @@ __all__ = ["Source", "Table", "best_of", "tabulate"]
 _RANK = {"absent": 0, "skipped": 1, "unknown": 2, "hollow": 3, "runs": 5}
 #: The causes of an entry that stands for a whole module, folder or class.
 _OF_HOLDERS = ("module-skipped", ERROR)
-_NOT_COLLECTED = Entry("", "absent", "no job's paths lead to it")
+_NOT_COLLECTED = Entry(
+    "", "absent", "no job collects it: it is outside their paths, or exists only with a GPU"
+)
 _NOT_REPORTED = Entry("", "absent", "no report holds it: no job selects it, or a report is missing")
 _NOT_KNOWN = Entry("", "unknown", "the job's suite could not be collected")
 

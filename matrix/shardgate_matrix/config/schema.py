@@ -179,7 +179,7 @@ def _report_unknown(document: Document, schema: Section, key: Key, remarks: Rema
     hint = _hint(schema, key) if len(remarks.errors) + len(remarks.warnings) < 100 else ""
     # A key with no line came from --set, and whoever typed it wants it to have an effect.
     if schema.others == "warn" and document.place(key).line:
-        remarks.warn(document, key, f"is not a known key. DeepSpeed ignores it, and so did this run.{hint}")
+        remarks.warn(document, key, f"is not a known key. DeepSpeed ignores it, and so does shardgate.{hint}")
     else:
         remarks.error(document, key, f"is not a known key.{hint}")
     document.pop(*key)
