@@ -46,7 +46,8 @@ def test_all_errors_come_at_once_with_line_and_key():
         "Did you mean AdamW?",
         "ds.json:13: train_batch_size is 10. It must be a multiple of gradient_accumulation_steps 4. "
         'Mend one of them, or write "auto".',
-        "ds.json:2: warning: gradient_cliping is not a known key. DeepSpeed ignores it, and so does shardgate. "
+        "ds.json:2: warning: gradient_cliping is not a known key. DeepSpeed ignores it, and so does "
+        "shardgate. "
         "Did you mean gradient_clipping?",
     ]
 

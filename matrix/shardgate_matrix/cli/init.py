@@ -24,7 +24,6 @@ def command(
             add_table(table)
     show(([(line, "")] for line in table.splitlines()), sys.stdout)
     if not dry_run:
-        say(
-            f"\nAdded to {folder / 'pyproject.toml'}. Have git ignore .shardgate/. Next: `shardgate matrix list`, then `matrix run`."
-        )
+        say(f"\nAdded to {folder / 'pyproject.toml'}. Have git ignore .shardgate/.")
+        say("Next: `shardgate matrix list`, then `matrix run`.")
     return 0
