@@ -12,6 +12,7 @@ from .editing import edit
 
 def gathered_copy_outlives_the_update():
     edit(Fetcher.backward, "self.release()", "pass")
+    edit(Fetcher.deliver, "self._drop(unit)", "pass")
     edit(Unit.publish, "self.version += 1", "pass")
 
 
