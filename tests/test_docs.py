@@ -6,6 +6,12 @@ from pathlib import Path
 import pytest
 
 from docs.tables import pages
+from shardgate_matrix.audit.settings import read_settings as audit_settings
+from shardgate_matrix.bump.settings import read_settings as bump_settings
+from shardgate_matrix.cli import main
+from shardgate_matrix.gate.policy import read_policy
+from shardgate_matrix.project.declaration import read_project
+from shardgate_matrix.project.toml import parse_toml
 from tests.compat.running import assert_passes, job, results
 
 ROOT = Path(__file__).parent.parent
@@ -42,3 +48,23 @@ def test_the_example_of_a_users_model_passes(launcher, tmp_path):
     (tmp_path / "ranker.py").write_text(code)
     asked = job("reference", ("loss", "optimizer"), model="ranker:small")
     assert_passes(results(launcher, asked, directory=str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", ["audit.md", "bump.md", "gate.md", "matrix.md"])
+def test_the_settings_of_a_page_are_valid(name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / name).read_text(encoding="utf-8"), re.DOTALL)
+    text = "\n".join(['[project]\ndependencies = ["accelerate"]', *blocks])
+    project = read_project(parse_toml(text, name))
+    assert blocks and audit_settings(project).jobs
+    assert read_policy(project.document).require and bump_settings(project.document)
+
+
+def test_every_command_of_the_manual_has_the_options_that_it_is_shown_with(capsys):
+    text = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+    commands = re.findall(r"(?m)(?:^|`)shardgate ((?:matrix |bump )?[a-z]+)( [^`#\n]*--[^`#\n]*)", text)
+    assert len(commands) > 10
+    for command, rest in commands:
+        assert main([*command.split(), "--help"]) == 0
+        known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+        assert set(re.findall(r"--[a-z-]+", rest)) <= known, command + rest
