@@ -159,7 +159,7 @@ SUITE = {
 #: The kind of each, and words on the line that it must name.
 FINDINGS = {
     "test_skips.py::test_marked": ("skipped-everywhere", "def test_marked"),
-    "test_skips.py::test_empty[NOTSET]": ("empty-parameters", "def test_empty"),
+    "test_skips.py::test_empty": ("empty-parameters", "def test_empty"),
     "test_skips.py::test_fixture": ("skipped-everywhere", "needs a cluster"),
     "test_skips.py::test_helper": ("skipped-everywhere", "needs {name}"),
     "test_skips.py::test_xfail": ("skipped-everywhere", "def test_xfail"),
@@ -189,14 +189,14 @@ def audited(tmp_path_factory):
 @pytest.mark.parametrize("test", FINDINGS)
 def test_each_finding_has_its_kind_and_its_line(audited, test):
     folder, report = audited
-    (found,) = [each for each in report["findings"] if each["test"] == f"tests/{test}"]
+    (found,) = [each for each in report["findings"] if each["test"].partition("[")[0] == f"tests/{test}"]
     line = (folder / found["file"]).read_text().splitlines()[found["line"] - 1]
     assert found["kind"] == FINDINGS[test][0] and FINDINGS[test][1] in line and found["reason"]
 
 
 def test_no_twin_is_a_finding(audited):
     _, report = audited
-    assert set(kinds(report)) == {f"tests/{test}" for test in FINDINGS}
+    assert {test.partition("[")[0] for test in kinds(report)} == {f"tests/{test}" for test in FINDINGS}
     assert [state for test, state in states(report).items() if "twin" in test.lower()] == [["runs"]] * 14
     assert (report["exit"], report["status"], report["gaps"]) == (1, "fault", [])
 

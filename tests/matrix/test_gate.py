@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from shardgate_compat.protocol import BadInput, Result
@@ -317,4 +317,4 @@ def test_the_properties_are_tried_on_gates_that_pass_and_on_waived_faults():
     def is_waived(groups):
         return passes(groups, waiver()) and any(each.status == "fault" for each in groups[0])
 
-    assert find(folders(3), is_waived, settings=settings(seeded, max_examples=150, phases=["generate"]))
+    assert find(folders(3), is_waived, settings=settings(seeded, max_examples=150, phases=[Phase.generate]))
