@@ -78,6 +78,25 @@ def _deepspeed_gather(used: Used) -> None:
     backend.all_gather_into_tensor = gather
 
 
+def _deepspeed_gathers_in_order(used: Used) -> None:
+    backend: Any = importlib.import_module("deepspeed.comm.torch").TorchBackend
+    running: list[Any] = []
+
+    def in_order(original: Callable[..., Any]) -> Callable[..., Any]:
+        def gather(*args: Any, **kwargs: Any) -> Any:
+            while running:
+                used()
+                running.pop().wait()
+            if (work := original(*args, **kwargs)) is not None:
+                running.append(work)
+            return work
+
+        return gather
+
+    for name in ("all_gather", "all_gather_into_tensor"):
+        setattr(backend, name, in_order(getattr(backend, name)))
+
+
 def _deepspeed_inference_ops(used: Used) -> None:
     class NoKernels:
         def __getattr__(self, name: str) -> Any:
@@ -158,6 +177,11 @@ SHIMS = {
         "Hides a gather's buffer from autograd, which refuses gloo's write to it and never sees NCCL's.",
         _on_deepspeed,
         _deepspeed_gather,
+    ),
+    "deepspeed-ordered-gathers": Shim(
+        "Ends each gather before the next starts, as NCCL does. DeepSpeed may wait only for the last.",
+        _on_deepspeed,
+        _deepspeed_gathers_in_order,
     ),
     "deepspeed-no-inference-kernels": Shim(
         "Has DeepSpeed's inference layers use their own torch code, as on devices without its CUDA kernels.",
