@@ -10,23 +10,11 @@ import pytest
 
 from shardgate_matrix.cli import main
 from shardgate_matrix.evidence import read_folder, save
-from tests.matrix.matrix_helpers import Stack, evidence_files
+from tests.matrix.matrix_helpers import evidence_files
 
 HEALTHY, FAULTY = ["4.52.0", "4.53.0"], "4.51.0"
 MATRIX_ONLY = '[tool.shardgate.gate]\nrequire = "matrix"\n'
 EVIDENCE = Path(".shardgate/evidence")
-
-
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield Stack(tmp_path_factory.mktemp("gate"), monkeypatch)
-
-
-@pytest.fixture
-def stack(libraries, empty_folder):
-    libraries.ran()
-    return libraries
 
 
 @pytest.fixture

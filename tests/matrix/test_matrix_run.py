@@ -18,21 +18,9 @@ from shardgate_matrix.cli import main
 from shardgate_matrix.grid.machine import mismatch
 from shardgate_matrix.grid.suite import run_suite
 from tests.matrix.cell_helpers import alive, index, output, wait_until, wheel
-from tests.matrix.matrix_helpers import PASSES, Stack, declare, evidence_files, matrix, start
+from tests.matrix.matrix_helpers import PASSES, declare, evidence_files, matrix, start
 
 HEALTHY = ["4.52.0", "4.53.0"]
-
-
-@pytest.fixture(scope="module")
-def shared_stack(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield Stack(tmp_path_factory.mktemp("stack"), monkeypatch)
-
-
-@pytest.fixture
-def stack(shared_stack, empty_folder):
-    shared_stack.ran()
-    return shared_stack
 
 
 def statuses(data):

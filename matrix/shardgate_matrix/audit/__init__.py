@@ -12,6 +12,4 @@ it first runs each job that has none and whose profile this machine is. Without,
 Either way it asks for proof. A job with no fresh report is a gap, and so is a test that is only predicted
 to run. A report is fresh if it carries today's digest of the code, or the commit of a clean checkout.
 It raises `BadInput` for a wrong ``[tool.shardgate.audit]``. A report that cannot be read is a gap.
-
-``audit.settings.has_suite(project)`` says whether the project declares a suite to audit.
 """

@@ -17,7 +17,7 @@ from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.files import read_text
 from shardgate_matrix.grid.inputs import project_digest
 from shardgate_matrix.project import Project
-from shardgate_matrix.project.tree import git
+from shardgate_matrix.project.tree import head_commit, is_dirty
 from shardgate_matrix.wording import listed
 
 __all__ = [
@@ -58,11 +58,11 @@ class Checkout:
 
     @functools.cached_property
     def commit(self) -> str:
-        return git(Path(), "rev-parse", "--verify", "HEAD")
+        return head_commit()
 
     @functools.cached_property
     def dirty(self) -> bool:
-        return bool(git(Path(), "--no-optional-locks", "status", "-suno"))
+        return is_dirty()
 
     @functools.cached_property
     def code(self) -> str:

@@ -30,7 +30,7 @@ from shardgate_matrix.project.choices import CHOICE, requirement
 from shardgate_matrix.project.keys import DAY, PYTHON
 from shardgate_matrix.wording import describe, listed
 
-__all__ = ["Acceptance", "Job", "Place", "Settings", "has_suite", "read_settings"]
+__all__ = ["Acceptance", "Job", "Place", "Settings", "read_settings"]
 
 _TABLE = ("tool", "shardgate", "audit")
 
@@ -128,10 +128,6 @@ _GPU = Section(
         "architecture": _WORDS,
     }
 )
-
-
-def has_suite(project: Project) -> bool:
-    return project.pytest is not None or project.document.get(*_TABLE) is not None
 
 
 def read_settings(project: Project) -> Settings:

@@ -20,7 +20,7 @@ from shardgate_matrix.grid.listing import Listing, list_cells
 from shardgate_matrix.grid.machine import mismatch
 from shardgate_matrix.grid.running import run_matrix
 from shardgate_matrix.project import Project
-from shardgate_matrix.project.tree import git
+from shardgate_matrix.project.tree import head_commit, is_dirty
 
 __all__ = ["run_gate"]
 
@@ -56,8 +56,8 @@ def run_gate(
 def _checkout(project: Project) -> Checkout:
     return Checkout(
         name=str(project.document.get("project", "name") or Path.cwd().name),
-        commit=git(Path(), "rev-parse", "--verify", "HEAD"),
-        dirty=bool(git(Path(), "--no-optional-locks", "status", "-suno")),
+        commit=head_commit(),
+        dirty=is_dirty(),
         now=datetime.now(timezone.utc),
     )
 

@@ -26,7 +26,7 @@ from shardgate_matrix.grid.spec import CellSpec
 from shardgate_matrix.grid.suite import run_suite, suite_not_run
 from shardgate_matrix.grid.tasks import Digests, Task, needs_in, request_in, tasks_of
 from shardgate_matrix.project import LIBRARIES, Project
-from shardgate_matrix.project.tree import git
+from shardgate_matrix.project.tree import head_commit, is_dirty
 from shardgate_matrix.report import Report
 from shardgate_matrix.request import repeat_command
 from shardgate_matrix.scaling import worlds_of
@@ -73,8 +73,8 @@ class _Run:
     profile: str
     force: bool
     digests: Digests
-    commit: str = field(default_factory=lambda: git(Path(), "rev-parse", "--verify", "HEAD"))
-    dirty: bool = field(default_factory=lambda: bool(git(Path(), "--no-optional-locks", "status", "-suno")))
+    commit: str = field(default_factory=head_commit)
+    dirty: bool = field(default_factory=is_dirty)
     unsaved: list[str] = field(default_factory=list)
 
     def cell(self, spec: CellSpec, progress: _Progress) -> Row:

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-__all__ = ["git", "source_files", "tracked_files"]
+__all__ = ["git", "head_commit", "is_dirty", "source_files", "tracked_files"]
 
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
@@ -22,6 +22,16 @@ def git(folder: Path, *arguments: str) -> str:
     except OSError:
         return ""
     return "" if done.returncode else os.fsdecode(done.stdout).rstrip("\n")
+
+
+def head_commit() -> str:
+    """Of the working directory. Empty outside git."""
+    return git(Path(), "rev-parse", "--verify", "HEAD")
+
+
+def is_dirty() -> bool:
+    """Whether tracked files differ from that commit."""
+    return bool(git(Path(), "--no-optional-locks", "status", "-suno"))
 
 
 def tracked_files(folder: Path) -> list[Path]:
