@@ -322,8 +322,9 @@ NOX = "from shardgate_matrix.nox_sessions import add_cell_sessions\nadd_cell_ses
 @pytest.mark.parametrize(
     "runner", [["tox", "run", "-m", "cells"], ["nox", "-s", "cells"]], ids=["tox", "nox"]
 )
-def test_tox_and_nox_run_each_cell_and_fail_for_a_missing_python(stack, runner):
+def test_tox_and_nox_run_each_cell_and_fail_for_a_missing_python(stack, runner, monkeypatch):
     pytest.importorskip(runner[0])
+    monkeypatch.setenv("CI", "true")  # There tox also lists each environment's packages.
     Path("tox.ini").write_text(TOX)
     Path("noxfile.py").write_text(NOX)
 
