@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,8 @@ HOST = torch.device("cpu")
 #: Elements. Sending fewer costs more in waiting than in bytes, so smaller transfers are sent together.
 WORTH_SENDING = 1 << 20
 _TAG = 0x5347  # keeps our paired sends apart from the user's own on the same group
+#: The groups made beside each default group. They have threads and sockets, so engines share them.
+_MADE: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
 
 
 def init_distributed(
@@ -61,16 +66,19 @@ class Group:
     def among(teams: Sequence[Sequence[int]], *, on_host: bool = False) -> Group:
         """This rank's team, out of teams that every rank lists alike. `on_host` is for host tensors."""
         mine = next((list(team) for team in teams if dist.get_rank() in team), [])
+        world, device = Group.world(), local_device()
         backend = "gloo" if on_host and "gloo" not in dist.get_backend() else None
         if all(len(team) == 1 for team in teams):
             return Group()
-        if len(teams[0]) == dist.get_world_size() and backend is None:
-            return Group.world()
-        # A new group would otherwise get torch's default timeout, not the one that the user chose.
-        default: Any = Group.world().handle._get_backend(local_device())
-        timeout = getattr(getattr(default, "options", None), "_timeout", None)
-        handle, _ = dist.new_subgroups_by_enumeration([list(t) for t in teams], timeout, backend)
-        return Group(mine.index(dist.get_rank()), len(mine), handle) if mine else Group()
+        if len(teams[0]) == world.size and backend is None and device != HOST:
+            return world  # a second NCCL group would only take memory
+        made, key = _MADE.setdefault(world.handle, {}), (backend, *map(tuple, teams))
+        if key not in made:
+            # A new group would otherwise get torch's default timeout, not the one that the user chose.
+            timeout = getattr(getattr(world.handle._get_backend(device), "options", None), "_timeout", None)
+            with _patient_threads():
+                made[key], _ = dist.new_subgroups_by_enumeration([list(t) for t in teams], timeout, backend)
+        return Group(mine.index(world.rank), len(mine), made[key]) if mine else Group()
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self.size > 1 and tensor.numel():
@@ -149,6 +157,21 @@ class Group:
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         receives = [self.handle.recv([incoming[peer]], peer, _TAG) for peer in peers]
         return receives + [self.handle.send([outgoing[peer]], peer, _TAG) for peer in peers]
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start inside wait for a core when they wake, and do not take one from a running thread.
+
+    gloo's network thread spins on a lock that the sender holds. If it takes the sender's core, it spins for a
+    whole time slice. That is why the engine has a gloo group of its own even for all ranks.
+    """
+    with ExitStack() as undo:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # a sandbox may forbid it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _after(works: list[Any], result: Wait) -> Wait:

@@ -25,7 +25,7 @@ class Grid:
     def create(pipe: int = 1, tensor: int = 1) -> Grid:
         """Collective. The ranks that are left over form the data-parallel axis."""
         init_distributed()
-        world = Group.world()
+        world = Group.among([range(Group.world().size)])
         if pipe < 1 or tensor < 1 or world.size % (pipe * tensor):
             raise ConfigError(
                 f"{world.size} ranks cannot be split into {pipe} pipeline stages x {tensor} tensor ranks."

@@ -33,6 +33,10 @@ class Lockstep:
         self.reducing = False
         self.in_flight: list[tuple[int, Wait]] = []
         self.worth_reducing = min(WORTH_SENDING, config.zero.reduce_bucket_size // 2)
+        # With no weights to gather and no reduction before the end of a pass, there is nothing to agree on.
+        self.needs_meetings = any(unit.full is None for unit in units) or (
+            len(self.buckets) > 1 and sum(unit.numel for unit in self.buckets) >= self.worth_reducing
+        )
         for unit in self.buckets:
             for slot in unit.slots:
                 hook = slot.param.register_post_accumulate_grad_hook(partial(self._collect, slot))
@@ -76,8 +80,11 @@ class Lockstep:
 
     def finish(self) -> None:
         """Serve the other ranks until every one has finished its pass."""
-        while self._attend((), busy=False)[1]:
-            pass
+        if self.needs_meetings:
+            while self._attend((), busy=False)[1]:
+                pass
+        else:
+            self._reduce(list(self.buckets))
         self._settle()
 
     def _attend(self, wanted: Collection[Unit], *, busy: bool) -> tuple[dict[Unit, Wait], bool]:
@@ -88,10 +95,7 @@ class Lockstep:
         said = list(zip(self.units, heard, strict=False))
         gathers = {unit: unit.gather() for unit, flags in said if flags & _WANTED}
         due = [unit for unit, flags in said if flags & (_HAS_GRADIENT | _AWAITS_GRADIENT) == _HAS_GRADIENT]
-        for unit in reversed(due):
-            if sum(numel for numel, _ in self.in_flight) >= self.worth_reducing:
-                self._settle()  # one large reduction overlaps with computing; more would only hold memory
-            self.in_flight.append((unit.numel, self.buckets[unit].reduce()))
+        self._reduce(due)
         for unit in [unit for unit in gathers if unit not in wanted]:
             gathers.pop(unit)()
         return gathers, bool(heard[-1])
@@ -101,6 +105,12 @@ class Lockstep:
         if self.reducing and (bucket := self.buckets.get(unit)):
             flags |= _HAS_GRADIENT * bool(bucket.held) | _AWAITS_GRADIENT * bool(bucket.awaited)
         return flags
+
+    def _reduce(self, due: Sequence[Unit]) -> None:
+        for unit in reversed(due):
+            if sum(numel for numel, _ in self.in_flight) >= self.worth_reducing:
+                self._settle()  # one large reduction overlaps with computing; more would only hold memory
+            self.in_flight.append((unit.numel, self.buckets[unit].reduce()))
 
     def _settle(self) -> None:
         while self.in_flight:

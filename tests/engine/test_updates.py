@@ -1,9 +1,12 @@
 """Optimizers, schedules, clipping and loss scaling."""
 
 import math
+import os
 import random
+import sys
 from datetime import timedelta
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -189,17 +192,31 @@ def join_or_make(made_first):
         shardgate_engine.init_distributed(timeout=timeout)
     group = dist.group.WORLD
     shardgate_engine.init_distributed(timeout=timedelta(seconds=5))
-    assert start(Toy()).grid.world.handle is group is dist.group.WORLD
+    own = start(Toy()).grid.world.handle
+    assert group is dist.group.WORLD and start(Toy()).grid.data.handle is own
     return [
         each._get_backend(torch.device("cpu")).options._timeout
-        for each in (group, Grid.create(2).pipe.handle)
+        for each in (group, own, Grid.create(2).pipe.handle)
     ]
 
 
 @pytest.mark.parametrize("made_first", [True, False])
 def test_there_is_one_process_group_and_the_users_timeout_survives(launcher, made_first):
     timeouts = launcher.run(join_or_make, made_first, world=4, join=False)
-    assert timeouts == [[timedelta(seconds=77)] * 2] * 4
+    assert timeouts == [[timedelta(seconds=77)] * 3] * 4
+
+
+def policies_of_new_threads():
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))  # as under torchrun
+    before = set(Path("/proc/self/task").iterdir())
+    Grid.create()
+    started = set(Path("/proc/self/task").iterdir()) - before
+    return os.sched_getscheduler(0), {os.sched_getscheduler(int(thread.name)) for thread in started}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the batch policy.")
+def test_only_the_engines_own_threads_wait_their_turn(launcher):
+    assert launcher.run(policies_of_new_threads) == [(os.SCHED_OTHER, {os.SCHED_BATCH})] * 2
 
 
 def two_groups():
