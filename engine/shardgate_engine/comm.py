@@ -83,7 +83,7 @@ class Group:
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self.size > 1 and tensor.numel():
             dense = tensor.contiguous()
-            dist.broadcast(_bytes(dense), dist.get_global_rank(self.handle, source), self.handle)
+            dist.broadcast(as_bytes(dense), dist.get_global_rank(self.handle, source), self.handle)
             if dense is not tensor:
                 tensor.copy_(dense)
         return tensor
@@ -138,20 +138,18 @@ class Group:
         return [json.loads(bytes(row)) for row in rows.tolist()]
 
     def send(self, tensor: Tensor, peer: int) -> Wait:
-        return _after(
-            [self.handle.send([_bytes(tensor)], peer, _TAG)] if tensor.numel() else [], lambda: tensor
-        )
+        works = [self.handle.send([as_bytes(tensor)], peer, _TAG)] if tensor.numel() else []
+        return _after(works, lambda: tensor)
 
-    def receive(self, tensor: Tensor, peer: int) -> Tensor:
-        if tensor.numel():
-            self.handle.recv([_bytes(tensor)], peer, _TAG).wait()
-        return tensor
+    def receive(self, tensor: Tensor, peer: int) -> Wait:
+        works = [self.handle.recv([as_bytes(tensor)], peer, _TAG)] if tensor.numel() else []
+        return _after(works, lambda: tensor)
 
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> list[Any]:
         if self.size == 2:
             # gloo's network thread can interrupt a busy sender, and spin for a time slice on its lock. A
             # collective is sent by a thread that has just woken. With more ranks, it would need a copy.
-            into, data = _bytes(incoming[1 - self.rank]), _bytes(outgoing[1 - self.rank])
+            into, data = as_bytes(incoming[1 - self.rank]), as_bytes(outgoing[1 - self.rank])
             sizes = [len(data) * (rank != self.rank) for rank in range(2)]
             return [self.handle.alltoall_base(into, data, sizes, sizes)]
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -183,5 +181,5 @@ def _after(works: list[Any], result: Wait) -> Wait:
     return wait
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().view(-1).view(torch.uint8)

@@ -33,7 +33,7 @@ def pipeline_reports_its_last_loss():
 
 def activations_sent_in_half_precision():
     rounded = "(tensor.detach().half().to(tensor.dtype) if tensor.is_floating_point() else tensor)"
-    edit(wire.Wire.send, "tensor.detach()", rounded)
+    edit(wire.Wire.send, "tensor.to(self.device)", rounded)
 
 
 def later_stages_keep_every_timing():

@@ -194,7 +194,7 @@ def crash():
     from shardgate_engine import comm
 
     # Raised inside the engine's own code, as a real fault would be.
-    before(Engine, "step", lambda engine: comm._bytes(None) if dist.get_rank() == 1 else None)
+    before(Engine, "step", lambda engine: comm.as_bytes(None) if dist.get_rank() == 1 else None)
 
 
 def hang():

@@ -15,42 +15,48 @@ from shardgate_engine.pipe.partition import partition
 from .toys import examples
 
 
-def rehearse(schedule):
-    """Run the programs under the harshest rule: a send and its receive both block until they meet."""
-    programs = [list(reversed(program)) for program in schedule.programs()]
-    known = [set() for _ in programs]
+def rehearse(schedule, blocking):
+    """Run the programs. Until its send is taken, a stage does nothing, or at least sends no more."""
+    programs = [list(reversed(program)) for program in schedule.programs(blocking=blocking)]
+    known, under_way = [set() for _ in programs], {}
     ran, awake = Counter(), list(range(len(programs)))
     while awake:
         stage = awake.pop()
         while programs[stage]:
             verb, action, peer = programs[stage][-1]
             source = schedule.source(action)
+            if stage in under_way and (blocking or verb == "send"):
+                break
             if verb == "run":
                 assert source is None or source in known[stage]
                 known[stage].add(action)
                 ran[action] += 1
-            elif programs[peer][-1] == ("send" if verb == "receive" else "receive", action, stage):
-                assert source in known[stage if verb == "send" else peer]
-                known[peer if verb == "send" else stage].add(source)
-                programs[peer].pop()
+            elif verb == "send":
+                assert source in known[stage]
+                under_way[stage] = (action, peer)
+                awake.append(peer)
+            elif under_way.get(peer) == (action, stage):
+                known[stage].add(source)
+                del under_way[peer]
                 awake.append(peer)
             else:
                 break
             programs[stage].pop()
-    assert not any(programs), "deadlock"
+    assert not any(programs) and not under_way, "deadlock"
     return ran
 
 
+@pytest.mark.parametrize("blocking", [True, False])
 @examples(25)
 @given(stages=st.integers(1, 64), micro_batches=st.integers(1, 40), chunks=st.integers(1, 3))
 @example(stages=64, micro_batches=65, chunks=2)
 @example(stages=2, micro_batches=5, chunks=3)
-def test_every_schedule_runs_each_micro_batch_once_without_deadlock(stages, micro_batches, chunks):
+def test_every_schedule_runs_each_micro_batch_once_without_deadlock(blocking, stages, micro_batches, chunks):
     made = (gpipe(stages, micro_batches, chunks), interleaved(stages, micro_batches, chunks))
     for schedule in (*made, one_f_one_b(stages, micro_batches)):
         grid = [(micro, part) for micro in range(micro_batches) for part in range(schedule.parts)]
-        assert rehearse(schedule) == {(kind, *each): 1 for kind in "FB" for each in grid}
-    assert rehearse(made[1].forward_only()).total() == micro_batches * stages * chunks
+        assert rehearse(schedule, blocking) == {(kind, *each): 1 for kind in "FB" for each in grid}
+    assert rehearse(made[1].forward_only(), blocking).total() == micro_batches * stages * chunks
 
 
 def test_1f1b_holds_few_activations_and_interleaving_idles_less():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -48,7 +49,7 @@ class PipelineEngine(Engine):
         super().__init__(module, config, grid, optimizer)
         self.timers = Timers("train_batch", "eval_batch", "forward", "backward", "send", "receive", "step")
         self.schedule = self._schedule(self.gradient_accumulation_steps())
-        self._program = self.schedule.programs()[grid.pipe.rank]
+        self._program = self._program_of(self.schedule)
         self._wire = wire.Wire(grid.pipe, grid.device)
         self._data: Iterator[Any] | None = None
 
@@ -61,11 +62,12 @@ class PipelineEngine(Engine):
         self.module.train()
         with self.timers("train_batch").running():
             batch = self._run(self._program, _Batch(self._data))
+            loss = self._mean_loss(batch)
             with self.timers("step").running():
                 self._unreduced = True
                 self._update({})
             self.micro_steps += self.schedule.micro_batches
-            return self._mean_loss(batch)
+            return loss()
 
     @torch.no_grad()
     def eval_batch(
@@ -81,8 +83,8 @@ class PipelineEngine(Engine):
         schedule = self._schedule(num_micro_batches or self.schedule.micro_batches).forward_only()
         with self.timers("eval_batch").running():
             batch = _Batch(data_iter, compute_loss, keep_outputs=return_logits or not compute_loss)
-            self._run(schedule.programs()[self.grid.pipe.rank], batch)
-            result = self._mean_loss(batch) if compute_loss else batch.outputs or None
+            self._run(self._program_of(schedule), batch)
+            result = self._mean_loss(batch)() if compute_loss else batch.outputs or None
         return (result, batch.outputs[-1] if batch.outputs else None) if return_logits else result
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
@@ -107,8 +109,13 @@ class PipelineEngine(Engine):
             interleaved(stages, micro_batches, chunks) if chunks > 1 else one_f_one_b(stages, micro_batches)
         )
 
+    def _program_of(self, schedule: Schedule) -> list[Instruction]:
+        # On NCCL, a send holds up the transfers behind it.
+        return schedule.programs(blocking=self.device.type != "cpu")[self.grid.pipe.rank]
+
     def _run(self, program: list[Instruction], batch: _Batch) -> _Batch:
         sending: list[Wait] = []
+        due = Counter(peer for verb, _, peer in program if verb == "receive")
         for verb, action, peer in program:
             if peer is None:
                 name, run = ("forward", self._forward) if action.kind == "F" else ("backward", self._backward)
@@ -118,6 +125,9 @@ class PipelineEngine(Engine):
             with self.timers(verb).running():
                 if verb == "receive":
                     batch.inputs[action] = self._wire.receive(peer)
+                    due[peer] -= 1
+                    if due[peer]:
+                        self._wire.expect(peer)
                 else:
                     for wait in sending:
                         wait()
@@ -177,12 +187,12 @@ class PipelineEngine(Engine):
             batch.labels[micro_batch] = labels
         return self._cast(inputs)
 
-    def _mean_loss(self, batch: _Batch) -> Tensor:
-        mine = (
-            torch.stack(batch.losses).float().mean() if batch.losses else torch.zeros((), device=self.device)
-        )
-        by_stage = self.grid.world.stack(mine.float()).view(self.grid.pipe.size, -1)
-        return by_stage[-1].mean()
+    def _mean_loss(self, batch: _Batch) -> Wait:
+        losses = torch.zeros(self.world_size, dtype=torch.float32, device=self.device)
+        if batch.losses:
+            losses[self.global_rank] = torch.stack(batch.losses).float().mean()
+        gathered = self.grid.world.all_gather(losses)
+        return lambda: gathered().view(self.grid.pipe.size, -1)[-1].mean()
 
     def _reduced_gradients(self) -> dict[Unit, Tensor]:
         grads = super()._reduced_gradients()

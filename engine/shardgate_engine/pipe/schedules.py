@@ -73,8 +73,11 @@ class Schedule:
             raise ValueError(f"The schedule deadlocks: {'; '.join(sorted(stuck))}.")
         return starts
 
-    def programs(self) -> list[list[Instruction]]:
-        """Each stage's instructions. All follow one global order, so even blocking sends cannot deadlock."""
+    def programs(self, *, blocking: bool = True) -> list[list[Instruction]]:
+        """Each stage's instructions. All follow one global order, so even blocking sends cannot deadlock.
+
+        Without `blocking`, a stage must be able to go on while one send is under way, and then waits less.
+        """
         starts, stages = self.timeline(), len(self.rows)
         events = [(start, True, action) for action, start in starts.items()]
         for action in starts:
@@ -89,7 +92,7 @@ class Schedule:
                 there = (here + (1 if action.kind == "B" else -1)) % stages
                 programs[there].append(Instruction("send", action, here))
                 programs[here].append(Instruction("receive", action, there))
-        return programs
+        return programs if blocking else [_receiving_late(program) for program in programs]
 
     def __str__(self) -> str:
         """A chart with time running right. A stage's later parts are marked with primes."""
@@ -116,6 +119,22 @@ class Schedule:
             ]
             if sorted(row) != due:
                 raise ValueError(f"Stage {stage} does not run each micro-batch of its parts exactly once.")
+
+
+def _receiving_late(program: list[Instruction]) -> list[Instruction]:
+    """Put each receive off until it is needed, but past one send at most: a second waits for the first."""
+    done: list[Instruction] = []
+    put_off: list[Instruction] = []
+    for instruction in program:
+        if instruction.verb == "receive":
+            put_off.append(instruction)
+            continue
+        while any(each.action == instruction.action for each in put_off):
+            done.append(put_off.pop(0))
+        done.append(instruction)
+        while put_off and instruction.verb == "send":
+            done.append(put_off.pop(0))
+    return done
 
 
 def gpipe(stages: int, micro_batches: int, chunks: int = 1) -> Schedule:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm import Group, Wait
+from ..comm import Group, Wait, as_bytes
 from ..dtypes import BY_NAME
 
 _HEADER = 128  # whole numbers of 8 bytes
@@ -34,10 +34,11 @@ class Wire:
         self.group, self.device = group, device
         self.room_to: dict[int, int] = defaultdict(int)
         self.room_from: dict[int, int] = defaultdict(int)
+        self.expected: dict[int, Wait] = {}
 
     def send(self, peer: int, value: Any) -> list[Wait]:
         tensors = as_tuple(value)
-        data = [tensor.detach().to(self.device).contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        data = [as_bytes(tensor.to(self.device).contiguous()) for tensor in tensors]
         size, room = sum(map(len, data)), self.room_to[peer]
         header = [size, not isinstance(value, Tensor), len(tensors)]
         for tensor in tensors:
@@ -52,20 +53,29 @@ class Wire:
         self.room_to[peer] = size
         return [self.group.send(torch.cat(parts), peer) for parts in ([head, head.new_zeros(room)], data)]
 
+    def expect(self, peer: int) -> None:
+        """Let the next frame arrive while this stage computes. On NCCL that would hold up our own sends."""
+        if self.device.type == "cpu":
+            self.expected[peer] = self._frame(peer)
+
     def receive(self, peer: int) -> Any:
-        head, data = self._bytes(peer, 8 * _HEADER + self.room_from[peer]).tensor_split([8 * _HEADER])
+        frame = self.expected.pop(peer, None) or self._frame(peer)
+        head, data = frame().tensor_split([8 * _HEADER])
         header = iter(head.view(torch.int64).tolist())
         if (size := next(header)) > len(data):
-            self.room_from[peer], data = size, self._bytes(peer, size)
+            self.room_from[peer], data = size, self._bytes(peer, size)()
         is_tuple, tensors = next(header), []
         for _ in range(next(header)):
             dtype, tracked = _DTYPES[next(header)], bool(next(header))
             shape = [next(header) for _ in range(next(header))]
             own, data = data.tensor_split([math.prod(shape) * dtype.itemsize])
             tensor = torch.empty(shape, dtype=dtype, device=self.device)
-            tensor.view(-1).view(torch.uint8).copy_(own)
+            as_bytes(tensor).copy_(own)
             tensors.append(tensor.requires_grad_(tracked))
         return tuple(tensors) if is_tuple else tensors[0]
 
-    def _bytes(self, peer: int, count: int) -> Tensor:
+    def _frame(self, peer: int) -> Wait:
+        return self._bytes(peer, 8 * _HEADER + self.room_from[peer])
+
+    def _bytes(self, peer: int, count: int) -> Wait:
         return self.group.receive(torch.empty(count, dtype=torch.uint8, device=self.device), peer)
