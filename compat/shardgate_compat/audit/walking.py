@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
@@ -17,7 +16,17 @@ from typing import Any, Literal
 import pytest
 
 from shardgate_compat.audit.binding import arguments_of, assign, bind, forget, merge, parameters, run_import
-from shardgate_compat.audit.reach import SKIP_WORDS, Reach, closure_of
+from shardgate_compat.audit.flow import (
+    conditional_calls,
+    gives_up,
+    is_import_attempt,
+    is_skip_exit,
+    jumps,
+    mentions_skip,
+    passes_on_skip,
+    statements_after,
+)
+from shardgate_compat.audit.reach import Reach, closure_of
 from shardgate_compat.audit.record import ELSEWHERE, XFAIL, Entry, State
 from shardgate_compat.audit.source import (
     Function,
@@ -39,8 +48,6 @@ from shardgate_compat.audit.versions import is_outgrown, stale_reason
 __all__ = ["Decided", "Walk", "hollow_reason"]
 
 _MOST_CALLS_DEEP, _MOST_TURNS = 12, 32
-_JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue, ast.Yield)
-_MAYBE = (ast.BoolOp, ast.IfExp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 #: How a block ends. "raise" includes a skip that is in doubt.
 _Flow = Literal["next", "return", "raise", "break", "continue"]
@@ -201,7 +208,7 @@ class Walk:
         """Follow the calls in it. Returns whether one of them is a skip that is in doubt."""
         for call in calls_in(node):
             self._has_called |= not is_idle(call)
-            if call in _conditional_calls(node):
+            if call in conditional_calls(node):
                 with self._doubting(node, frame):
                     self._call(call, frame)
             elif self._call(call, frame):
@@ -211,7 +218,7 @@ class Walk:
     def _call(self, call: ast.Call, frame: _Frame) -> bool:
         name, scope = name_of(call), frame.scope
         callee = self._callee(call, scope)
-        if name == "skipTest" or callee is pytest.skip or callee is pytest.xfail or _is_skip_exit(call):
+        if name == "skipTest" or callee is pytest.skip or callee is pytest.xfail or is_skip_exit(call):
             self._skip(call, frame, XFAIL if callee is pytest.xfail else "")
             return True
         if callee is pytest.importorskip:
@@ -240,7 +247,7 @@ class Walk:
         return self._reach.may_skip(function, self._owner)
 
     def _can_skip(self, node: ast.AST, scope: Scope) -> bool:
-        if _mentions_skip(node):
+        if mentions_skip(node):
             return True
         callees = (scope.peek(call.func) for call in calls_in(node))
         chains = (unwrapped(each) for each in callees if isinstance(each, FunctionType | MethodType))
@@ -249,7 +256,7 @@ class Walk:
         )
 
     def _matters(self, node: ast.stmt, frame: _Frame) -> bool:
-        return _jumps(node) or (self._is_idle and is_work(node)) or self._can_skip(node, frame.scope)
+        return jumps(node) or (self._is_idle and is_work(node)) or self._can_skip(node, frame.scope)
 
     def _skip(self, call: ast.expr, frame: _Frame, cause: str = "") -> None:
         reason = ""
@@ -257,7 +264,7 @@ class Walk:
             if isinstance(call, ast.Call) and (given := [*call.args, *(k.value for k in call.keywords)]):
                 # torch exits with the code of a skip that also holds its message.
                 text = given[0]
-                if _is_skip_exit(call) and isinstance(text, ast.Attribute):
+                if is_skip_exit(call) and isinstance(text, ast.Attribute):
                     text = ast.Attribute(text.value, "message", ast.Load())
                 reason = Value(lambda: str(frame.scope.later(text).get())).otherwise(quoted(given[0]))
             for test, outcome in frame.guards:
@@ -319,7 +326,7 @@ class Walk:
 
     def _passes_over(self, node: ast.stmt, others: list[ast.stmt], flow: _Flow, frame: _Frame) -> bool:
         """Whether this way through the guard leaves out the test's work, with none done so far."""
-        left = [*others, *(_after(frame.node, node) if flow == "return" else ())]
+        left = [*others, *(statements_after(frame.node, node) if flow == "return" else ())]
         if flow == "raise" or not left:
             return False
         if frame.role == "wrapper":
@@ -395,11 +402,11 @@ class Walk:
         )
 
     def _try(self, node: ast.Try, frame: _Frame) -> _Flow:
-        if not _is_import_attempt(node) and any(_gives_up(handler, node) for handler in node.handlers):
+        if not is_import_attempt(node) and any(gives_up(handler, node) for handler in node.handlers):
             self._doubt_swallowed(node, frame)
-        if not self._matters(node, frame) and not _is_import_attempt(node):
+        if not self._matters(node, frame) and not is_import_attempt(node):
             return self._opaque(node, frame)
-        has_failed = Value(lambda: _import_fails(node, frame.scope)) if _is_import_attempt(node) else UNKNOWN
+        has_failed = Value(lambda: _import_fails(node, frame.scope)) if is_import_attempt(node) else UNKNOWN
         if (failed := has_failed.otherwise(None)) is not None:
             good, bad = [*node.body, *node.orelse], node.handlers[0].body
             flow = self._take(node, bad if failed else good, good if failed else bad, frame)
@@ -407,7 +414,7 @@ class Walk:
             flow = self._block([*node.body, *node.orelse], frame)
             is_idle, result = self._is_idle, frame.result
             for handler in node.handlers:
-                if self._can_skip(handler, frame.scope) and not _passes_on_skip(handler):
+                if self._can_skip(handler, frame.scope) and not passes_on_skip(handler):
                     self._either(node, [handler.body, []], frame)
                 forget(handler, frame.scope)
             self._is_idle, frame.result = is_idle, result
@@ -458,57 +465,6 @@ class Walk:
 
 def _undecided(node: ast.AST, frame: _Frame) -> Entry:
     return frame.entry("unknown", f"`{quoted(node)}` cannot be decided without running the test", node)
-
-
-@functools.cache
-def _jumps(node: ast.stmt) -> bool:
-    return any(isinstance(each, _JUMPS) for each in executed(node))
-
-
-@functools.cache
-def _mentions_skip(node: ast.AST) -> bool:
-    names = {name_of(each) for each in ast.walk(node)}
-    calls = (name_of(call).lower() for call in calls_in(node))
-    return not SKIP_WORDS.isdisjoint(names) or any(
-        "skip" in name or name == "getfixturevalue" for name in calls
-    )
-
-
-@functools.cache
-def _conditional_calls(node: ast.AST) -> frozenset[ast.Call]:
-    return frozenset(call for each in executed(node) if isinstance(each, _MAYBE) for call in calls_in(each))
-
-
-@functools.cache
-def _after(function: Function, node: ast.stmt) -> tuple[ast.stmt, ...]:
-    statements = (each for top in function.body for each in executed(top) if isinstance(each, ast.stmt))
-    return tuple(each for each in statements if each.lineno > (node.end_lineno or 0))
-
-
-def _is_skip_exit(call: ast.Call) -> bool:
-    """How a rank of torch's multi-process tests skips."""
-    return (
-        name_of(call) == "exit"
-        and [name_of(each) for each in call.args] == ["exit_code"]
-        and "skip" in quoted(call).lower()
-    )
-
-
-def _passes_on_skip(handler: ast.ExceptHandler) -> bool:
-    return handler.type is not None and "skip" in quoted(handler.type).lower()
-
-
-def _gives_up(handler: ast.ExceptHandler, attempt: ast.Try) -> bool:
-    """Whether it ends the test as a pass, or drops the test's checks without a word."""
-    if has_check(handler) or _mentions_skip(handler):
-        return False
-    last = handler.body[-1]
-    return isinstance(last, ast.Return) or (isinstance(last, ast.Pass) and any(map(has_check, attempt.body)))
-
-
-def _is_import_attempt(node: ast.Try) -> bool:
-    has_import = any(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
-    return has_import and bool(node.handlers) and not any(map(calls_in, node.body))
 
 
 def _import_fails(node: ast.Try, scope: Scope) -> bool:

@@ -1,0 +1,63 @@
+"""What a statement's syntax alone says of the ways in which a test can leave it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+
+from shardgate_compat.audit.reach import SKIP_WORDS
+from shardgate_compat.audit.source import Function, calls_in, executed, has_check, name_of, quoted
+
+_JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue, ast.Yield)
+_MAYBE = (ast.BoolOp, ast.IfExp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@functools.cache
+def jumps(node: ast.stmt) -> bool:
+    return any(isinstance(each, _JUMPS) for each in executed(node))
+
+
+@functools.cache
+def mentions_skip(node: ast.AST) -> bool:
+    names = {name_of(each) for each in ast.walk(node)}
+    calls = (name_of(call).lower() for call in calls_in(node))
+    return not SKIP_WORDS.isdisjoint(names) or any(
+        "skip" in name or name == "getfixturevalue" for name in calls
+    )
+
+
+@functools.cache
+def conditional_calls(node: ast.AST) -> frozenset[ast.Call]:
+    return frozenset(call for each in executed(node) if isinstance(each, _MAYBE) for call in calls_in(each))
+
+
+@functools.cache
+def statements_after(function: Function, node: ast.stmt) -> tuple[ast.stmt, ...]:
+    statements = (each for top in function.body for each in executed(top) if isinstance(each, ast.stmt))
+    return tuple(each for each in statements if each.lineno > (node.end_lineno or 0))
+
+
+def is_skip_exit(call: ast.Call) -> bool:
+    """How a rank of torch's multi-process tests skips."""
+    return (
+        name_of(call) == "exit"
+        and [name_of(each) for each in call.args] == ["exit_code"]
+        and "skip" in quoted(call).lower()
+    )
+
+
+def passes_on_skip(handler: ast.ExceptHandler) -> bool:
+    return handler.type is not None and "skip" in quoted(handler.type).lower()
+
+
+def gives_up(handler: ast.ExceptHandler, attempt: ast.Try) -> bool:
+    """Whether it ends the test as a pass, or drops the test's checks without a word."""
+    if has_check(handler) or mentions_skip(handler):
+        return False
+    last = handler.body[-1]
+    return isinstance(last, ast.Return) or (isinstance(last, ast.Pass) and any(map(has_check, attempt.body)))
+
+
+def is_import_attempt(node: ast.Try) -> bool:
+    has_import = any(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
+    return has_import and bool(node.handlers) and not any(map(calls_in, node.body))
