@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from shardgate_matrix.config.schema import (
     list_of,
     number,
     one_of,
-    validate,
+    validated,
 )
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import CHOICE, requirement
@@ -160,10 +160,7 @@ class _Reader:
 
     def section(self, key: Key, given: dict[str, Any], schema: Section, *required: str) -> dict[str, Any]:
         """A copy, in its usual form. Empty if it lacks what is required."""
-        # `validate` walks tables only, and an item of a list needs the same.
-        alone = replace(self.document, data={})
-        alone.put((*_TABLE, *key), values := dict(given))
-        validate(alone, schema, self.remarks, (*_TABLE, *key))
+        values = validated(self.document, schema, self.remarks, (*_TABLE, *key), given)
         if missing := [name for name in required if name not in given]:
             self.error(key, f"lacks {listed(missing)}.")
         return values if all(name in values for name in required) else {}

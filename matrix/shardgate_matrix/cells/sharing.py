@@ -11,7 +11,7 @@ import csv
 import os
 import re
 import shutil
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from shardgate_matrix.cells.environments import Installed
 
@@ -102,7 +102,7 @@ def share_bytecode(package: Installed, store: Path, lender: Installed | None) ->
     site = package.metadata.parent
     shared = store / bytecode_entry(package)
     sources = (name for name, *_ in record(package) if name.endswith(".py") and name[0] not in "./")
-    for folder in {str(PurePosixPath(name).parent) for name in sources} - {"."}:
+    for folder in {name.rpartition("/")[0] for name in sources} - {""}:
         link = site / folder / "__pycache__"
         if os.path.lexists(link) or not link.parent.is_dir():
             continue

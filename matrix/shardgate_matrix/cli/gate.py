@@ -6,17 +6,16 @@ from typing import Annotated
 from typer import Option
 
 from shardgate_matrix.cli import report, shared
-from shardgate_matrix.cli.matrix import Place, Until
 from shardgate_matrix.terminal import show, width_of
 
 
 def command(
     version: report.Release = None,
-    place: Place = None,
+    place: shared.Place = None,
     run: Annotated[
         bool, Option(help="Run what is missing, or only judge the evidence that there is.")
     ] = True,
-    until: Until = None,
+    until: shared.Until = None,
     json_file: shared.JsonFile = None,
     html: report.Html = None,
     markdown: report.Markdown = None,

@@ -3,7 +3,6 @@
 import json
 import sys
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,24 +12,16 @@ from shardgate_matrix.cli import shared
 from shardgate_matrix.terminal import emit, progress_line, say, width_of
 from shardgate_matrix.wording import listed, shortened
 
-Place = Annotated[
-    Path | None,
-    Option("--project", metavar="PATH", help="A pyproject.toml or its folder. Default: the nearest."),
-]
 Cells = Annotated[list[str] | None, Option("--cell", metavar="NAME", help="Only this cell. May be repeated.")]
 Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only every Nth cell, from the Ith.")]
-Until = Annotated[
-    str | None,
-    Option("--until", metavar="TIME", help="Ignore releases after this time: 2025-06-30T12:00:00Z."),
-]
 Profile = Annotated[str | None, Option("--profile", metavar="P", help="One of the declared profiles.")]
 
 
 def list_command(
-    place: Place = None,
+    place: shared.Place = None,
     cells: Cells = None,
     shard: Shard = None,
-    until: Until = None,
+    until: shared.Until = None,
     resolve: Annotated[bool, Option(help="Ask the resolver whether each cell can exist.")] = True,
     github: Annotated[bool, Option("--github", help="Print only a matrix for GitHub Actions.")] = False,
     json_file: shared.JsonFile = None,
@@ -47,7 +38,7 @@ def list_command(
 
     if github and json_file:
         raise BadInput("--github prints its own JSON. Leave out --json.")
-    stream, moment = shared.prepare_json(json_file, None), _moment(until)
+    stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
     with open_project(place) as project:
         if github:
             moment = moment or datetime.now(timezone.utc).replace(microsecond=0)
@@ -88,10 +79,10 @@ def list_command(
 
 
 def run_command(
-    place: Place = None,
+    place: shared.Place = None,
     cells: Cells = None,
     shard: Shard = None,
-    until: Until = None,
+    until: shared.Until = None,
     profile: Profile = None,
     jobs: Annotated[
         int | None,
@@ -114,7 +105,7 @@ def run_command(
     from shardgate_matrix.project import open_project
     from shardgate_matrix.report import EXIT_STATUS
 
-    stream, moment = shared.prepare_json(json_file, None), _moment(until)
+    stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
     with open_project(place) as project, progress_line() as progress:
         profile = _profiles(profile, project.profiles)[0]
         listing = part_of(list_cells(project, moment), cells or (), shard)
@@ -128,9 +119,9 @@ def run_command(
 
 
 def show_command(
-    place: Place = None,
+    place: shared.Place = None,
     cells: Cells = None,
-    until: Until = None,
+    until: shared.Until = None,
     profile: Profile = None,
     json_file: shared.JsonFile = None,
 ) -> int:
@@ -141,7 +132,7 @@ def show_command(
     from shardgate_matrix.project import open_project
     from shardgate_matrix.report import EXIT_STATUS
 
-    stream, moment = shared.prepare_json(json_file, None), _moment(until)
+    stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
     with open_project(place) as project:
         profiles = _profiles(profile, project.profiles)
         grid = judge_evidence(project, part_of(list_cells(project, moment), cells or (), None), profiles)
@@ -153,16 +144,6 @@ def _profiles(asked: str | None, declared: tuple[str, ...]) -> tuple[str, ...]:
     if asked is not None and asked not in declared:
         raise BadInput(f"--profile: {shortened(asked)} is not declared. The profiles are {listed(declared)}.")
     return (asked,) if asked else declared
-
-
-def _moment(text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text.removesuffix("Z"))
-    except ValueError:
-        raise BadInput(f"--until: {shortened(text)} is not a time such as 2025-06-30T12:00:00Z.") from None
-    return moment.astimezone(timezone.utc) if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
 
 
 HELP = "Check every cell that [tool.shardgate] in pyproject.toml declares."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.cli.matrix import Place, Until, _moment
+from shardgate_matrix.cli import shared
 from shardgate_matrix.files import require_writable, write_atomic
 from shardgate_matrix.terminal import emit, progress_line, say
 from shardgate_matrix.wording import listed
@@ -33,8 +33,8 @@ _DEFAULT = Path("shardgate-report.html")
 
 def command(
     version: Release = None,
-    place: Place = None,
-    until: Until = None,
+    place: shared.Place = None,
+    until: shared.Until = None,
     html: Html = None,
     markdown: Markdown = None,
     junit: Junit = None,
@@ -70,7 +70,7 @@ def verdict_of(place: Path | None, *, run: bool, version: str | None, until: str
     from shardgate_matrix.gate.gathering import run_gate
     from shardgate_matrix.project import open_project
 
-    moment = _moment(until)
+    moment = shared.moment_of(until)
     with open_project(place) as project, progress_line() as progress:
         return run_gate(project, run=run, version=version, until=moment, progress=progress)
 

@@ -5,6 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
@@ -15,6 +16,7 @@ from shardgate_compat.protocol import BadInput, Plan
 from shardgate_matrix.files import require_writable, write_atomic
 from shardgate_matrix.options import MAX_ACCUMULATE, MAX_WORLD, Options
 from shardgate_matrix.terminal import Line, emit, show
+from shardgate_matrix.wording import shortened
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -26,6 +28,14 @@ _Many = list[str] | None
 ConfigFile = Annotated[
     Path | None,
     Argument(metavar="CONFIG", help="A DeepSpeed JSON or an accelerate YAML.", show_default=False),
+]
+Place = Annotated[
+    Path | None,
+    Option("--project", metavar="PATH", help="A pyproject.toml or its folder. Default: the nearest."),
+]
+Until = Annotated[
+    str | None,
+    Option("--until", metavar="TIME", help="Ignore releases after this time: 2025-06-30T12:00:00Z."),
 ]
 Via = Annotated[
     _Many,
@@ -141,3 +151,14 @@ def deliver(lines: Iterable[Line], stream: TextIO, path: Path | None, data: dict
         show(lines, stream)
     finally:
         write_json(path, data)
+
+
+def moment_of(text: str | None) -> datetime | None:
+    """What ``--until`` names, in UTC."""
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text.removesuffix("Z"))
+    except ValueError:
+        raise BadInput(f"--until: {shortened(text)} is not a time such as 2025-06-30T12:00:00Z.") from None
+    return moment.astimezone(timezone.utc) if moment.tzinfo else moment.replace(tzinfo=timezone.utc)

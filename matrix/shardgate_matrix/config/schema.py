@@ -146,6 +146,16 @@ def validate(
                 del section[name]
 
 
+def validated(
+    document: Document, schema: Section, remarks: Remarks, at: Key, given: dict[str, Any]
+) -> dict[str, Any]:
+    """`validate` on a copy of `given`, the table at `at`, which may be an item of a list."""
+    alone = replace(document, data={})
+    alone.put(at, values := dict(given))
+    validate(alone, schema, remarks, at)
+    return values
+
+
 def _read(kind: Kind, value: Any, unquote: bool) -> Any:
     try:
         return kind.read(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.config.document import Document, Remarks
-from shardgate_matrix.config.schema import FLAG, POSITIVE, Kind, Section, one_of, validate, whole
+from shardgate_matrix.config.schema import FLAG, POSITIVE, Kind, Section, one_of, validated, whole
 from shardgate_matrix.gate.waivers import Waiver
 from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
 
@@ -95,17 +95,14 @@ _WAIVER = Section(
 def read_policy(document: Document) -> Policy:
     """Raises one `BadInput` for all that is wrong with the table."""
     remarks = Remarks()
-    # Validating edits the data, and cannot look into a list.
-    own = replace(document, data={})
-    own.put(_GATE, table := dict(document.get(*_GATE) or {}))
-    validate(own, _SCHEMA, remarks, _GATE)
+    table = validated(document, _SCHEMA, remarks, _GATE, document.get(*_GATE) or {})
     written = []
     for index, entry in enumerate(table.get("waivers", ())):
-        own.put(key := (*_GATE, "waivers", str(index)), keys := dict(entry))
-        validate(own, _WAIVER, remarks, key)
+        key = (*_GATE, "waivers", str(index))
+        keys = validated(document, _WAIVER, remarks, key, entry)
         for name in _NEEDED.keys() - entry.keys():
-            remarks.error(own, (*key, name), f"is missing. It must be {_NEEDED[name].wanted}.")
-        written.append((str(own.place(key)), keys))
+            remarks.error(document, (*key, name), f"is missing. It must be {_NEEDED[name].wanted}.")
+        written.append((str(document.place(key)), keys))
     remarks.errors.sort(key=lambda error: error[1])
     remarks.raise_errors()
     return Policy(
