@@ -122,8 +122,15 @@ def test_the_gate_wants_a_run_of_this_code_with_no_failure(capsys):
     )
     assert [main(["gate", *flags]) for flags in (["--no-run"], [], ["--no-run"])] == [3, 0, 0]
     write({"test_a.py": "def test_a(): assert not 1"})
-    assert [main(["gate", *flags]) for flags in (["--no-run"], [])] == [3, 3]
+    assert [main(["gate", *flags]) for flags in (["--no-run"], [])] == [3, 1]
     assert "1 test failed in the job cpu" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_cause_claims_no_number_that_only_some_of_its_tests_have():
+    test = "@pytest.mark.skip(reason='needs {0} hosts of 8 cards')\ndef test_{0}(): assert True\n"
+    write({"test_a.py": "import pytest\n" + test.format(4) + test.format(16)})
+    (cause,) = audit("--profile", "cpu", "--no-advise")["causes"]
+    assert (cause["reason"], cause["count"]) == ("needs N hosts of 8 cards", 2)
 
 
 def test_with_a_baseline_only_new_findings_fail():

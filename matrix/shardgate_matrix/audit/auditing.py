@@ -15,7 +15,7 @@ from shardgate_matrix.audit.excusing import Baseline, baseline_of, excuse, read_
 from shardgate_matrix.audit.findings import UNKNOWN, against_release, source_findings, table_findings
 from shardgate_matrix.audit.merging import Source, Table, best_of, tabulate
 from shardgate_matrix.audit.naming import Names
-from shardgate_matrix.audit.outcome import Advice, Audit, Column, Finding
+from shardgate_matrix.audit.outcome import Advice, Audit, Column, Failure, Finding
 from shardgate_matrix.audit.profiles import profile_named, size_of
 from shardgate_matrix.audit.reports import UNNAMED, Checkout, Report, evidence_reports
 from shardgate_matrix.audit.settings import Job, Settings, read_settings
@@ -52,6 +52,7 @@ class Scope:
 class _Remarks:
     gaps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
 
 
 def audit_project(project: Project, *, run: bool, progress: Callable[[str], None]) -> Audit:
@@ -74,8 +75,7 @@ def audit_suite(scope: Scope, progress: Callable[[str], None]) -> Audit:
     seconds = time.monotonic() - start
     records = [*predictions.values(), *([whole] if whole else [])]
     names = Names(entry.test for record in records for entry in record.entries)
-    sources = list(_sources(settings.jobs, predictions, reports, names))
-    remarks.gaps.extend(_failures(reports, names) if scope.prove else ())
+    sources = list(_sources(settings.jobs, predictions, reports, names, remarks))
     table = _within(scope.path, tabulate(sources, _by_test(whole) or {}))
     sizes = {job.name: size_of(job.profile) for job in settings.jobs}
     order = sorted(
@@ -98,6 +98,7 @@ def audit_suite(scope: Scope, progress: Callable[[str], None]) -> Audit:
         findings=tuple(findings),
         gaps=tuple(remarks.gaps),
         disagreements=tuple(table.disagreements),
+        failures=tuple(remarks.failures),
         advice=advice,
         notes=tuple(dict.fromkeys([*remarks.notes, *(note for record in records for note in record.notes)])),
         commit=checkout.commit,
@@ -146,16 +147,6 @@ def _reports(scope: Scope, collector: Collector, checkout: Checkout, remarks: _R
     return reports
 
 
-def _failures(reports: Sequence[Report], names: Names) -> Iterator[str]:
-    """A test that failed has run, and is no finding. But a gate must not pass on its report."""
-    for report in reports:
-        if failed := [test for test, entry in report.entries(names) if entry.cause == FAILED]:
-            yield (
-                f"{report.path}: {counted(len(failed), 'test')} failed in the job {report.job}, such as "
-                f"{failed[0]}. Mend that, or delete the report and run the job again."
-            )
-
-
 def _predictions(
     scope: Scope, collector: Collector, remarks: _Remarks
 ) -> tuple[dict[str, Record], Record | None]:
@@ -193,14 +184,24 @@ def _by_test(record: Record | None) -> dict[str, Entry] | None:
 
 
 def _sources(
-    jobs: Sequence[Job], predictions: dict[str, Record], reports: Sequence[Report], names: Names
+    jobs: Sequence[Job],
+    predictions: dict[str, Record],
+    reports: Sequence[Report],
+    names: Names,
+    remarks: _Remarks,
 ) -> Iterator[Source]:
+    def entries(report: Report) -> list[tuple[str, Entry]]:
+        named = list(report.entries(names))
+        if failed := tuple(test for test, entry in named if entry.cause == FAILED):
+            remarks.failures.append(Failure(report.job, str(report.path), failed))
+        return named
+
     columns = {job.name: Column(job.name, job.profile.name, str(job.cell)) for job in jobs}
     for report in reports:
         columns.setdefault(report.job, Column(report.job, ""))
     for name, column in columns.items():
         own = [report for report in reports if report.job == name]
-        observed = best_of(entry for report in own for entry in report.entries(names)) if own else None
+        observed = best_of(entry for report in own for entry in entries(report)) if own else None
         column = replace(column, reports=tuple(str(report.path) for report in own))
         yield Source(column, _by_test(predictions.get(name)), observed)
 
@@ -265,7 +266,7 @@ def _gaps(scope: Scope, findings: Sequence[Finding], table: Table) -> Iterator[s
         yield f"{file}:{line}: {tests[0]}{more} may run nowhere: {reason.rstrip('.')}. {remark}".rstrip()
     if not table.rows:
         yield "No test was found."
-    elif scope.prove and (unproven := [row.test for row in table.rows if row.runs and not row.is_proven]):
+    elif scope.prove and (unproven := [row.test for row in table.rows if row.is_only_predicted]):
         count = counted(len(unproven), "test")
         yield f"No report shows a run of {count} predicted to run, such as {unproven[0]}."
 

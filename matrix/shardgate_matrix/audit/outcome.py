@@ -18,6 +18,7 @@ __all__ = [
     "Cause",
     "Column",
     "Disagreement",
+    "Failure",
     "Finding",
     "Row",
     "State",
@@ -80,6 +81,10 @@ class Row:
     def is_proven(self) -> bool:
         return any(answer.state == "runs" and answer.basis == "observed" for answer in self.answers)
 
+    @property
+    def is_only_predicted(self) -> bool:
+        return self.runs and not self.is_proven
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -104,6 +109,7 @@ class Cause:
     """Findings of one kind and standing, whose reasons differ in their numbers at most."""
 
     kind: str
+    #: With N for each number that differs.
     reason: str
     standing: str
     findings: tuple[Finding, ...]
@@ -115,6 +121,15 @@ class Disagreement:
     job: str
     predicted: Answer
     observed: Answer
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The tests that failed in one report. They have run, so they are no finding, but they block the gate."""
+
+    job: str
+    report: str
+    tests: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -133,6 +148,7 @@ class Audit:
     #: A sentence for each thing that could not be checked. With a gap, nothing passes.
     gaps: tuple[str, ...] = ()
     disagreements: tuple[Disagreement, ...] = ()
+    failures: tuple[Failure, ...] = ()
     advice: Advice = Advice()
     notes: tuple[str, ...] = ()
     #: Of the checkout that was audited. Empty outside git.
@@ -150,11 +166,16 @@ class Audit:
         groups: dict[tuple[str, str, str], list[Finding]] = {}
         for each in self.findings:
             groups.setdefault((each.standing, each.kind, re.sub(r"\d+", "0", each.reason)), []).append(each)
-        causes = (Cause(g[0].kind, g[0].reason, g[0].standing, tuple(g)) for g in groups.values())
+        causes = (Cause(g[0].kind, _common_reason(g), g[0].standing, tuple(g)) for g in groups.values())
         order = list(KINDS)
         return tuple(
             sorted(causes, key=lambda c: (c.standing != "new", order.index(c.kind), -len(c.findings)))
         )
+
+
+def _common_reason(findings: list[Finding]) -> str:
+    pieces = (re.split(r"(\d+)", reason) for reason in {each.reason for each in findings})
+    return "".join(alike[0] if len(set(alike)) == 1 else "N" for alike in zip(*pieces, strict=True))
 
 
 def audit_data(audit: Audit) -> dict[str, Any]:

@@ -128,10 +128,19 @@ def _audit_blockers(audit: Audit) -> Iterator[Blocker]:
                 ),
                 tuple(f"{each.test} ({each.file}:{each.line})" for each in cause.findings),
             )
+    for failure in audit.failures:
+        yield Blocker(
+            "audit",
+            "fault",
+            f"{counted(len(failure.tests), 'test')} failed in the job {failure.job}",
+            f"{failure.report} says so.",
+            "Mend that, or delete the report and run the job again.",
+            failure.tests,
+        )
     for gap in audit.gaps:
         yield Blocker("audit", "unchecked", "The audit is not complete", gap)
     if audit.status == "pass":
-        if predicted := tuple(row.test for row in audit.rows if row.runs and not row.is_proven):
+        if predicted := tuple(row.test for row in audit.rows if row.is_only_predicted):
             title = f"{counted(len(predicted), 'test')}: only predicted to run"
             remedy = "Run each job, and copy its report to the evidence folder."
             yield Blocker("audit", "unchecked", title, "No report shows a run.", remedy, predicted)
