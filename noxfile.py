@@ -29,6 +29,7 @@ SCRIPTS = {
     "sweep_hosts": ("sweeps/hosts.py", "The checks across two network namespaces. Needs root and iproute2."),
     "sweep_interrupts": ("sweeps/interrupts.py", "50 runs stopped at random moments."),
     "sweep_regressions": ("sweeps/regressions.py", "Every known fault on a bad and a good release."),
+    "sweep_workflow": ("sweeps/workflow.py", "The steps of the GitHub Actions example on a sample project."),
     "sweep_seeded": ("-m sweeps.seeded", "Faults seeded in the engine, all of which must be caught."),
 }
 
