@@ -13,6 +13,7 @@ from shardgate_matrix.gate.policy import read_policy
 from shardgate_matrix.project.declaration import read_project
 from shardgate_matrix.project.toml import parse_toml
 from tests.compat.running import assert_passes, job, results
+from tests.manual import blocks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,9 +43,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_example_of_a_users_model_passes(launcher, tmp_path):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(encoding="utf-8"), re.DOTALL
-    )
+    (code,) = blocks("models.md")
     (tmp_path / "ranker.py").write_text(code)
     asked = job("reference", ("loss", "optimizer"), model="ranker:small")
     assert_passes(results(launcher, asked, directory=str(tmp_path)))
@@ -53,10 +52,9 @@ def test_the_example_of_a_users_model_passes(launcher, tmp_path):
 @pytest.mark.parametrize("name", ["audit.md", "bump.md", "gate.md", "matrix.md"])
 def test_the_settings_of_a_page_are_valid(name, monkeypatch):
     monkeypatch.chdir(ROOT)
-    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / name).read_text(encoding="utf-8"), re.DOTALL)
-    text = "\n".join(['[project]\ndependencies = ["accelerate"]', *blocks])
+    text = "\n".join(['[project]\ndependencies = ["accelerate"]', *blocks(name, "toml")])
     project = read_project(parse_toml(text, name))
-    assert blocks and audit_settings(project).jobs
+    assert audit_settings(project).jobs
     assert read_policy(project.document).require and bump_settings(project.document)
 
 

@@ -1,10 +1,8 @@
 """The public API: a user's own step against truth, the strategies, and the examples of docs/api.md."""
 
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +16,8 @@ from shardgate_compat.shapes import parse_shape
 from shardgate_compat.shims import apply_shims
 from shardgate_compat.strategies import ModelShape, bucket_sizes, configs, models
 from shardgate_engine.config import read_config
+from tests.manual import blocks
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "api.md").read_text()
 SHAPE = ModelShape(width=5, depth=2, vocabulary=7, bias=True, tied=True, frozen=True, unused=True)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
@@ -168,9 +166,9 @@ def test_on_ranks(libraries):
 
 
 def test_the_examples_of_the_page(tmp_path):
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if "def test_" in block]
-    wrong = blocks[0].replace(" / len(batches)", "")
-    for index, block in enumerate([*blocks, wrong]):
+    tests = [block for block in blocks("api.md") if "def test_" in block]
+    wrong = tests[0].replace(" / len(batches)", "")
+    for index, block in enumerate([*tests, wrong]):
         (tmp_path / f"test_{index}.py").write_text(block)
     command = [sys.executable, "-m", "pytest", "-q", "-o", "ranks_preload=torch._dynamo"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

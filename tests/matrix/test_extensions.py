@@ -5,15 +5,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from shardgate_compat import extensions
 from shardgate_compat.catalog import CHECKS, SUBJECTS, CheckEntry, SubjectEntry
 from shardgate_compat.protocol import BadInput
-
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "api.md").read_text()
+from tests.manual import blocks
 
 
 def install(site, entry_points):
@@ -33,10 +31,10 @@ def shardgate(site, *arguments):
 
 
 def test_the_package_of_the_page_reaches_the_cell(tmp_path):
-    declared = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+    declared = blocks("api.md", "toml")[0]
     install(tmp_path, declared.replace("project.entry-points.", "").replace('"', ""))
     (tmp_path / "acme_checks").mkdir()
-    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.DOTALL):
+    for name, code in (block[2:].split("\n", 1) for block in blocks("api.md") if block.startswith("# ")):
         (tmp_path / name).write_text(code)
     done = shardgate(
         tmp_path, "check", "--via", "viewed-ddp", "--only", "gradients,all-reduce", "--json", "-"

@@ -1,8 +1,11 @@
 """`gate` and `report` with real cells and processes, on the stack of tiny libraries."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 
 from shardgate_matrix.cli import main
 from shardgate_matrix.evidence import read_folder, save
+from tests.manual import blocks
 from tests.matrix.matrix_helpers import evidence_files
 
 HEALTHY, FAULTY = ["4.52.0", "4.53.0"], "4.51.0"
@@ -104,6 +108,28 @@ def test_report_runs_nothing_and_writes_where_it_was_called(stack, capsys, monke
     assert main(["gate", "--project", "project", "--markdown", "-", "--junit", "gate.xml"]) == 0
     assert capsys.readouterr().out.startswith("## shardgate: PASS\n")
     assert 'failures="0" errors="0"' in Path("gate.xml").read_text()
+
+
+@pytest.mark.parametrize(
+    "runner",
+    [
+        # The example's requirements would install shardgate, which is here already.
+        "tox run -e gate -x testenv:gate.allowlist_externals=shardgate -x testenv:gate.package=skip",
+        "tox run -m cells",
+        "nox -s gate",
+        "nox -s cells",
+    ],
+)
+def test_the_manuals_files_for_tox_and_nox_pass_on_the_verdict(stack, runner, monkeypatch):
+    pytest.importorskip(runner.split()[0])
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    page = "gate.md" if "gate" in runner else "matrix.md"
+    Path("tox.ini").write_text(blocks(page, "ini")[0])
+    Path("noxfile.py").write_text("import nox\n" + blocks(page)[0])
+    Path("requirements-ci.txt").touch()
+    stack.declare([FAULTY], more=MATRIX_ONLY)
+    done = subprocess.run([sys.executable, "-m", *runner.split()], capture_output=True, text=True)
+    assert (done.returncode, stack.ran()) == (1, [FAULTY]), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
