@@ -19,6 +19,14 @@ ZERO = "zero_optimization"
 STAGE_3 = {ZERO: {"stage": 3}}
 
 
+def with_adam(**params):
+    return {"optimizer": {"type": "Adam", "params": params}}
+
+
+def with_decay(**params):
+    return {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9, **params}}}
+
+
 def test_all_errors_come_at_once_with_line_and_key():
     text = """{
       "gradient_cliping": 1.0,
@@ -65,6 +73,9 @@ def test_all_errors_come_at_once_with_line_and_key():
         ('"optimizer": {"type": "Adam", "params": {"momentum": 0.9}}', "momentum is not a known key"),
         ('"optimizer": {"type": "Adam", "params": {"betas": [0.9]}}', "a list of 2 values"),
         ('"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}', "Write gradient_clipping"),
+        ('"optimizer": {"type": "AdamW", "params": {"fused": true}}', "unless torch_adam is true"),
+        ('"optimizer": {"type": "Adam", "params": {"torch_adam": true, "set_grad_none": true}}', "when"),
+        ('"scheduler": {"type": "WarmupLR"}', "has no params"),
         ('"scheduler": {"type": "WarmupDecayLR"}', "lacks total_num_steps"),
         ('"scheduler": {"type": "warmuplr"}', "Did you mean WarmupLR?"),
         ('"zero_optimization": {"max_reuse_distance": 0, "stage3_max_reuse_distance": 1}', "the same thing"),
@@ -95,6 +106,10 @@ def test_a_flood_of_errors_is_cut_short():
         ({ZERO: {"cpu_offload": True}}, {ZERO: {"offload_optimizer": {"device": "cpu"}}}),
         ({ZERO: {"max_live_parameters": 0}}, {ZERO: {"stage3_max_live_parameters": 0}}),
         ({ZERO: {"offload_param": None, "overlap_comm": 1}}, {ZERO: {"overlap_comm": True}}),
+        ({"gradient_allreduce_op": "MEAN"}, {"gradient_allreduce_op": "mean"}),
+        ({"data_types": {"param_dtype": "float32"}}, {"data_types": {}}),
+        (with_adam(fp32_optimizer_states=True), with_adam()),
+        (with_decay(warmup_max_lr=None), with_decay(warmup_max_lr="auto")),
     ],
 )
 def test_other_spellings_mean_the_same(old, new):
@@ -132,6 +147,15 @@ def test_auto_stays_only_where_the_worker_fills_it():
         ),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel", {}),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op", {}),
+        ({"quantization": {"subchannel": {"enabled": True}}}, "quantization", {}),
+        ({"data_types": {"param_dtype": "bf16"}}, "data_types.param_dtype", {"data_types": {}}),
+        ({"optimizer": {"type": "FusedAdam"}}, "optimizer.type", with_adam()),
+        (with_decay(last_batch_iteration=5), "scheduler.params.last_batch_iteration", with_decay()),
+        (
+            {**STAGE_3, "optimizer": {"type": "SGD"}},
+            "zero_allow_untested_optimizer",
+            {**STAGE_3, "optimizer": {"type": "SGD", "params": {}}, "zero_allow_untested_optimizer": True},
+        ),
     ],
 )
 def test_what_cannot_be_exercised_is_replaced_listed_and_unchecked(written, key, run):
@@ -144,12 +168,30 @@ def test_what_cannot_be_exercised_is_replaced_listed_and_unchecked(written, key,
 
 def test_a_feature_that_is_off_stays_as_written():
     written = {ZERO: {"zero_hpz_partition_size": 1}, "torch_autocast": {"enabled": False}}
+    written["quantization"] = {"subchannel": {"enabled": False}}
     config = load(written)
     assert (config.deepspeed, config.gaps, config.warnings) == (written, (), ())
 
 
-def test_a_key_that_new_releases_refuse_gets_a_warning():
-    assert "is refused by DeepSpeed" in load({"sparse_gradients": False}).warnings[0]
+@pytest.mark.parametrize(
+    ("written", "words"),
+    [
+        ({"sparse_gradients": False}, "is refused by DeepSpeed"),
+        (with_decay(warmup_num_steps=0), "DeepSpeed 0.20 refuses"),
+        (with_decay(warmup_type="cosine"), 'as "log"'),
+        ({ZERO: {"sub_group_size": "auto"}}, "accelerate and Trainer refuse"),
+        ({ZERO: {"prefetch_bucket_size": "auto"}}, "accelerate and Trainer refuse"),
+    ],
+)
+def test_what_only_some_libraries_take_gets_a_warning(written, words):
+    (warning,) = load(written).warnings
+    assert words in warning
+
+
+def test_a_switch_of_deepspeeds_kernel_does_not_reach_torchs_adam():
+    config = load(with_adam(set_grad_none=True))
+    assert (config.deepspeed, config.gaps) == (with_adam(), ())
+    assert [change.key for change in config.adjustments] == ["optimizer.params.set_grad_none"]
 
 
 def test_logging_is_removed_and_listed_and_is_no_gap():
@@ -203,6 +245,7 @@ def _paths(section, at=()):
 
 
 _PATHS = [*_paths(keys.SCHEMA), *_paths(keys.OPTIMIZERS["Adam"], ("optimizer", "params"))]
+_PATHS += _paths(keys.SCHEDULERS["WarmupLR"], ("scheduler", "params"))
 _ODD = [None, True, False, 0, 1, -1, 3, 0.5, "auto", "nvme", "Muon", "", [], [1], {}, {"enabled": [1]}]
 
 
@@ -213,7 +256,7 @@ def test_every_listed_feature_is_a_key():
 @seeded
 @given(st.lists(st.tuples(st.sampled_from(_PATHS), st.sampled_from(_ODD)), min_size=1, max_size=3))
 def test_any_values_are_refused_or_become_a_config_that_needs_no_more_changes(changes):
-    written = {**copy.deepcopy(STAGE_3), "optimizer": {"type": "Adam"}}
+    written = {**copy.deepcopy(STAGE_3), **with_adam(), **with_decay()}
     for path, value in changes:
         section = written
         for name in path[:-1]:

@@ -1,6 +1,7 @@
 """Our tables of keys against the installed libraries, so that a new release's key is noticed."""
 
 import dataclasses
+import inspect
 
 import pytest
 
@@ -31,3 +32,17 @@ def test_every_key_of_accelerates_config_is_known():
     assert theirs - set(accelerate_keys.SCHEMA.keys) == set()
     for kind in module.DistributedType:
         assert accelerate_keys.SCHEMA.keys["distributed_type"].read(kind.value) == kind.value
+
+
+def test_the_parameters_of_each_adam_are_those_of_its_class():
+    adam = pytest.importorskip("deepspeed.ops.adam")
+    torch = pytest.importorskip("torch")
+    own, torchs = (set(inspect.signature(kind).parameters) for kind in (adam.FusedAdam, torch.optim.Adam))
+    assert set(deepspeed_keys.TORCH_ADAM_ONLY) == torchs - own
+    assert set(deepspeed_keys.OWN_ADAM_ONLY) == own - torchs - {"adam_w_mode"}
+
+
+def test_the_retired_keys_are_those_that_deepspeed_refuses():
+    module = pytest.importorskip("deepspeed.runtime.config")
+    zero = {f"zero_optimization.{key}" for key in module._REMOVED_ZERO_CONFIG_KEYS}
+    assert set(deepspeed_keys.RETIRED) == {*module._REMOVED_TOP_LEVEL_CONFIG_KEYS, *zero}

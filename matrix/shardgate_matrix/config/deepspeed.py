@@ -19,6 +19,9 @@ _OFFLOADS = (ZERO, "offload_optimizer"), (ZERO, "offload_param")
 
 # transformers works these out from the model. Any other "auto" in a ZeRO or precision section is a default.
 _FROM_MODEL = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+# accelerate has a value for these too, and stops at an "auto" that it has none for.
+_FROM_ACCELERATE = ("device", "nvme_path", "stage3_gather_16bit_weights_on_model_save")
+_AUTO_REFUSED = 'is "auto", which DeepSpeed takes but accelerate and Trainer refuse. Leave the key out.'
 
 
 def default_config() -> dict[str, Any]:
@@ -35,8 +38,11 @@ def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = Non
     _fill_defaults(document, remarks)
     _read_optimizer(document, remarks)
     _read_scheduler(document, remarks)
+    precision = _precision(document, remarks)
+    if keys.TYPE_NAMES.get(document.get("data_types", "param_dtype")) == precision:
+        document.pop("data_types", "param_dtype")  # It only repeats the precision.
     _take_out_features(document, remarks)
-    precision, batch = _precision(document, remarks), _batch(document, ranks, remarks)
+    batch = _batch(document, ranks, remarks)
     return Config("deepspeed", precision, batch, deepspeed=document.data, is_hjson=document.is_hjson)
 
 
@@ -55,7 +61,9 @@ def _respell(document: Document, remarks: Remarks) -> None:
         document.put(("data_types", "grad_accum_dtype"), keys.TYPE_NAMES[name])
     for old, new in keys.ZERO_ALIASES.items():
         # transformers does not fill "auto" under these names, and DeepSpeed then takes its default.
-        if (value := document.pop(ZERO, old)) not in (None, AUTO):
+        if (value := document.pop(ZERO, old)) == AUTO:
+            remarks.warn(document, (ZERO, old), _AUTO_REFUSED)
+        elif value is not None:
             move((ZERO, old), (ZERO, new), value)
     for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
         if document.pop(ZERO, old) is True:
@@ -72,6 +80,8 @@ def _fill_defaults(document: Document, remarks: Remarks) -> None:
                 document.pop(*at, name)
                 detail = '"auto" is DeepSpeed\'s default.'
                 remarks.adjustments.append(Adjustment(dotted((*at, name)), "filled in", detail))
+                if name not in _FROM_ACCELERATE:
+                    remarks.warn(document, (*at, name), _AUTO_REFUSED)
 
 
 def _type_of(document: Document, section: str, names: list[str], remarks: Remarks) -> str | None:
@@ -113,16 +123,50 @@ def _read_optimizer(document: Document, remarks: Remarks) -> None:
         remarks.error(document, ("optimizer", "params", "max_grad_norm"), problem)
     document.put(("optimizer", "params"), params)
     validate(document, keys.OPTIMIZERS[nearest or name], remarks, ("optimizer", "params"))
+    if name in ("Adam", "AdamW"):
+        _match_adam(document, remarks)
+    if params.pop("set_grad_none", None) is not None:
+        detail = "It only tunes DeepSpeed's own kernel."
+        remarks.adjustments.append(Adjustment("optimizer.params.set_grad_none", "not exercised", detail))
+    if params.get("fp32_optimizer_states"):
+        del params["fp32_optimizer_states"]  # The default, which torch's optimizers have no name for.
+    allow = "zero_allow_untested_optimizer"
+    if name in ("SGD", "Lamb") and document.get(ZERO, "stage") and not document.get(allow):
+        document.put((allow,), True)
+        instead = "DeepSpeed refuses it. Set the key to true, as the run did."
+        remarks.gap((allow,), f"{name} under ZeRO without this key", instead)
+
+
+def _match_adam(document: Document, remarks: Remarks) -> None:
+    """A check on a CPU runs torch's Adam either way, which would hide a parameter of the wrong one."""
+    at = ("optimizer", "params")
+    is_torch = document.get(*at, "torch_adam")
+    for name in keys.OWN_ADAM_ONLY if is_torch else keys.TORCH_ADAM_ONLY:
+        if document.pop(*at, name) is not None:
+            problem = f"is refused by DeepSpeed {'when' if is_torch else 'unless'} torch_adam is true."
+            remarks.error(document, (*at, name), problem)
 
 
 def _read_scheduler(document: Document, remarks: Remarks) -> None:
     name = _type_of(document, "scheduler", [*keys.SCHEDULERS, *keys.OTHER_SCHEDULERS], remarks)
     if name in keys.SCHEDULERS:
         schema, at = keys.SCHEDULERS[name], ("scheduler", "params")
-        document.put(at, document.get(*at) or {})
-        if "total_num_steps" in schema.keys and "total_num_steps" not in document.get(*at):
+        written = document.get(*at)
+        document.put(at, params := written or {})
+        if "total_num_steps" in schema.keys and "total_num_steps" not in params:
             remarks.error(document, at, f'lacks total_num_steps, which {name} needs. Add a number or "auto".')
+        elif written is None:
+            remarks.error(document, at[:1], 'has no params, which DeepSpeed needs. Add "params": {}.')
+        if params.get("warmup_num_steps") == 0:
+            problem = "is 0, which DeepSpeed 0.20 refuses. Write 1 or more."
+            remarks.warn(document, (*at, "warmup_num_steps"), problem)
+        if name == "WarmupDecayLR" and params.get("warmup_max_lr", AUTO) is None:
+            params["warmup_max_lr"] = AUTO  # Null is the optimizer's rate, and no key at all is 0.001.
         validate(document, schema, remarks, at)
+        if (shape := params.get("warmup_type", "log")) not in ("log", "linear"):
+            params["warmup_type"] = "log"
+            problem = f'is {describe(shape)}. DeepSpeed takes all but "linear" as "log", and so does the run.'
+            remarks.warn(document, (*at, "warmup_type"), problem)
     elif name:
         document.pop("scheduler")
         remarks.gap(("scheduler", "type"), name)

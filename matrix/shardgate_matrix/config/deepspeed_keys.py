@@ -61,7 +61,7 @@ BEYOND_REACH = {
     "torch_autocast": Feature("DeepSpeed's autocast mode", _is_enabled),
     "compression_training": Feature("Compression", _holds_enabled),
     "quantize_training": Feature("Quantised training", _is_enabled),
-    "quantization": Feature("Quantised training"),
+    "quantization": Feature("Quantised training", _holds_enabled),
     "weight_quantization": Feature("Weight quantisation"),
     "eigenvalue": Feature("Quantisation by eigenvalue", _is_enabled),
     "sparse_attention": Feature("Sparse attention"),
@@ -88,6 +88,7 @@ BEYOND_REACH = {
     "optimizer.params.amsgrad": Feature("AMSGrad"),
     "optimizer.params.maximize": Feature("Maximising the loss"),
     "optimizer.params.fp32_optimizer_states": Feature("16-bit optimizer state", lambda on: not on),
+    "scheduler.params.last_batch_iteration": Feature("Starting a schedule midway", lambda step: step != -1),
     f"{ZERO}.compute_grad_norm": Feature("Training without a gradient norm", lambda on: not on),
     f"{ZERO}.zero_hpz_partition_size": Feature("ZeRO++ hierarchical partitioning", _above_one),
     f"{ZERO}.zero_quantized_weights": Feature("ZeRO++ weight quantisation"),
@@ -204,7 +205,7 @@ SCHEMA = Section(
         ),
         "gradient_clipping": or_auto(number()),
         "gradient_predivide_factor": POSITIVE,
-        "gradient_allreduce_op": one_of("mean", "sum"),
+        "gradient_allreduce_op": one_of("mean", "sum", any_case=True),
         "optimizer": Section({**_TYPE_AND_PARAMS, "legacy_fusion": FLAG}, others="warn"),
         "scheduler": Section(_TYPE_AND_PARAMS, others="warn"),
         ZERO: Section(_ZERO, auto=True),
@@ -245,12 +246,15 @@ _ADAM = Section(
     }
 )
 
+#: Parameters that only torch's Adam takes, and those that only DeepSpeed's own does.
+TORCH_ADAM_ONLY = (*_TORCH, "capturable", "decoupled_weight_decay")
+OWN_ADAM_ONLY = ("bias_correction", "set_grad_none")
+
 #: The optimizers that we run, with their parameters.
 OPTIMIZERS = {
     "AdamW": _ADAM,
     "Adam": _ADAM,
     "SGD": Section({**_RATE, **_TORCH, **_all(number(), "momentum dampening"), "nesterov": FLAG}),
-    "FusedAdam": _ADAM,
     "Adagrad": Section(
         {
             **(_RATE | _EPS | _TORCH),
@@ -271,7 +275,7 @@ OPTIMIZERS = {
 #: Other optimizers that DeepSpeed builds itself or takes from torch.optim, and the nearest that we run.
 OTHER_OPTIMIZERS = {
     **dict.fromkeys(("OneBitAdam", "ZeroOneAdam", "MuAdam", "CPUAdam", "DeepSpeedCPUAdam"), "Adam"),
-    **dict.fromkeys(("Adamax", "NAdam", "RAdam", "SparseAdam"), "Adam"),
+    **dict.fromkeys(("Adamax", "NAdam", "RAdam", "SparseAdam", "FusedAdam"), "Adam"),
     **dict.fromkeys(("MuAdamW", "Muon", "Adadelta", "Adafactor", "LBFGS", "RMSprop", "Rprop"), "AdamW"),
     **dict.fromkeys(("OneBitLamb", "FusedLamb"), "AdamW"),
     **dict.fromkeys(("MuSGD", "ASGD"), "SGD"),
@@ -279,7 +283,7 @@ OTHER_OPTIMIZERS = {
 
 _WARMUP = {
     "warmup_num_steps": or_auto(whole()),
-    "warmup_type": one_of("log", "linear"),
+    "warmup_type": TEXT,
     "last_batch_iteration": whole(-1),
 }
 _RATES = _all(or_null(or_auto(either(number(), list_of(number())))), "warmup_min_lr warmup_max_lr")
