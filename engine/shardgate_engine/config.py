@@ -17,9 +17,9 @@ from .config_reader import Reader, load_file
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
 _DTYPES = {
-    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
-    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
-    **dict.fromkeys(("bf16", "bfp16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp32", "float32", "float", "torch.float32"), torch.float32),
+    **dict.fromkeys(("fp16", "float16", "half", "torch.float16"), torch.float16),
+    **dict.fromkeys(("bf16", "bfp16", "bfloat16", "torch.bfloat16"), torch.bfloat16),
 }
 
 # Keys that change the arithmetic or the calling convention, with the value at which they do nothing.
@@ -27,17 +27,18 @@ _UNSUPPORTED: Mapping[str, object] = {
     "amp.enabled": False,
     "bf16.bf16_master_weights_and_grads": False,
     "bf16.bf16_optimizer_states": False,
-    "compression_training": None,
+    "compression_training": {},
     "curriculum_learning.enabled": False,
     "data_efficiency.enabled": False,
     "elasticity.enabled": False,
-    "expert_parallel": None,
+    "expert_parallel.enabled": False,
     "fp16.fp16_master_weights_and_grads": False,
     "managed_gradient_accumulation": True,
     "progressive_layer_drop.enabled": False,
+    "quantization.subchannel.enabled": False,
     "quantize_training.enabled": False,
     "sequence_parallel_size": 1,
-    "sparse_attention": None,
+    "sparse_attention": {},
     "torch_autocast.enabled": False,
     "zero_optimization.zenflow": None,
     "zero_optimization.zero_quantized_gradients": False,
@@ -45,19 +46,31 @@ _UNSUPPORTED: Mapping[str, object] = {
     "zero_optimization.zero_quantized_weights": False,
 }
 
-# DeepSpeed refuses an unknown key in this section alone. Most may be written with "stage3_" in front.
+# DeepSpeed refuses an unknown key in these three sections.
+_FP16_KEYS = """
+    auto_cast consecutive_hysteresis enabled fp16_master_weights_and_grads hysteresis initial_scale_power
+    loss_scale loss_scale_window min_loss_scale
+"""
+_BF16_KEYS = """
+    bf16_master_weights_and_grads bf16_optimizer_states check_grad_overflow check_overflow enabled
+    immediate_grad_update
+"""
 _ZERO_KEYS = """
-    allgather_bucket_size allgather_partitions allgather_sequential compute_grad_norm contiguous_gradients
-    cpu_offload cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
-    gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save ignore_unused_parameters leaf_module
-    legacy_stage1 load_from_fp32_weights log_trace_cache_warnings max_live_parameters max_reuse_distance
-    memory_efficient_linear mics_hierarchical_params_gather mics_shard_size model_persistence_threshold
-    module_granularity_threshold offload_optimizer offload_param overlap_comm override_module_apply
-    param_persistence_threshold parameter_alignment pipeline_loading_checkpoint prefetch_bucket_size
-    reduce_bucket_size reduce_scatter reflow retain_gpu_grad_partition_until_step round_robin_gradients
-    save_muon_momentum_buffer_in_memory stage sub_group_size use_all_reduce_for_fetch_params
-    use_multi_rank_bucket_allreduce zenflow zero_hpz_partition_size zero_quantized_gradients
-    zero_quantized_nontrainable_weights zero_quantized_weights zeropp_loco_param
+    allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients cpu_offload
+    cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
+    ignore_unused_parameters leaf_module legacy_stage1 load_from_fp32_weights log_trace_cache_warnings
+    memory_efficient_linear mics_hierarchical_params_gather mics_shard_size offload_optimizer offload_param
+    overlap_comm override_module_apply parameter_alignment pipeline_loading_checkpoint reduce_bucket_size
+    reduce_scatter reflow retain_gpu_grad_partition_until_step round_robin_gradients
+    save_muon_momentum_buffer_in_memory stage sub_group_size use_multi_rank_bucket_allreduce zenflow
+    zero_hpz_partition_size zero_quantized_gradients zero_quantized_nontrainable_weights
+    zero_quantized_weights zeropp_loco_param
+"""
+# These too, with or without "stage3_" in front.
+_STAGE3_KEYS = """
+    allgather_sequential gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
+    max_live_parameters max_reuse_distance model_persistence_threshold module_granularity_threshold
+    param_persistence_threshold prefetch_bucket_size use_all_reduce_for_fetch_params
 """
 
 
@@ -149,11 +162,13 @@ def read_config(source: ConfigSource) -> Config:
     read = Reader(source if isinstance(source, Mapping) else load_file(Path(source)))
     if isinstance(old_form := read.raw.get("zero_optimization"), bool):
         read.raw = {**read.raw, "zero_optimization": {"stage": int(old_form)}}
+    if "bfloat16" in read.raw and read.get("bf16") is None:
+        read.raw = {**read.raw, "bf16": read.section("bfloat16")}
+    _refuse_unknown_keys(read)
     for path, neutral in _UNSUPPORTED.items():
-        if read.get(path) not in (None, neutral, {}):
+        if read.get(path) not in (None, neutral):
             read.errors.append(f"{path} changes the training in a way that this engine does not implement.")
-    bf16_key = "bfloat16" if "bfloat16" in read.raw and "bf16" not in read.raw else "bf16"
-    fp16, bf16 = read.flag("fp16.enabled"), read.flag(f"{bf16_key}.enabled")
+    fp16, bf16 = read.flag("fp16.enabled"), read.flag("bf16.enabled")
     if fp16 and bf16:
         read.errors.append("fp16.enabled and bf16.enabled are both true. Choose one.")
     dtype = torch.float16 if fp16 else torch.bfloat16 if bf16 else None
@@ -165,14 +180,14 @@ def read_config(source: ConfigSource) -> Config:
         raw=read.raw,
         zero=_zero(read),
         dtype=dtype,
-        communication_dtype=read.choice("communication_data_type", _DTYPES),
+        communication_dtype=read.choice("communication_data_type", _DTYPES, any_case=True),
         accumulation_dtype=read.choice("data_types.grad_accum_dtype", _DTYPES),
         buffer_dtype=read.choice("data_types.buffer_dtype", _DTYPES),
         cast_inputs=fp16 and read.flag("fp16.auto_cast"),
         scaling=_scaling(read) if fp16 else Scaling(),
-        skip_overflow=fp16 or (bf16 and read.flag(f"{bf16_key}.check_grad_overflow", True)),
+        skip_overflow=fp16 or (bf16 and read.flag("bf16.check_grad_overflow", True)),
         clipping=read.number("gradient_clipping", 1.0),
-        average=read.choice("gradient_allreduce_op", {"mean": True, "sum": False}, True),
+        average=read.choice("gradient_allreduce_op", {"mean": True, "sum": False}, True, any_case=True),
         prescale=read.flag("prescale_gradients"),
         predivide=read.number("gradient_predivide_factor", 1.0, least=1e-9),
         optimizer=_recipe(read, "optimizer"),
@@ -193,6 +208,17 @@ def read_config(source: ConfigSource) -> Config:
     return config
 
 
+def _refuse_unknown_keys(read: Reader) -> None:
+    zero = [*_ZERO_KEYS.split(), *(at + key for key in _STAGE3_KEYS.split() for at in ("", "stage3_"))]
+    for path, known in (
+        ("fp16", _FP16_KEYS.split()),
+        ("bf16", _BF16_KEYS.split()),
+        ("zero_optimization", zero),
+    ):
+        unknown = [key for key in read.section(path) if key not in known]
+        read.errors += [f"{path}.{key} is not a key of DeepSpeed's." for key in unknown]
+
+
 def _recipe(read: Reader, path: str) -> Recipe | None:
     kind = read.checked(f"{path}.type", None, isinstance(read.get(f"{path}.type"), str), "a name")
     params = read.section(f"{path}.params")
@@ -203,9 +229,6 @@ def _recipe(read: Reader, path: str) -> Recipe | None:
 
 def _zero(read: Reader) -> Zero:
     at = "zero_optimization."
-    for key in read.section("zero_optimization"):
-        if key.removeprefix("stage3_") not in _ZERO_KEYS.split():
-            read.errors.append(f"{at}{key} is not a key of DeepSpeed's.")
     stage = read.choice(at + "stage", {n: n for n in range(4)}, 0)
 
     def offloaded(key: str, old_key: str) -> bool:

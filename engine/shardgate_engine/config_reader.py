@@ -49,8 +49,12 @@ class Reader:
         valid = type(value) in (int, float) and value >= least and value % 1 == 0
         return int(self.checked(path, default, valid, f"a whole number of at least {least}, without quotes"))
 
-    def choice(self, path: str, options: Mapping[Any, Any], default: Any = None) -> Any:
+    def choice(
+        self, path: str, options: Mapping[Any, Any], default: Any = None, *, any_case: bool = False
+    ) -> Any:
         value = self.get(path)
+        if any_case and isinstance(value, str):
+            value = value.lower()
         valid = isinstance(value, str | int | float) and value in options
         self.checked(path, None, valid, "one of " + ", ".join(map(str, options)))
         return options[value] if valid else default

@@ -63,6 +63,33 @@ def test_defaults_aliases_and_keys_that_change_nothing():
     assert read_config({"zero_optimization": True}).zero.stage == 1
 
 
+@pytest.mark.parametrize(
+    ("raw", "words"),
+    [
+        ({"fp16": {"enable": True}}, "fp16.enable is not a key"),
+        ({"bf16": {"enabled": True, "loss_scale": 0}}, "loss_scale is not a key"),
+        ({"zero_optimization": {"stage3_reduce_bucket_size": 8}}, "is not a key"),
+        ({"zero_optimization": {"zenflow": {}}}, "zenflow changes"),
+        ({"bfloat16": {"enabled": True, "bf16_optimizer_states": True}}, "states changes"),
+        ({"quantization": {"subchannel": {"enabled": True}}}, "enabled changes"),
+    ],
+)
+def test_no_key_that_deepspeed_refuses_or_acts_on_is_dropped(raw, words):
+    with pytest.raises(ConfigError, match=words):
+        read_config(raw)
+
+
+def test_deepspeeds_other_spellings_are_taken():
+    raw = {
+        "communication_data_type": "FP16",
+        "gradient_allreduce_op": "SUM",
+        "expert_parallel": {"enabled": False},
+    }
+    config = read_config({**raw, "data_types": {"grad_accum_dtype": "torch.float32"}})
+    assert (config.communication_dtype, config.accumulation_dtype) == (torch.float16, torch.float32)
+    assert not config.average
+
+
 def test_the_averaging_rule():
     assert averaging_factors(read_config({}), 4) == (1, 0.25)
     assert averaging_factors(read_config({"gradient_predivide_factor": 2}), 8) == (0.5, 0.25)
