@@ -44,6 +44,13 @@ deepspeed_config:
     assert (config.backend, config.precision, config.batch.accumulate) == ("deepspeed", "fp16", 2)
     assert config.deepspeed["gradient_clipping"] == 0.5
     assert config.deepspeed["zero_optimization"] == {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    assert config.deepspeed["fp16"] == {"auto_cast": True}
+    assert [change.key for change in config.adjustments] == ["deepspeed_config.zero3_init_flag"]
+
+
+def test_clipping_of_none_is_no_clipping():
+    config = yaml("distributed_type: DEEPSPEED\ndeepspeed_config: {gradient_clipping: none}")
+    assert config.deepspeed["gradient_clipping"] == 0 and "1.16 refuses" in config.warnings[0]
 
 
 def test_the_deepspeed_file_is_looked_for_here_and_then_beside_the_yaml():
@@ -95,6 +102,7 @@ fsdp_config: {fsdp_sharding_strategy: 2, fsdp_backward_prefetch_policy: BACKWARD
 """)
     assert config.fsdp == {
         "fsdp_version": 1,
+        "fsdp_cpu_ram_efficient_loading": True,
         "fsdp_sharding_strategy": "SHARD_GRAD_OP",
         "fsdp_backward_prefetch": "BACKWARD_PRE",
         "fsdp_offload_params": False,
@@ -120,6 +128,22 @@ fsdp_config: {fsdp_sharding_strategy: 2, fsdp_backward_prefetch_policy: BACKWARD
 )
 def test_what_cannot_be_exercised_is_a_gap(text, key):
     assert [gap.key for gap in yaml(f"distributed_type: {text}").gaps] == [key]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("FSDP\nfsdp_config: {fsdp_limit_all_gathers: true}", "accelerate ignores it"),
+        ("DEEPSPEED\ndeepspeed_config: {train_batch_size: auto}", "accelerate ignores it"),
+        ("FSDP\nfsdp_config: {reshard_after_forward: NO_SHARD}", "accelerate runs FULL_SHARD"),
+        ("FSDP\nfsdp_config: {version: 2, sharding_strategy: NO_SHARD}", "has no effect"),
+        ("FSDP\nfsdp_config: {sync_module_states: false}", "`accelerate launch` refuses"),
+    ],
+)
+def test_what_accelerate_ignores_or_refuses_gets_a_warning(text, words):
+    config = yaml(f"distributed_type: {text}")
+    (warning,) = config.warnings
+    assert words in warning and "NO_SHARD" not in config.fsdp.values()
 
 
 def test_a_section_for_another_backend_gets_a_warning():

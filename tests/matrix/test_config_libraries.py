@@ -5,7 +5,8 @@ import inspect
 
 import pytest
 
-from shardgate_matrix.config import accelerate_keys, deepspeed_keys
+from shardgate_compat.protocol import Job, Setup
+from shardgate_matrix.config import accelerate_keys, deepspeed_keys, load_config
 
 
 def test_every_key_of_deepspeeds_strict_sections_is_known():
@@ -46,3 +47,38 @@ def test_the_retired_keys_are_those_that_deepspeed_refuses():
     module = pytest.importorskip("deepspeed.runtime.config")
     zero = {f"zero_optimization.{key}" for key in module._REMOVED_ZERO_CONFIG_KEYS}
     assert set(deepspeed_keys.RETIRED) == {*module._REMOVED_TOP_LEVEL_CONFIG_KEYS, *zero}
+
+
+def read_both_ways(folder, text):
+    """The options that ``accelerate launch`` makes of a config, and what we make of it."""
+    launch = pytest.importorskip("accelerate.commands.launch")
+    (path := folder / "a.yaml").write_text(text)
+    options = launch.launch_command_parser().parse_args(["--config_file", str(path), "train.py"])
+    return launch._validate_launch_command(options)[0], load_config(path)
+
+
+def test_fsdp_defaults_are_those_of_accelerate_launch(tmp_path):
+    theirs, ours = read_both_ways(tmp_path, "distributed_type: FSDP\nnum_processes: 2")
+    for key in ("fsdp_version", "fsdp_cpu_ram_efficient_loading"):
+        assert str(ours.fsdp[key]).lower() == getattr(theirs, key)
+
+
+def test_launch_options_inside_the_deepspeed_section_take_effect(tmp_path):
+    text = "distributed_type: DEEPSPEED\nmixed_precision: fp16\nnum_processes: 2\n"
+    text += "deepspeed_config: {mixed_precision: bf16, num_processes: 4, train_batch_size: 1}"
+    theirs, ours = read_both_ways(tmp_path, text)
+    assert (ours.precision, ours.batch.ranks) == (theirs.mixed_precision, theirs.num_processes) == ("bf16", 4)
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_an_offloading_run_on_a_cpu_pins_nothing_and_lists_its_optimizer(tmp_path, pinned):
+    zero = pytest.importorskip("deepspeed.runtime.zero.config")
+    from shardgate_compat.trials.deepspeed_config import deepspeed_config
+    from shardgate_compat.trials.recipe import probe_recipe
+    from shardgate_compat.trials.trial import Trial
+
+    section = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": pinned}}
+    job = Job("deepspeed", "miniature", 2, (), Setup("deepspeed", deepspeed={"zero_optimization": section}))
+    config = deepspeed_config(Trial(job, str(tmp_path), "", probe_recipe(), 1, False), listed := [])
+    assert not zero.get_zero_config(config).offload_optimizer.pin_memory
+    assert "zero_force_ds_cpu_optimizer" in [change.key for change in listed]

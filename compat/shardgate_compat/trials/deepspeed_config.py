@@ -92,7 +92,8 @@ def _sizes(zero: Config, trial: Trial, listed: list[Adjustment], keep_auto: bool
         listed += [Adjustment(f"zero_optimization.{key}", "changed", detail) for key in trial.thresholds]
     _cap_buffers(zero, sum(trial.specimen.trainable_sizes()), listed)
     for section in ("offload_optimizer", "offload_param"):
-        if trial.job.device == "cpu" and (zero.get(section) or {}).pop("pin_memory", False):
+        if trial.job.device == "cpu" and (zero.get(section) or {}).get("pin_memory"):
+            zero[section]["pin_memory"] = False  # DeepSpeed's default is true.
             listed.append(
                 Adjustment(f"zero_optimization.{section}.pin_memory", "not exercised", "needs a GPU")
             )
@@ -111,7 +112,12 @@ def _cap_buffers(zero: Config, parameters: int, listed: list[Adjustment]) -> Non
 def _optimizer(config: Config, trial: Trial, listed: list[Adjustment]) -> None:
     recipe = trial.recipe
     written = config.pop("optimizer", None)
+    offloaded = (config["zero_optimization"].get("offload_optimizer") or {}).get("device", "none") != "none"
     if not recipe.optimizer_in_config:
+        forced = trial.job.setup.deepspeed.get("zero_force_ds_cpu_optimizer", True)
+        if offloaded and forced and written is None and trial.job.subject != "reference":
+            detail = "false: DeepSpeed's CPU Adam, which would replace the script's, is not exercised"
+            listed.append(Adjustment("zero_force_ds_cpu_optimizer", "changed", detail))
         return
     switches = {
         key: value for key, value in written.get("params", {}).items() if key in ("torch_adam", "adam_w_mode")
@@ -119,7 +125,6 @@ def _optimizer(config: Config, trial: Trial, listed: list[Adjustment]) -> None:
     config["optimizer"] = {"type": written["type"], "params": recipe.options | switches}
     if trial.job.subject == "reference" or trial.job.device == "cuda":
         return
-    offloaded = (config["zero_optimization"].get("offload_optimizer") or {}).get("device", "none") != "none"
     if recipe.optimizer in ("lamb", "lion") or (recipe.optimizer == "adagrad" and offloaded):
         raise Unchecked(
             f"DeepSpeed's {recipe.title} is a compiled kernel, which runs only with --device cuda."

@@ -21,6 +21,9 @@ from shardgate_matrix.wording import describe
 
 _DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
 _ON_ONE_NODE = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
+_STRATEGY, _RESHARD = "fsdp_sharding_strategy", "fsdp_reshard_after_forward"
+# ``accelerate launch`` has these defaults, which are not those of its FSDP plugin.
+_FSDP_DEFAULTS = {"fsdp_version": 1, "fsdp_cpu_ram_efficient_loading": True}
 
 
 def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remarks: Remarks) -> Config:
@@ -42,6 +45,8 @@ def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remar
         inner = _deepspeed_document(document, remarks)
         apply_overrides(inner, for_deepspeed)
         config = read_deepspeed(inner, remarks, ranks)
+        if precision == "fp16":
+            config.deepspeed.setdefault("fp16", {"auto_cast": True})  # As accelerate does.
         return _with_precision(config, precision, document, remarks)
     for override in for_deepspeed:
         problem = f"{override.key[0]} is a DeepSpeed key, but distributed_type is not DEEPSPEED."
@@ -52,6 +57,10 @@ def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remar
 
 
 def _respell(document: Document) -> None:
+    # ``accelerate launch`` takes any option of its own from this section, ahead of the top level.
+    for name in ("mixed_precision", "num_processes", "dynamo_backend"):
+        if (value := document.pop(_DEEPSPEED, name)) is not None:
+            document.put((name,), value, document.place((_DEEPSPEED, name)))
     # YAML reads a bare `no` as false.
     for name, word in (("distributed_type", "NO"), ("mixed_precision", "no")):
         if document.get(name) is False:
@@ -107,16 +116,21 @@ def _deepspeed_document(document: Document, remarks: Remarks) -> Document:
         problem = (
             "stands beside deepspeed_config_file, which `accelerate launch` refuses. Set it in that file."
         )
-        for key in (("mixed_precision",), *((_DEEPSPEED, name) for name in keys.TO_DEEPSPEED)):
+        refused = (*keys.TO_DEEPSPEED, "offload_optimizer_nvme_path", "offload_param_nvme_path")
+        for key in (("mixed_precision",), *((_DEEPSPEED, name) for name in refused)):
             if document.get(*key) is not None:
                 remarks.warn(document, key, problem)
     else:
         data: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "gradient_clipping"), AUTO)
         inner = Document(document.source, {**data, ZERO: {"stage": 2}})
+        if settings.get("gradient_clipping") == "none":
+            inner.put(("gradient_clipping",), 0)
+            problem = "is none, which accelerate 1.16 refuses. Write 0, as the run did."
+            remarks.warn(document, (_DEEPSPEED, "gradient_clipping"), problem)
     for name, key in keys.TO_DEEPSPEED.items():
         if settings.get(name, "none") != "none" and (not follows_file or inner.get(*key) == AUTO):
             inner.put(key, settings[name], document.place((_DEEPSPEED, name)))
-    if settings.get("zero3_init_flag"):
+    if settings.get("zero3_init_flag", inner.get(ZERO, "stage") == 3):
         detail = "It only bears on how the model is loaded."
         remarks.adjustments.append(Adjustment(f"{_DEEPSPEED}.zero3_init_flag", "not exercised", detail))
     if settings.get("deepspeed_moe_layer_cls_names"):
@@ -142,18 +156,30 @@ def _follow(document: Document, remarks: Remarks) -> Document:
 
 
 def _fsdp(document: Document, remarks: Remarks) -> dict[str, Any]:
-    section: dict[str, Any] = {"fsdp_version": 1, **(document.get(_FSDP) or {})}
+    section: dict[str, Any] = _FSDP_DEFAULTS | (document.get(_FSDP) or {})
     if "fsdp_backward_prefetch_policy" in section:
         section.setdefault("fsdp_backward_prefetch", section.pop("fsdp_backward_prefetch_policy"))
-    if isinstance(number := section.get("fsdp_sharding_strategy"), int):
-        section["fsdp_sharding_strategy"] = keys.STRATEGIES[number - 1]
-    if section["fsdp_version"] == 2 and isinstance(section.get("fsdp_reshard_after_forward"), str):
-        key = (_FSDP, "fsdp_reshard_after_forward")
-        remarks.error(document, key, "names a strategy. With fsdp_version 2 it must be true or false.")
-    for name in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
+    if isinstance(number := section.get(_STRATEGY), int):
+        section[_STRATEGY] = keys.STRATEGIES[number - 1]
+    if section["fsdp_version"] == 2:
+        if isinstance(section.get(_RESHARD), str):
+            problem = "names a strategy. With fsdp_version 2 it must be true or false."
+            remarks.error(document, (_FSDP, _RESHARD), problem)
+        if section.pop(_STRATEGY, "FULL_SHARD") != "FULL_SHARD":
+            remarks.warn(document, (_FSDP, _STRATEGY), f"has no effect with fsdp_version 2. Use {_RESHARD}.")
+    for name in (_STRATEGY, _RESHARD):
         if nearest := _ON_ONE_NODE.get(section.get(name, "")):
             remarks.gap((_FSDP, name), section[name], f"The run used {nearest} in its place.")
             section[name] = nearest
+    if section["fsdp_version"] == 1:
+        # Left in, NO_SHARD here would excuse a run that does shard from proving it.
+        strategy = section.get(_STRATEGY, "FULL_SHARD")
+        if section.pop(_RESHARD, strategy) not in (strategy, strategy == "FULL_SHARD"):
+            problem = f"has no effect with fsdp_version 1: accelerate runs {strategy}. Set {_STRATEGY}."
+            remarks.warn(document, (_FSDP, _RESHARD), problem)
+    if section["fsdp_cpu_ram_efficient_loading"] and section.get("fsdp_sync_module_states") is False:
+        problem = "is false, which `accelerate launch` refuses unless fsdp_cpu_ram_efficient_loading is too."
+        remarks.warn(document, (_FSDP, "fsdp_sync_module_states"), problem)
     if section.pop("fsdp_ignored_modules", None):
         remarks.gap((_FSDP, "fsdp_ignored_modules"), "Leaving named modules unsharded")
     return section

@@ -80,7 +80,8 @@ _LAUNCH = """
 
 
 def _section(kinds: dict[str, Kind]) -> Section:
-    return Section({name: or_null(kind) for name, kind in kinds.items()}, null=True)
+    keys = {name: or_null(kind) for name, kind in kinds.items()}
+    return Section(keys, others="warn", null=True, reader="accelerate")
 
 
 SCHEMA = Section(

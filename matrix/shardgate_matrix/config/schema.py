@@ -34,6 +34,8 @@ class Section:
     #: Whether every value in it may be "auto".
     auto: bool = False
     null: bool = False
+    #: The library that ignores other keys, for the warning.
+    reader: str = "DeepSpeed"
 
 
 def _require(condition: bool, value: Any) -> Any:
@@ -189,7 +191,8 @@ def _report_unknown(document: Document, schema: Section, key: Key, remarks: Rema
     hint = _hint(schema, key) if len(remarks.errors) + len(remarks.warnings) < 100 else ""
     # A key with no line came from --set, and whoever typed it wants it to have an effect.
     if schema.others == "warn" and document.place(key).line:
-        remarks.warn(document, key, f"is not a known key. DeepSpeed ignores it, and so does shardgate.{hint}")
+        problem = f"is not a known key. {schema.reader} ignores it, and so does shardgate.{hint}"
+        remarks.warn(document, key, problem)
     else:
         remarks.error(document, key, f"is not a known key.{hint}")
     document.pop(*key)
