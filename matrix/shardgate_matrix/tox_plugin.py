@@ -55,13 +55,16 @@ def _environment(command: list[str]) -> MemoryLoader:
     from tox.config.types import Command
 
     return MemoryLoader(
+        # Nothing is inherited from [testenv]. A runner that is not installed would skip the cell and exit 0.
+        base=[],
         description="shardgate's checks in this cell",
         labels=["cells"],
         # tox never looks for the cell's Python, and so cannot skip the cell for want of it.
         base_python=[sys.executable],
         platform="",
         ignore_outcome=False,
-        package="skip",
+        # Unlike `package = skip`, this holds against --develop and --installpkg.
+        skip_install=True,
         deps="",
         dependency_groups=[],
         commands_pre=[],

@@ -314,13 +314,19 @@ env_list = mine
 deps = nothing-of-the-kind
 platform = none
 ignore_outcome = true
+runner = of-a-plugin-that-is-absent
+use_develop = true
+pylock = absent.toml
+extra_setup_commands = python -m pip list
 commands = python -c pass
+[testenv:mine]
+runner = virtualenv
 """
 NOX = "from shardgate_matrix.nox_sessions import add_cell_sessions\nadd_cell_sessions()\n"
 
 
 @pytest.mark.parametrize(
-    "runner", [["tox", "run", "-m", "cells"], ["nox", "-s", "cells"]], ids=["tox", "nox"]
+    "runner", [["tox", "run", "-m", "cells", "--develop"], ["nox", "-s", "cells"]], ids=["tox", "nox"]
 )
 def test_tox_and_nox_run_each_cell_and_fail_for_a_missing_python(stack, runner, monkeypatch):
     pytest.importorskip(runner[0])
