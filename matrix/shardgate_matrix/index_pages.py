@@ -14,8 +14,9 @@ import urllib.parse
 import urllib.request
 from dataclasses import dataclass
 from html.parser import HTMLParser
+from typing import IO
 
-from shardgate_matrix.cells.sources import local_path
+from shardgate_matrix.cells.sources import CPU_INDEX, local_path
 
 __all__ = ["IndexFile", "UnreadablePage", "read_page"]
 
@@ -52,12 +53,36 @@ def read_page(url: str, transport: dict[str, str], seconds: float) -> list[Index
         return []
     except urllib.error.HTTPError as error:
         error.close()
-        if error.code == 404:
+        # PyTorch's indexes answer 403 for a package that they lack, and uv makes the same exception.
+        pytorchs = urllib.parse.urlsplit(url).hostname == urllib.parse.urlsplit(CPU_INDEX).hostname
+        if error.code == 404 or (error.code == 403 and pytorchs):
             return []
         raise UnreadablePage(f"HTTP {error.code} {error.reason}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UnreadablePage(str(getattr(error, "reason", error))) from None
     return _from_json(text) if text.lstrip().startswith("{") else _from_html(text)
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """As in pip, the login follows a redirect within one server. Python 3.10 does not know status 308."""
+
+    http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302
+
+    def redirect_request(
+        self,
+        req: urllib.request.Request,
+        fp: IO[bytes],
+        code: int,
+        msg: str,
+        headers: http.client.HTTPMessage,
+        newurl: str,
+    ) -> urllib.request.Request | None:
+        new = super().redirect_request(req, fp, 307 if code == 308 else code, msg, headers, newurl)
+        login = req.get_header("Authorization")
+        # Through a proxy, a request's `host` is the proxy's.
+        if new and login and urllib.parse.urlsplit(newurl)[:2] == urllib.parse.urlsplit(req.full_url)[:2]:
+            new.add_unredirected_header("Authorization", login)
+        return new
 
 
 def _download(url: str, transport: dict[str, str], seconds: float) -> str:
@@ -74,6 +99,7 @@ def _download(url: str, transport: dict[str, str], seconds: float) -> str:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     proxy = transport.get("HTTP_PROXY")
     opener = urllib.request.build_opener(
+        _Redirects(),
         urllib.request.HTTPSHandler(context=context),
         urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else None),
     )
@@ -87,7 +113,7 @@ def _download(url: str, transport: dict[str, str], seconds: float) -> str:
 
 
 def _login(parts: urllib.parse.SplitResult) -> str:
-    if parts.username:
+    if parts.username or parts.password:
         return urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
     with contextlib.suppress(OSError, netrc.NetrcParseError):
         if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(parts.hostname or ""):

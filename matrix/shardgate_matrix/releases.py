@@ -23,8 +23,6 @@ from shardgate_matrix.wording import shortened
 
 __all__ = ["IndexUnavailable", "Release", "list_releases"]
 
-_PYPI = "https://pypi.org/simple"
-
 
 class IndexUnavailable(Exception):
     """An index is down, slow or makes no sense. The message is for the user."""
@@ -73,8 +71,7 @@ def _files_of(name: str, seconds: float) -> list[IndexFile]:
         sources = read_sources()
     except SettingsError as error:
         raise BadInput(str(error)) from None
-    indexes = () if sources.no_index else (sources.index or _PYPI, *sources.extra_indexes)
-    urls = [*(f"{index.rstrip('/')}/{name}/" for index in indexes), *sources.find_links]
+    urls = [*(f"{index.rstrip('/')}/{name}/" for index in sources.indexes), *sources.find_links]
     answers: dict[str, queue.SimpleQueue[list[IndexFile] | Exception]] = {}
 
     def ask(url: str) -> None:

@@ -137,6 +137,11 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         login = self.server.login
         if login and self.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
             return self.send_error(401)
+        if self.path in self.server.answers:
+            status, location = self.server.answers[self.path]
+            self.send_response(status)
+            self.send_header("Location", location)
+            return self.end_headers()
         return super().send_head()
 
     def log_message(self, *_):
@@ -145,10 +150,14 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 
 @contextlib.contextmanager
 def index(folder, *, login="", tls=None):
-    """Serve a folder of folders of wheels. Clear `.open` to stall it; `.asked` is set by any request."""
+    """Serve a folder of folders of wheels. Clear `.open` to stall it; `.asked` is set by any request.
+
+    `.answers` gives a path another status and location.
+    """
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, directory=folder))
     server.handle_error = lambda *_: None
     server.login, server.asked, server.open = login, threading.Event(), threading.Event()
+    server.answers = {}
     server.open.set()
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)

@@ -150,7 +150,7 @@ def test_an_index_of_ones_own_forbids_pytorchs(shop, monkeypatch, tmp_path):
     (tmp_path / "cpu/torch").mkdir(parents=True)
     monkeypatch.delenv("SHARDGATE_TORCH_INDEX")
     with index(tmp_path / "cpu") as cpu:
-        monkeypatch.setattr("shardgate_matrix.cells.sources._CPU_INDEX", cpu.url)
+        monkeypatch.setattr("shardgate_matrix.cells.sources.CPU_INDEX", cpu.url)
         assert cpu_torch_pages(read_sources()) == []
         assert not cpu.asked.is_set()
         monkeypatch.delenv("PIP_INDEX_URL")

@@ -82,6 +82,42 @@ def test_a_login_is_sent_and_never_shown(page, tmp_path, monkeypatch):
     assert "wrong" not in str(caught.value)
 
 
+@pytest.mark.parametrize("status", [302, 308])
+def test_a_login_follows_a_redirect_within_the_index_and_no_further(page, tmp_path, monkeypatch, status):
+    wheel(page.parent, "my_lib", "1.0")
+    with index(tmp_path, login="me:secret") as server, index(tmp_path, login="me:secret") as other:
+        monkeypatch.setenv("PIP_INDEX_URL", server.url.replace("://", "://me:secret@") + "/old")
+        server.answers["/old/my-lib/"] = status, "/my-lib/"
+        assert len(list_releases("my-lib", "3.11")) == 1
+        server.answers["/old/my-lib/"] = status, f"{other.url}/my-lib/"
+        with pytest.raises(IndexUnavailable, match="HTTP 401"):
+            list_releases("my-lib", "3.11")
+
+
+def test_only_from_pytorchs_index_does_403_mean_no_such_package(page, tmp_path, monkeypatch):
+    wheel(page.parent, "my_lib", "1.0")
+    with index(tmp_path) as server:
+        server.answers["/my-lib/"] = 403, ""
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", server.url)
+        with pytest.raises(IndexUnavailable, match="HTTP 403"):
+            list_releases("my-lib", "3.11")
+        monkeypatch.setattr("shardgate_matrix.index_pages.CPU_INDEX", f"{server.url}/whl/cpu")
+        assert len(list_releases("my-lib", "3.11")) == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "versions"), [("UV_INDEX", ["1.0", "2.0"]), ("UV_DEFAULT_INDEX", ["2.0"])]
+)
+def test_uvs_named_indexes_are_read_with_their_logins(page, tmp_path, monkeypatch, variable, versions):
+    wheel(page.parent, "my_lib", "1.0")
+    wheel(tmp_path / "ours/my-lib", "my_lib", "2.0")
+    with index(tmp_path / "ours", login="me:s@c/ret") as server:
+        monkeypatch.setenv(variable, f"our-own={server.url}")
+        monkeypatch.setenv("UV_INDEX_OUR_OWN_USERNAME", "me")
+        monkeypatch.setenv("UV_INDEX_OUR_OWN_PASSWORD", "s@c/ret")
+        assert [str(release.version) for release in list_releases("my-lib", "3.11")] == versions
+
+
 def test_an_extra_index_that_is_slow_or_down_is_an_error_and_not_a_shorter_list(page, tmp_path, monkeypatch):
     wheel(page.parent, "my_lib", "1.0")
     with index(tmp_path) as server:

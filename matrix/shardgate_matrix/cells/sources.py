@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PYPI = ("https://pypi.org/simple", "https://pypi.python.org/simple")
-_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _CPU_INDEX_SECONDS = 3
 #: These are compiled against torch, so they must come from where it does.
 TORCH_FAMILY = ("torch", "torchaudio", "torchvision")
@@ -27,7 +27,7 @@ _UV_CHOICES = (
     "UV_INDEX",
     "UV_OVERRIDE",
     "UV_PRERELEASE",
-    "UV_RESOLUTION",
+    "UV_CONFIG_FILE",
     "UV_TORCH_BACKEND",
 )
 
@@ -60,6 +60,14 @@ class Sources:
                 # pip takes the best version of all indexes; uv would stop at the first with the name.
                 variables["UV_INDEX_STRATEGY"] = os.environ.get("UV_INDEX_STRATEGY", "unsafe-best-match")
         return {name: value for name, value in variables.items() if value}
+
+    @property
+    def indexes(self) -> list[str]:
+        """The URL of every index that uv will ask, with its login."""
+        if self.no_index:
+            return []
+        more = os.environ.get("UV_INDEX", "").split()
+        return [_address(entry) for entry in (*more, self.index or _PYPI[0], *self.extra_indexes)]
 
     def with_links(self, links: Sequence[str]) -> Sources:
         return dataclasses.replace(self, find_links=(*self.find_links, *links))
@@ -139,6 +147,18 @@ def _url(place: str) -> str:
     return place if not place or re.match(r"file:|.*://", place) else Path(_absolute(place)).as_uri()
 
 
+def _address(entry: str) -> str:
+    """uv takes an index as NAME=URL too, and then finds its login in variables named after it."""
+    named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
+    if not named:
+        return _url(entry)
+    prefix = "UV_INDEX_" + re.sub(r"\W", "_", named[1]).upper()
+    login = [os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD")]
+    quoted = ":".join(urllib.parse.quote(part, safe="") for part in login)
+    url = _url(named[2])
+    return re.sub(r"^(https?://)([^/]*@)?", rf"\g<1>{quoted}@", url) if any(login) else url
+
+
 def local_path(url: str) -> Path | None:
     parts = urllib.parse.urlsplit(url)
     return Path(urllib.parse.unquote(parts.path)) if parts.scheme == "file" else None
@@ -198,7 +218,7 @@ def cpu_torch_pages(sources: Sources, names: Sequence[str] = ("torch",)) -> list
     if index is None:
         # Whoever names an index may have done so to keep packages from coming from anywhere else.
         chosen = sources.index.rstrip("/") not in ("", *_PYPI) or os.environ.get("UV_OFFLINE")
-        index = "" if chosen or sys.platform != "linux" else _CPU_INDEX
+        index = "" if chosen or sys.platform != "linux" else CPU_INDEX
     if not index or sources.no_index:
         return []
     pages = [f"{index.rstrip('/')}/{name}/" for name in names]
