@@ -13,6 +13,7 @@ import pytest
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells import CellUnavailable, local_versions, prepare_cell
+from shardgate_matrix.cells.interpreters import find_version, has_version
 from tests.matrix.cell_helpers import Shop, alive, index, output, wait_until, wheel
 
 
@@ -123,8 +124,9 @@ def test_requests_with_the_same_content_share_a_cell(shop):
     assert len(shop.folders()) == 1
 
 
-@pytest.mark.parametrize("by_path", [False, True])
-def test_a_wheel_built_again_under_the_same_version_is_installed_again(shop, by_path):
+@pytest.mark.parametrize(("by_path", "offline"), [(False, "0"), (False, "1"), (True, "0")])
+def test_a_wheel_built_again_under_the_same_version_is_installed_again(shop, monkeypatch, by_path, offline):
+    monkeypatch.setenv("UV_OFFLINE", offline)
     for answer in ("1", "22"):
         path = wheel(shop.wheels, "mine", "1.0", code=f"answer = {answer}")
         cell = shop.cell(str(path) if by_path else "mine==1.0")
@@ -132,6 +134,7 @@ def test_a_wheel_built_again_under_the_same_version_is_installed_again(shop, by_
 
 
 def test_a_local_project_is_live_in_its_cell(shop, monkeypatch):
+    monkeypatch.setenv("UV_NO_EDITABLE", "1")
     project = shop.root / "project"
     built = wheel(
         project, "shim", "1.0", files={"mine.pth": f"import sys; sys.path.append({str(project)!a})\n"}
@@ -149,6 +152,23 @@ def test_a_local_project_is_live_in_its_cell(shop, monkeypatch):
     for answer in ("1", "22"):
         (project / "mine.py").write_text(f"answer = {answer}")
         assert output(shop.cell("./project").python, "import mine; print(mine.answer)") == answer
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "UV_COMPILE_BYTECODE=1",
+        "UV_CONFIG_FILE=uv.toml",
+        "UV_PROJECT=own",
+        "UV_RESOLUTION=lowest-direct",
+        "UV_WORKING_DIR=/",
+    ],
+)
+def test_uvs_settings_for_the_users_own_project_leave_a_cell_as_it_is(shop, monkeypatch, setting):
+    monkeypatch.chdir(shop.root)
+    Path("uv.toml").touch()
+    monkeypatch.setenv(*setting.split("="))
+    assert shop.cell("trainer<4").versions["trainer"] == "3.0"
 
 
 def test_cells_share_files_and_bytecode(shop):
@@ -279,3 +299,12 @@ def test_a_bad_python_is_bad_input(python):
 def test_a_python_that_is_not_installed_is_unavailable(shop):
     with pytest.raises(CellUnavailable, match=r"Python 3\.99 is not installed"):
         prepare_cell([], python="3.99", needs=[], progress=shop.said.append)
+
+
+def test_a_python_is_found_in_a_project_that_wants_another_uv(shop, monkeypatch):
+    monkeypatch.chdir(shop.root)
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).resolve().parent), prepend=os.pathsep)
+    Path("pyproject.toml").write_text('[tool.uv]\nrequired-version = "==0.1.0"\n')
+    version = "{}.{}".format(*sys.version_info)
+    assert has_version(find_version(version), version)

@@ -16,6 +16,9 @@ from shardgate_matrix.cells.warden import growing_lines, guarded
 #: The lines of uv's output that announce a wait.
 _SLOW_STEPS = ("Building ", "Downloading ", "Updating ")
 _EXPLANATION_LINES = 40
+#: These are meant for the user's own project. In a cell they would freeze an editable install, turn a range
+#: into its oldest release, or make uv refuse our arguments.
+_NOT_FOR_CELLS = ("UV_COMPILE_BYTECODE", "UV_NO_EDITABLE", "UV_PROJECT", "UV_RESOLUTION", "UV_WORKING_DIR")
 
 
 def uv_program() -> str:
@@ -27,6 +30,13 @@ def uv_program() -> str:
         if found := shutil.which("uv"):
             return found
     raise CellUnavailable("uv is needed to build an environment. Install it with `pip install uv`.")
+
+
+def _inherited_variables() -> dict[str, str]:
+    variables = {name: value for name, value in foreign_variables().items() if name not in _NOT_FOR_CELLS}
+    if settings := variables.get("UV_CONFIG_FILE"):
+        variables["UV_CONFIG_FILE"] = str(Path(settings).expanduser().absolute())  # uv runs elsewhere.
+    return variables
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Installer:
         """Returns uv's explanation if it fails, and nothing if it succeeds."""
         log = self.scratch / "uv.log"
         # DeepSpeed would otherwise compile its kernels, or look for torch in the build environment.
-        variables = {**foreign_variables(), **variables, "DS_BUILD_OPS": "0", "UV_NO_WRAP": "1"}
+        variables = {**_inherited_variables(), **variables, "DS_BUILD_OPS": "0", "UV_NO_WRAP": "1"}
         command = [uv_program(), "--color", "never", "--cache-dir", self.downloads, *arguments]
         with guarded(command, variables=variables, cwd=self.scratch, log=log, scratch=self.scratch) as uv:
             for lines in growing_lines(log, uv):

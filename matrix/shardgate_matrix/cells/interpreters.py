@@ -47,8 +47,10 @@ def find_version(version: str) -> Environment:
     # uv finds pyenv's shims, but those of the versions that are not selected do not run.
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv") / "versions"
     path = [os.environ.get("PATH", os.defpath), *map(str, sorted(pyenv.glob(f"{version}*/bin")))]
+    # Even with --no-project, uv obeys the [tool.uv] of the working directory.
+    options = ["--system", "--no-project", "--no-config", "--no-python-downloads"]
     answer = subprocess.run(
-        [uv_program(), "python", "find", "--system", "--no-project", "--no-python-downloads", version],
+        [uv_program(), "python", "find", *options, version],
         env={**os.environ, "PATH": os.pathsep.join(path)},
         stdin=subprocess.DEVNULL,
         capture_output=True,

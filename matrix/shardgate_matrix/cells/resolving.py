@@ -81,8 +81,9 @@ def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Ins
             *("pip", "install", "--python", str(cell), "--exact", "--link-mode", "hardlink"),
             *("--no-compile-bytecode", "-r", requirements.name, "-c", constraints.name, *sources.arguments),
             # uv remembers a wheel in a folder by its name, even if it has been built again since.
+            # --refresh-package would do, but uv refuses that when it is offline.
             *(
-                f"--refresh-package={name}"
+                f"--reinstall-package={name}"
                 for name in order.named.keys() - lent.keys()
                 if files_on_disk(sources, name)
             ),
