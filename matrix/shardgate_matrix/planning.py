@@ -59,6 +59,8 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
             runnable.append(replace(job, checks=able))
     results += _uncovered(request, subjects)
     gaps = [*request.config.gaps, *_gaps_in_subjects(request, subjects)]
+    if any(SUBJECTS[name].follows_backend for name in subjects):
+        gaps += request.config.accelerate_gaps
     results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
     if not subjects:
         results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))

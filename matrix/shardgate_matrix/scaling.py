@@ -32,7 +32,8 @@ def scaled_setup(request: Request, world: int) -> tuple[Setup, list[Adjustment]]
             changes.append(Adjustment("world size", "capped", f"{detail} --world sets it."))
     precision = _precision(request, changes)
     micro, accumulate = _batch(request, world, changes)
-    deepspeed = _in_step(config.deepspeed or default_config(), precision, micro, accumulate)
+    written = config.deepspeed if config.backend == "deepspeed" else default_config()
+    deepspeed = _in_step(written, precision, micro, accumulate)
     setup = Setup(config.backend, precision, accumulate, micro, deepspeed, config.fsdp, config.trainer)
     return setup, changes
 

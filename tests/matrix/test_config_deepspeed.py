@@ -177,7 +177,6 @@ def test_a_feature_that_is_off_stays_as_written():
     ("written", "words"),
     [
         ({"sparse_gradients": False}, "is refused by DeepSpeed"),
-        (with_decay(warmup_num_steps=0), "DeepSpeed 0.20 refuses"),
         (with_decay(warmup_type="cosine"), 'as "log"'),
         ({ZERO: {"sub_group_size": "auto"}}, "accelerate and Trainer refuse"),
         ({ZERO: {"prefetch_bucket_size": "auto"}}, "accelerate and Trainer refuse"),

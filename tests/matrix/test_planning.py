@@ -1,5 +1,8 @@
 """Which jobs a request comes to, and how it is scaled down."""
 
+import json
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +25,42 @@ def subjects(planned):
 
 def changes(planned):
     return {change.key: change for change in planned.adjustments}
+
+
+def test_a_config_of_nothing_but_logging_runs_at_deepspeeds_default_stage():
+    for job in planned_for({"wandb": {"enabled": True}}).plan.jobs:
+        assert "zero_optimization" not in job.setup.deepspeed
+
+
+def test_a_warm_up_that_the_run_replaces_and_deepspeed_refuses_is_unchecked():
+    (result,) = planned_for({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 0}}}).results
+    assert (result.status, result.variant) == ("unchecked", "scheduler.params.warmup_num_steps")
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"zero_optimization": {"sub_group_size": "auto"}}, "zero_optimization.sub_group_size"),
+        ({"zero_optimization": {"prefetch_bucket_size": "auto"}}, "zero_optimization.prefetch_bucket_size"),
+        (
+            {"distributed_type": "DEEPSPEED", "deepspeed_config": {"gradient_clipping": "none"}},
+            "deepspeed_config.gradient_clipping",
+        ),
+        (
+            {
+                "distributed_type": "DEEPSPEED",
+                "deepspeed_config": {"deepspeed_config_file": "inner.json", "zero_stage": 2},
+            },
+            "deepspeed_config.zero_stage",
+        ),
+    ],
+)
+def test_what_accelerate_refuses_is_unchecked_only_where_accelerate_runs(config, key):
+    Path("inner.json").write_text(json.dumps(STAGE_2))
+    assert not planned_for(config, via=("reference", "deepspeed")).results
+    for subject in ("accelerate", "trainer"):
+        (result,) = planned_for(config, via=(subject,)).results
+        assert (result.status, result.variant) == ("unchecked", key)
 
 
 def test_with_no_config_every_subject_runs_on_the_defaults():

@@ -102,7 +102,7 @@ def _optimizer(
     for key in [key for key, value in options.items() if value == "auto" and key in auto]:
         options[key] = auto[key]
         listed.append(Adjustment(f"optimizer.params.{key}", "filled in", f"{auto[key]}"))
-    options.setdefault("lr", 1e-4 if name == "lion" else 1e-2 if name == "adagrad" else 1e-3)
+    options.setdefault("lr", 1e-2 if name == "adagrad" else 1e-3)
     torch_adam = options.pop("torch_adam", False)
     if name in ("adam", "adamw", "fusedadam"):
         name = "adamw" if options.pop("adam_w_mode", True) or name == "adamw" else "adam"

@@ -39,6 +39,7 @@ def load_config(path: Path | None, settings: Sequence[str] = ()) -> Config:
         warnings=in_order(remarks.warnings),
         adjustments=tuple(remarks.adjustments),
         gaps=tuple(remarks.gaps),
+        accelerate_gaps=tuple(remarks.accelerate_gaps),
     )
 
 

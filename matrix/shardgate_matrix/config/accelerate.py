@@ -119,14 +119,14 @@ def _deepspeed_document(document: Document, remarks: Remarks) -> Document:
         refused = (*keys.TO_DEEPSPEED, "offload_optimizer_nvme_path", "offload_param_nvme_path")
         for key in (("mixed_precision",), *((_DEEPSPEED, name) for name in refused)):
             if document.get(*key) is not None:
-                remarks.warn(document, key, problem)
+                remarks.refused_by_accelerate(document, key, problem)
     else:
         data: dict[str, Any] = dict.fromkeys((*BATCH_KEYS, "gradient_clipping"), AUTO)
         inner = Document(document.source, {**data, ZERO: {"stage": 2}})
         if settings.get("gradient_clipping") == "none":
             inner.put(("gradient_clipping",), 0)
             problem = "is none, which accelerate 1.16 refuses. Write 0, as the run did."
-            remarks.warn(document, (_DEEPSPEED, "gradient_clipping"), problem)
+            remarks.refused_by_accelerate(document, (_DEEPSPEED, "gradient_clipping"), problem)
     for name, key in keys.TO_DEEPSPEED.items():
         if settings.get(name, "none") != "none" and (not follows_file or inner.get(*key) == AUTO):
             inner.put(key, settings[name], document.place((_DEEPSPEED, name)))

@@ -62,7 +62,7 @@ def _respell(document: Document, remarks: Remarks) -> None:
     for old, new in keys.ZERO_ALIASES.items():
         # transformers does not fill "auto" under these names, and DeepSpeed then takes its default.
         if (value := document.pop(ZERO, old)) == AUTO:
-            remarks.warn(document, (ZERO, old), _AUTO_REFUSED)
+            remarks.refused_by_accelerate(document, (ZERO, old), _AUTO_REFUSED)
         elif value is not None:
             move((ZERO, old), (ZERO, new), value)
     for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
@@ -81,7 +81,7 @@ def _fill_defaults(document: Document, remarks: Remarks) -> None:
                 detail = '"auto" is DeepSpeed\'s default.'
                 remarks.adjustments.append(Adjustment(dotted((*at, name)), "filled in", detail))
                 if name not in _FROM_ACCELERATE:
-                    remarks.warn(document, (*at, name), _AUTO_REFUSED)
+                    remarks.refused_by_accelerate(document, (*at, name), _AUTO_REFUSED)
 
 
 def _type_of(document: Document, section: str, names: list[str], remarks: Remarks) -> str | None:
@@ -158,8 +158,8 @@ def _read_scheduler(document: Document, remarks: Remarks) -> None:
         elif written is None:
             remarks.error(document, at[:1], 'has no params, which DeepSpeed needs. Add "params": {}.')
         if params.get("warmup_num_steps") == 0:
-            problem = "is 0, which DeepSpeed 0.20 refuses. Write 1 or more."
-            remarks.warn(document, (*at, "warmup_num_steps"), problem)
+            instead = "The run has a warm-up of its own, and DeepSpeed 0.20 refuses 0. Write 1 or more."
+            remarks.gap((*at, "warmup_num_steps"), "A warm-up of no steps", instead)
         if name == "WarmupDecayLR" and params.get("warmup_max_lr", AUTO) is None:
             params["warmup_max_lr"] = AUTO  # Null is the optimizer's rate, and no key at all is 0.001.
         validate(document, schema, remarks, at)

@@ -75,6 +75,8 @@ class Remarks:
     adjustments: list[Adjustment] = field(default_factory=list)
     #: Keys that bear on what is computed and that the run leaves out. They keep it from passing.
     gaps: list[Adjustment] = field(default_factory=list)
+    #: The same, for the subjects that run on accelerate alone.
+    accelerate_gaps: list[Adjustment] = field(default_factory=list)
 
     def error(self, document: Document, key: Key, problem: str) -> None:
         self.errors.append((document.place(key), f"{dotted(key)} {problem}"))
@@ -84,6 +86,12 @@ class Remarks:
 
     def gap(self, key: Key, feature: str, instead: str = "The run went without it.") -> None:
         self.gaps.append(Adjustment(dotted(key), "not exercised", f"{feature} cannot be checked. {instead}"))
+
+    def refused_by_accelerate(self, document: Document, key: Key, problem: str) -> None:
+        """For a key that stops a real job, and that the run mends before accelerate can see it."""
+        self.warn(document, key, problem)
+        detail = "accelerate refuses it as it is written, so what ran is not the job that would start."
+        self.accelerate_gaps.append(Adjustment(dotted(key), "not exercised", detail))
 
     def raise_errors(self) -> None:
         if self.errors:

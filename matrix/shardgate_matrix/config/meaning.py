@@ -24,7 +24,7 @@ class Config:
     #: None if there is no config to name one.
     precision: Precision | Literal["auto"] | None
     batch: Batch = field(default_factory=Batch)
-    #: As in `Setup`. Empty if the backend is another.
+    #: As in `Setup`. Empty if the backend is another, or if all is left to the defaults.
     deepspeed: dict[str, Any] = field(default_factory=dict)
     fsdp: dict[str, Any] = field(default_factory=dict)
     trainer: dict[str, Any] = field(default_factory=dict)
@@ -36,3 +36,5 @@ class Config:
     adjustments: tuple[Adjustment, ...] = ()
     #: Keys that bear on what is computed and that the run leaves out. They keep it from passing.
     gaps: tuple[Adjustment, ...] = ()
+    #: The same, for the subjects that run on accelerate alone.
+    accelerate_gaps: tuple[Adjustment, ...] = ()

@@ -153,7 +153,7 @@ def _spaces(request: Request, plan: Plan, ready: Ready) -> Iterator[Space]:
         if not able:
             continue
         job = able[0][0]
-        if not request.config.deepspeed:
+        if request.config.backend != "deepspeed":
             # `check` would fill in stage 2. Here the plainest case is the one with no sharding.
             config = changed(job.setup.deepspeed, {STAGE: 0})
             job = dataclasses.replace(job, setup=dataclasses.replace(job.setup, deepspeed=config))
