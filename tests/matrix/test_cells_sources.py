@@ -98,7 +98,10 @@ def test_a_broken_pip_config_is_named_and_not_quoted(shop, monkeypatch, tmp_path
     assert "hunter2" not in str(caught.value)
 
 
-def test_pips_certificate_is_trusted(shop, monkeypatch, tmp_path):
+@pytest.mark.parametrize("variable", ["PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+def test_pips_certificate_is_trusted(shop, monkeypatch, tmp_path, variable):
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
     new = "openssl req -x509 -newkey rsa:2048 -nodes -days 1"
     for command in (
         f"{new} -subj /CN=authority -keyout ca.key -out ca.pem",
@@ -113,7 +116,7 @@ def test_pips_certificate_is_trusted(shop, monkeypatch, tmp_path):
         monkeypatch.setenv("PIP_INDEX_URL", server.url)
         with pytest.raises(CellUnavailable, match="certificate"):
             shop.cell("lib==1.0")
-        monkeypatch.setenv("PIP_CERT", str(tmp_path / "ca.pem"))
+        monkeypatch.setenv(variable, str(tmp_path / "ca.pem"))
         assert shop.cell("lib==1.0").versions["lib"] == "1.0"
 
 

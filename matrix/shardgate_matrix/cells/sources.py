@@ -77,7 +77,7 @@ def read_sources() -> Sources:
     """pip's settings. Where one of uv's own variables says otherwise, that wins."""
     pip, variables = _pip_settings(), os.environ
     transport = {
-        "SSL_CERT_FILE": _absolute(pip.get("cert", "")),
+        "SSL_CERT_FILE": _absolute(pip.get("cert") or _bundle()),
         "SSL_CLIENT_CERT": _absolute(pip.get("client-cert", "")),
         "HTTP_PROXY": pip.get("proxy", ""),
         "HTTPS_PROXY": pip.get("proxy", ""),
@@ -96,6 +96,12 @@ def read_sources() -> Sources:
         no_index=pip.get("no-index", "").lower() in ("1", "on", "t", "true", "y", "yes"),
         transport={name: value for name, value in transport.items() if value},
     )
+
+
+def _bundle() -> str:
+    """The certificates that pip takes from variables which uv does not read, unless uv's own is set."""
+    named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE", "")
+    return named if not os.environ.get("SSL_CERT_FILE") and Path(named).is_file() else ""
 
 
 def _pip_settings() -> dict[str, str]:
