@@ -156,6 +156,8 @@ def save_and_die(folder, tag, victim, point):
 
     def count(frame, event, called):
         name = called.__name__ if event == "c_call" else frame.f_code.co_name if event == "call" else None
+        if name == "mkdir" and name in calls:  # how many it takes depends on which rank is there first
+            return
         if name in ("mkdir", "write", "fsync", "replace", "unlink", "rmdir", "gather_json"):
             if len(calls) == point:
                 os.kill(os.getpid(), signal.SIGKILL)
