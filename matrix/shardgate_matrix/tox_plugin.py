@@ -72,8 +72,9 @@ def _environment(command: list[str]) -> MemoryLoader:
         commands_post=[],
         allowlist_externals=[sys.executable],
         pass_env=["*"],
-        # tox's own environment stays empty, so it has no pip for the listing that tox makes on a CI runner.
-        set_env={"VIRTUALENV_NO_SEED": "1"},
+        # A variable set for tox's sake would reach the project's own tests.
+        set_env={},
+        # On a CI runner tox would list its own empty environment, as if that were the cell.
         list_dependencies_command=Command([sys.executable, "-c", ""]),
     )
 
