@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_matrix.cells.cell import CellUnavailable, foreign_variables
-from shardgate_matrix.cells.sources import redact
+from shardgate_matrix.cells.sources import absolute, redact
 from shardgate_matrix.cells.warden import growing_lines, guarded
 
 #: The lines of uv's output that announce a wait.
@@ -35,7 +35,7 @@ def uv_program() -> str:
 def _inherited_variables() -> dict[str, str]:
     variables = {name: value for name, value in foreign_variables().items() if name not in _NOT_FOR_CELLS}
     if settings := variables.get("UV_CONFIG_FILE"):
-        variables["UV_CONFIG_FILE"] = str(Path(settings).expanduser().absolute())  # uv runs elsewhere.
+        variables["UV_CONFIG_FILE"] = absolute(settings)  # uv runs elsewhere.
     return variables
 
 

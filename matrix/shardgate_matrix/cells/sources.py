@@ -77,8 +77,8 @@ def read_sources() -> Sources:
     """pip's settings. Where one of uv's own variables says otherwise, that wins."""
     pip, variables = _pip_settings(), os.environ
     transport = {
-        "SSL_CERT_FILE": _absolute(pip.get("cert") or _bundle()),
-        "SSL_CLIENT_CERT": _absolute(pip.get("client-cert", "")),
+        "SSL_CERT_FILE": absolute(pip.get("cert") or _bundle()),
+        "SSL_CLIENT_CERT": absolute(pip.get("client-cert", "")),
         "HTTP_PROXY": pip.get("proxy", ""),
         "HTTPS_PROXY": pip.get("proxy", ""),
         "UV_INSECURE_HOST": variables.get("UV_INSECURE_HOST")
@@ -145,12 +145,12 @@ def _pip_files() -> list[Path]:
     return [*files, Path(named)] if named else files
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     return path and str(Path(path).expanduser().absolute())
 
 
 def _url(place: str) -> str:
-    return place if not place or re.match(r"file:|.*://", place) else Path(_absolute(place)).as_uri()
+    return place if not place or re.match(r"file:|.*://", place) else Path(absolute(place)).as_uri()
 
 
 def _address(entry: str) -> str:
