@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from shardgate_compat.preload import cell_environment
 from shardgate_compat.ranks import Launcher
+from shardgate_compat.worker.preload import cell_environment
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shardgate_compat.catalog import CHECKS, always, on_request
+from shardgate_compat.protocol.catalog import CHECKS, always, on_request
 from shardgate_compat.shims import SHIMS
 
 

@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from shardgate_matrix.bump.checking import check_survey
+from shardgate_matrix.bump.check import check_survey
 from shardgate_matrix.bump.survey import survey_project
 
 DEEPSPEED = {("v0.18.0", "places"): "version.txt:1 says 0.17.7"}

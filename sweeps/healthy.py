@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 
 from shardgate_compat.protocol import Job, Judged, Plan, Setup
-from shardgate_compat.worker import run_plan
+from shardgate_compat.worker.main import run_plan
 
 CHECKS = ("gradients", "loss", "clipping", "optimizer", "lr", "agreement", "ownership")
 SUBJECTS = {"reference": 10, "deepspeed": 4, "ddp": 3, "accelerate": 1, "trainer": 1, "fsdp2": 1}

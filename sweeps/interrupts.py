@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from shardgate_matrix.evidence import read_folder
+from shardgate_matrix.matrix.evidence import read_folder
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
 MARK = "SHARDGATE_INTERRUPTED"

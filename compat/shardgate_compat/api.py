@@ -1,8 +1,8 @@
 """Public: check a training step of your own, and write a subject or a check. See docs/api.md."""
 
-from shardgate_compat.bench import Bench
-from shardgate_compat.own_step import WrongStep, assert_step_matches_truth
+from shardgate_compat.checks.bench import Bench
+from shardgate_compat.checks.own_step import WrongStep, assert_step_matches_truth
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.torch_loop import run_loop
-from shardgate_compat.verdict import Unchecked, Verdict
 
 __all__ = ["Bench", "Unchecked", "Verdict", "WrongStep", "assert_step_matches_truth", "run_loop"]

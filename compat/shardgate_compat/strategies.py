@@ -18,7 +18,7 @@ from shardgate_compat.hunt.settings import (
     value_at,
     without_idle_keys,
 )
-from shardgate_compat.shapes import FLAGS, ModelShape
+from shardgate_compat.protocol.shapes import FLAGS, ModelShape
 
 __all__ = ["ModelShape", "bucket_sizes", "configs", "models"]
 

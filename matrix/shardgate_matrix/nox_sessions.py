@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-from shardgate_matrix.grid.runners import commands
+from shardgate_matrix.matrix.runners import commands
 
 __all__ = ["add_cell_sessions"]
 

@@ -39,7 +39,7 @@ class _Plugin:
         from tox.plugin import spec
         from tox.report import HandledError
 
-        from shardgate_matrix.grid.runners import commands
+        from shardgate_matrix.matrix.runners import commands
 
         if not hasattr(spec, "tox_extend_envs"):
             raise HandledError("shardgate = true needs tox 4.29 or later.")

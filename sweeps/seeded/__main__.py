@@ -12,10 +12,10 @@ from pathlib import Path
 
 from shardgate_compat.protocol import Job, Plan
 from shardgate_compat.ranks import Launcher
-from shardgate_compat.worker import import_libraries, prepare_environment
-from shardgate_matrix.options import Options
-from shardgate_matrix.planning import make_plan
-from shardgate_matrix.request import make_request
+from shardgate_compat.worker.main import import_libraries, prepare_environment
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.plan import make_plan
+from shardgate_matrix.check.request import make_request
 
 from .catchers import CATCHERS
 

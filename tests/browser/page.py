@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from shardgate_matrix.formats.page import as_html
-from shardgate_matrix.terminal import safe
-from tests.matrix.gate_helpers import HOSTILE, hostile_verdict, large_verdict
+from shardgate_matrix.common.terminal import safe
+from shardgate_matrix.gate.formats.page import as_html
+from tests.matrix.gate.helpers import HOSTILE, hostile_verdict, large_verdict
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]

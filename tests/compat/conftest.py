@@ -1,8 +1,8 @@
 import pytest
 
-from shardgate_compat.catalog import CHECKS, SUBJECTS
-from shardgate_compat.preload import cell_environment, lazy_modules
+from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_compat.ranks import Launcher
+from shardgate_compat.worker.preload import cell_environment, lazy_modules
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """Runs real jobs from a test, on a healthy subject or with a fault patched into its ranks."""
 
 from shardgate_compat.protocol import Job, Judged, Plan, Setup
-from shardgate_compat.runner import run_jobs
+from shardgate_compat.worker.jobs import run_jobs
 
 CORE = ("gradients", "loss", "clipping", "optimizer", "lr", "agreement")
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardgate_compat.api import Unchecked, WrongStep, assert_step_matches_truth
 from shardgate_compat.protocol import BadInput, Job, Setup
-from shardgate_compat.shapes import parse_shape
+from shardgate_compat.protocol.shapes import parse_shape
 from shardgate_compat.shims import apply_shims
 from shardgate_compat.strategies import ModelShape, bucket_sizes, configs, models
 from shardgate_engine.config import read_config

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.matrix.matrix_helpers import Stack
+from tests.matrix.matrix.helpers import Stack
 
 
 @pytest.fixture

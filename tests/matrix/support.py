@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.plan import make_plan
+from shardgate_matrix.check.request import make_request
 from shardgate_matrix.config import load_config
-from shardgate_matrix.options import Options
-from shardgate_matrix.planning import make_plan
-from shardgate_matrix.request import make_request
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 EVERYTHING = ("torch", "transformers", "accelerate", "deepspeed")

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from shardgate_compat.audit.record import Entry, Record, encode
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.audit.excusing import read_baseline
-from shardgate_matrix.audit.naming import Names
+from shardgate_matrix.audit.exemptions import read_baseline
+from shardgate_matrix.audit.names import Names
 from shardgate_matrix.audit.reports import read_report
 from shardgate_matrix.audit.settings import read_settings as audit_settings
 from shardgate_matrix.bump.settings import read_settings as bump_settings

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shardgate_compat.audit.branching import Branches
+from shardgate_compat.audit.branches import Branches
 from shardgate_compat.audit.record import Profile
 
 __all__ = ["pretend"]

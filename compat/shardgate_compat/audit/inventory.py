@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from shardgate_compat.audit.predicting import function_of
+from shardgate_compat.audit.prediction import function_of
 from shardgate_compat.audit.reach import closure_of
 from shardgate_compat.audit.record import SHADOWED, Entry
 from shardgate_compat.audit.source import Function, definition, has_check, name_of, parsed, quoted, unwrapped

@@ -12,11 +12,11 @@ from typing import Any
 
 import pytest
 
-from shardgate_compat.audit.predicting import function_of
+from shardgate_compat.audit.prediction import function_of
 from shardgate_compat.audit.record import FAILED, SUFFIX, WATCHED, XFAIL, Entry, Record, encode
 from shardgate_compat.audit.reports import Paths, collector_entry, skip_entry
 from shardgate_compat.audit.source import definition, early_exit, unwrapped
-from shardgate_compat.audit.walking import hollow_reason
+from shardgate_compat.audit.walk import hollow_reason
 
 __all__ = ["Recorder"]
 

@@ -17,10 +17,10 @@ from typing import Any
 
 import pytest
 
-from shardgate_compat.audit.branching import Branches
+from shardgate_compat.audit.branches import Branches
 from shardgate_compat.audit.hardware import pretend
 from shardgate_compat.audit.inventory import Inventory
-from shardgate_compat.audit.predicting import place_of, predict
+from shardgate_compat.audit.prediction import place_of, predict
 from shardgate_compat.audit.reach import Reach
 from shardgate_compat.audit.record import SUFFIX, Entry, Order, Record, encode
 from shardgate_compat.audit.reports import Paths, collector_entry

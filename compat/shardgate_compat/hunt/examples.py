@@ -5,19 +5,20 @@ from __future__ import annotations
 import dataclasses
 import traceback
 
-from shardgate_compat.bench import Bench, label
-from shardgate_compat.checks import agreement, clipping, gradients, pipeline, pipeline_clipping, trials
-from shardgate_compat.checks.scenarios import pipeline_trial
-from shardgate_compat.checks.scenarios.pipeline_trial import Reading
+from shardgate_compat.checks.bench import Bench, label
+from shardgate_compat.checks.engine import pipeline, pipeline_clipping
+from shardgate_compat.checks.engine.scenarios import pipeline_trial
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import Reading
+from shardgate_compat.checks.training import agreement, clipping, gradients, trials
 from shardgate_compat.hunt.messages import Answer, Example
 from shardgate_compat.hunt.script import write_script
 from shardgate_compat.hunt.settings import BUCKET, value_at
 from shardgate_compat.oracle.probe import read_probe
 from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import BadInput, Plan, Result
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.ranks import Launcher
-from shardgate_compat.trials.trial import Trial
-from shardgate_compat.verdict import Unchecked, Verdict
+from shardgate_compat.subjects.trial import Trial
 
 
 def run_example(example: Example, plan: Plan, launcher: Launcher) -> Answer:

@@ -5,8 +5,8 @@ It trains for STEPS steps and returns the weights by name. `script` has the rest
 
 from __future__ import annotations
 
-from shardgate_compat.checks.scenarios.pipeline_trial import PipelineTrial
-from shardgate_compat.trials.trial import LOSS_SCALE, Trial
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial
+from shardgate_compat.subjects.trial import LOSS_SCALE, Trial
 
 _CALLS = {
     "direct": """\

@@ -12,25 +12,24 @@ import pprint
 from typing import Any
 from unittest import mock
 
-from shardgate_compat import old_deepspeed
-from shardgate_compat.catalog import packages_needed
-from shardgate_compat.checks.scenarios.pipeline_model import layers_and_data
-from shardgate_compat.checks.scenarios.pipeline_trial import PipelineTrial, Reading
+from shardgate_compat.checks.engine.scenarios.pipeline_model import layers_and_data
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, Reading
 from shardgate_compat.hunt import loops
 from shardgate_compat.hunt.messages import Script
-from shardgate_compat.hunt.quoting import quote
+from shardgate_compat.hunt.quotes import quote
 from shardgate_compat.models import generated, miniatures
 from shardgate_compat.models.specimen import make_checkable
 from shardgate_compat.oracle.expectation import arithmetic_of
 from shardgate_compat.oracle.tolerance import MARGIN
 from shardgate_compat.protocol import Job, Result
-from shardgate_compat.shapes import parse_shape
-from shardgate_compat.shims import SHIMS
-from shardgate_compat.trials.deepspeed_config import deepspeed_config
-from shardgate_compat.trials.recipe import PROBE_LR
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Trial
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.catalog import packages_needed
+from shardgate_compat.protocol.shapes import parse_shape
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.shims import SHIMS, old_deepspeed
+from shardgate_compat.subjects.deepspeed_config import deepspeed_config
+from shardgate_compat.subjects.recipe import PROBE_LR
+from shardgate_compat.subjects.recorder import Recorder
+from shardgate_compat.subjects.trial import Trial
 
 _MOST_SAMPLE_VALUES = 20_000
 #: A script's truth lets a model cast to fp32 where it likes, so it is no sharper than this.

@@ -11,18 +11,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardgate_compat import worker
 from shardgate_compat.hunt.messages import ORDERS, Answer, Example, Ready
 from shardgate_compat.protocol import BadInput, Plan, from_data, to_data
 from shardgate_compat.ranks import Launcher
+from shardgate_compat.worker.main import import_libraries
 
 
 def serve(plan: Plan, orders: Path) -> Iterator[Ready | Answer]:
-    started, obstacles, modules = worker.import_libraries(plan)
-    from shardgate_compat.bench import label
+    started, obstacles, modules = import_libraries(plan)
+    from shardgate_compat.checks.bench import label
     from shardgate_compat.hunt.examples import run_example
     from shardgate_compat.models import load_specimen
-    from shardgate_compat.runner import missing_device
+    from shardgate_compat.worker.jobs import missing_device
 
     sizes = tuple(
         ()

@@ -6,11 +6,10 @@ import functools
 
 import torch
 
-from shardgate_compat import shapes
-from shardgate_compat.catalog import MINIATURES
 from shardgate_compat.models import generated, miniatures, tasks, user
 from shardgate_compat.models.specimen import Specimen, make_checkable
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import BadInput, shapes
+from shardgate_compat.protocol.catalog import MINIATURES
 
 
 # Ranks that are forked after the first call inherit the cache, and so neither download nor build.

@@ -11,7 +11,7 @@ from torch.nn import functional
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import Sometimes
 from shardgate_compat.models.specimen import Specimen
-from shardgate_compat.shapes import ModelShape
+from shardgate_compat.protocol.shapes import ModelShape
 
 _LENGTH = 3
 

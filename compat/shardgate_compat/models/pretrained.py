@@ -15,11 +15,11 @@ import transformers
 from torch import nn
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from shardgate_compat.catalog import MINIATURES
 from shardgate_compat.models import shrink, tasks
 from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen
 from shardgate_compat.protocol import BadInput
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.catalog import MINIATURES
+from shardgate_compat.protocol.verdict import Unchecked
 
 _CLASSES = 3
 _MAX_CONFIG_BYTES = 4 << 20

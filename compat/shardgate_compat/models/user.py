@@ -17,7 +17,7 @@ from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import WithLoss
 from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen
 from shardgate_compat.protocol import BadInput
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
 
 _RETURNS = "a torch.nn.Module, or (model, samples) where samples is a dict of tensors with a row a sample"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from shardgate_compat.trials.trial import Trial
+from shardgate_compat.subjects.trial import Trial
 
 MEAN_OF_MEANS = "mean-of-means"
 RANK_MEANS = "mean-of-rank-means"

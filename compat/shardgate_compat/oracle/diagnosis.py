@@ -13,9 +13,9 @@ from shardgate_compat.oracle.expectation import Expectation
 from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.probe import fit_weights
 from shardgate_compat.oracle.tolerance import Comparison
-from shardgate_compat.trials.deepspeed_config import loss_scale
-from shardgate_compat.trials.trial import Trial
-from shardgate_compat.verdict import percent
+from shardgate_compat.protocol.verdict import percent
+from shardgate_compat.subjects.deepspeed_config import loss_scale
+from shardgate_compat.subjects.trial import Trial
 
 _SKIPPED = ": the step was skipped, as for an infinite gradient, and the true one is far from that"
 

@@ -11,9 +11,9 @@ from shardgate_compat.oracle.optimizers import Stepper
 from shardgate_compat.oracle.probe import clip_factor
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.oracle.truth import Truth
-from shardgate_compat.trials.recipe import Recipe
-from shardgate_compat.trials.trial import Group
-from shardgate_compat.verdict import Unchecked, percent
+from shardgate_compat.protocol.verdict import Unchecked, percent
+from shardgate_compat.subjects.recipe import Recipe
+from shardgate_compat.subjects.trial import Group
 
 
 def describe_effect(truth: Truth, recipe: Recipe, steps: Sequence[Comparison]) -> str:

@@ -13,9 +13,9 @@ from torch import Tensor
 from shardgate_compat.models.tasks import Batch, select
 from shardgate_compat.oracle import contract
 from shardgate_compat.oracle.truth import Arithmetic, Evaluation, Truth
-from shardgate_compat.trials.deepspeed_config import loss_scale
-from shardgate_compat.trials.trial import DTYPES, Observation, Step, Trial
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.deepspeed_config import loss_scale
+from shardgate_compat.subjects.trial import DTYPES, Observation, Step, Trial
 
 _DTYPE_NAMES = DTYPES | {"bfp16": torch.bfloat16}
 _HEADROOM = 4

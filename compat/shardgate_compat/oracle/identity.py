@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardgate_compat.trials.trial import Weights
-from shardgate_compat.verdict import Verdict
+from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.subjects.trial import Weights
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
-from shardgate_compat.trials.trial import Trial
+from shardgate_compat.subjects.trial import Trial
 
 _SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
 #: The share of the error that a pattern must account for, to be named as the cause.

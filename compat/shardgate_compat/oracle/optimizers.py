@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.oracle.layout import Layout
-from shardgate_compat.trials.recipe import Recipe
-from shardgate_compat.trials.trial import Group
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recipe import Recipe
+from shardgate_compat.subjects.trial import Group
 
 
 class _Lion(torch.optim.Optimizer):

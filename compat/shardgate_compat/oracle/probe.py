@@ -11,9 +11,9 @@ from shardgate_compat.oracle import contract
 from shardgate_compat.oracle.expectation import Expectation, expectations
 from shardgate_compat.oracle.tolerance import Comparison, measure_noise
 from shardgate_compat.oracle.truth import Truth
-from shardgate_compat.trials.recipe import PROBE_LR
-from shardgate_compat.trials.trial import Observation, Trial
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recipe import PROBE_LR
+from shardgate_compat.subjects.trial import Observation, Trial
 
 #: What torch and DeepSpeed add to the norm before they divide by it. Leaving it out is no fault.
 _GUARD = 1e-6

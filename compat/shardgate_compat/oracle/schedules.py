@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from shardgate_compat.trials.recipe import Recipe
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recipe import Recipe
 
 
 def true_lr(recipe: Recipe, base: float, done: int) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.protocol import Status, TensorError
-from shardgate_compat.verdict import Unchecked, Verdict, percent
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 #: How many noise floors an error may come to.
 MARGIN = 8.0

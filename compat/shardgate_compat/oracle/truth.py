@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from shardgate_compat.models.specimen import Specimen, enter_step, loss_of
 from shardgate_compat.models.tasks import TARGETS, Batch, place
 from shardgate_compat.oracle.layout import Layout
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
 
 _KEPT_BYTES = 512 << 20
 

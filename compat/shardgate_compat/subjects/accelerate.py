@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 
 from shardgate_compat.models.specimen import loss_of
 from shardgate_compat.subjects import launch
+from shardgate_compat.subjects.deepspeed_config import deepspeed_config
+from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer, script_schedule
-from shardgate_compat.trials.deepspeed_config import deepspeed_config
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import LOSS_SCALE, Trial
+from shardgate_compat.subjects.trial import LOSS_SCALE, Trial
 
 
 def train(trial: Trial, recorder: Recorder) -> None:

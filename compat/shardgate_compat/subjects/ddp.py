@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.torch_loop import run_loop
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Trial
+from shardgate_compat.subjects.trial import Trial
 
 
 def train(trial: Trial, recorder: Recorder) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import deepspeed
 
+from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
 from shardgate_compat.subjects import engine_loop
-from shardgate_compat.subjects.deepspeed_weights import DeepSpeedWeights
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Trial
+from shardgate_compat.subjects.recorder import Recorder
+from shardgate_compat.subjects.trial import Trial
 
 
 def train(trial: Trial, recorder: Recorder) -> None:

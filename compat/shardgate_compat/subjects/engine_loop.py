@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from shardgate_compat.models.specimen import loss_of
+from shardgate_compat.subjects.deepspeed_config import deepspeed_config
+from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer, script_schedule
-from shardgate_compat.trials.deepspeed_config import deepspeed_config
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Group, Trial
+from shardgate_compat.subjects.trial import Group, Trial
 
 
 def initialize(library: Any, trial: Trial, recorder: Recorder) -> tuple[Any, list[Group]]:

@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardgate_compat.protocol import Adjustment
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.torch_loop import run_loop
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Trial
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.subjects.trial import Trial
 
 
 def train(trial: Trial, recorder: Recorder) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.observe.torch_weights import TorchWeights
 from shardgate_compat.protocol import Adjustment
-from shardgate_compat.subjects.deepspeed_weights import DeepSpeedWeights
-from shardgate_compat.subjects.torch_weights import TorchWeights
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Group, Trial
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recorder import Recorder
+from shardgate_compat.subjects.trial import Group, Trial
 
 #: What ``accelerate launch`` passes on for keys that a config leaves out.
 _FSDP_DEFAULTS = {"fsdp_version": 1, "fsdp_use_orig_params": True, "fsdp_sync_module_states": True}

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import nn
 
 import shardgate_engine
+from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.subjects import engine_loop
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Snapshot, Trial
-from shardgate_compat.verdict import Unchecked
+from shardgate_compat.subjects.recorder import Recorder
+from shardgate_compat.subjects.trial import Snapshot, Trial
 from shardgate_engine.unit import slot_of
 from shardgate_engine.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from shardgate_engine.zero import GatheredParameters

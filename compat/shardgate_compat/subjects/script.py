@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardgate_compat.trials.recipe import STEPS, WARMUP, Recipe
-from shardgate_compat.trials.trial import Group, Trial
+from shardgate_compat.subjects.recipe import STEPS, WARMUP, Recipe
+from shardgate_compat.subjects.trial import Group, Trial
 
 
 def declare_groups(model: nn.Module, trial: Trial) -> list[Group]:

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from shardgate_compat.models.specimen import loss_of
+from shardgate_compat.observe.torch_weights import TorchWeights
+from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.script import declare_groups, script_optimizer, script_schedule
-from shardgate_compat.subjects.torch_weights import TorchWeights
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import LOSS_SCALE, Trial
+from shardgate_compat.subjects.trial import LOSS_SCALE, Trial
 
 
 def run_loop(

@@ -13,10 +13,10 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from shardgate_compat.models.tasks import select
 from shardgate_compat.protocol import Adjustment, BadInput
 from shardgate_compat.subjects import launch
-from shardgate_compat.trials.deepspeed_config import deepspeed_config
-from shardgate_compat.trials.recipe import WARMUP
-from shardgate_compat.trials.recorder import Recorder
-from shardgate_compat.trials.trial import Group, Trial
+from shardgate_compat.subjects.deepspeed_config import deepspeed_config
+from shardgate_compat.subjects.recipe import WARMUP
+from shardgate_compat.subjects.recorder import Recorder
+from shardgate_compat.subjects.trial import Group, Trial
 
 #: The column that tells us which samples Trainer drew. It is taken out before the model sees the batch.
 _ROWS = "shardgate_rows"

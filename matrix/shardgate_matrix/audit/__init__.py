@@ -2,7 +2,7 @@
 
 The gate calls one function, inside `open_project`::
 
-    from shardgate_matrix.audit.auditing import audit_project
+    from shardgate_matrix.audit.run import audit_project
 
     def audit_project(project: Project, *, run: bool, progress: Callable[[str], None]) -> Audit
 

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shardgate_matrix.audit.outcome import KINDS, Answer, Audit, Cause, Disagreement
-from shardgate_matrix.render import section, stacked, wrapped
-from shardgate_matrix.table import aligned
-from shardgate_matrix.terminal import Line, Style, safe
-from shardgate_matrix.wording import counted, listed, shortened
+from shardgate_matrix.check.display import section, stacked, wrapped
+from shardgate_matrix.check.table import aligned
+from shardgate_matrix.common.terminal import Line, Style, safe
+from shardgate_matrix.common.wording import counted, listed, shortened
 
 __all__ = ["render_audit"]
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from shardgate_compat.audit.record import SHADOWED, Entry, Record
-from shardgate_matrix.audit.merging import Table
-from shardgate_matrix.audit.naming import file_of, holders_of
+from shardgate_matrix.audit.names import file_of, holders_of
 from shardgate_matrix.audit.outcome import KINDS, Basis, Finding
+from shardgate_matrix.audit.table import Table
 
 __all__ = ["UNKNOWN", "against_release", "source_findings", "table_findings"]
 

@@ -8,7 +8,7 @@ from xml.parsers import expat
 
 from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.files import require_at_most
+from shardgate_matrix.common.files import require_at_most
 
 __all__ = ["Case", "read_junit"]
 

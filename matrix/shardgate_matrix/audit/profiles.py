@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from shardgate_compat.audit.record import Gpu, Profile
-from shardgate_matrix.wording import shortened, suggestion
+from shardgate_matrix.common.wording import shortened, suggestion
 
 __all__ = ["GPUS", "profile_named", "size_of"]
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from shardgate_compat.audit.record import SUFFIX, Entry, Record, decode
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.junit import Case, read_junit
-from shardgate_matrix.audit.naming import Names
+from shardgate_matrix.audit.names import Names
 from shardgate_matrix.audit.settings import Job
 from shardgate_matrix.cells.cache import digest
-from shardgate_matrix.files import read_text
-from shardgate_matrix.grid.inputs import project_digest
+from shardgate_matrix.common.files import read_text
+from shardgate_matrix.common.git import head_commit, is_dirty
+from shardgate_matrix.common.wording import listed
+from shardgate_matrix.matrix.inputs import project_digest
 from shardgate_matrix.project import Project
-from shardgate_matrix.project.tree import head_commit, is_dirty
-from shardgate_matrix.wording import listed
 
 __all__ = [
     "UNNAMED",

@@ -12,6 +12,7 @@ from typing import Any
 from shardgate_compat.audit.record import Gpu, Profile
 from shardgate_matrix.audit.outcome import KINDS
 from shardgate_matrix.audit.profiles import profile_named
+from shardgate_matrix.common.wording import describe, listed
 from shardgate_matrix.config.document import Document, Key, Remarks
 from shardgate_matrix.config.schema import (
     ANY_SECTION,
@@ -28,7 +29,6 @@ from shardgate_matrix.config.schema import (
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import CHOICE, requirement
 from shardgate_matrix.project.keys import DAY, PYTHON
-from shardgate_matrix.wording import describe, listed
 
 __all__ = ["Acceptance", "Job", "Place", "Settings", "read_settings"]
 

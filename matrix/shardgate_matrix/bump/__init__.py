@@ -2,7 +2,7 @@
 
 The whole check of one project is one call::
 
-    from shardgate_matrix.bump.checking import check_version
+    from shardgate_matrix.bump.check import check_version
 
     check_version(folder: Path, version: str | None = None) -> BumpReport
 

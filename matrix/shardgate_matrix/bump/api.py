@@ -15,7 +15,7 @@ from shardgate_matrix.bump.layout import NOT_SHIPPED, find_packages
 from shardgate_matrix.bump.manifest import Manifest, read_source
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import Settings
-from shardgate_matrix.project.tree import source_files
+from shardgate_matrix.common.git import source_files
 
 __all__ = ["api_breaks"]
 

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from shardgate_matrix.bump.steps import parse
-from shardgate_matrix.wording import shortened
+from shardgate_matrix.common.wording import shortened
 
 __all__ = ["built_files", "disagreements"]
 

@@ -16,7 +16,7 @@ from shardgate_matrix.bump.requirements import dropped_pythons, raised_floors
 from shardgate_matrix.bump.results import CannotCompare, Check
 from shardgate_matrix.bump.settings import Settings, setting
 from shardgate_matrix.bump.steps import Size
-from shardgate_matrix.wording import counted
+from shardgate_matrix.common.wording import counted
 
 __all__ = ["KINDS", "Change", "changes_since"]
 

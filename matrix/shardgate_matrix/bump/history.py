@@ -15,7 +15,7 @@ from packaging.version import Version
 from shardgate_matrix.bump.repository import GitFailed, ask
 from shardgate_matrix.bump.settings import setting
 from shardgate_matrix.bump.steps import parse
-from shardgate_matrix.project.tree import git
+from shardgate_matrix.common.git import git
 
 __all__ = ["History", "Tag", "highest", "read_history"]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document
-from shardgate_matrix.files import read_text
 from shardgate_matrix.project.toml import parse_toml
 
 __all__ = ["Manifest", "Source", "read_manifest", "read_source", "strings", "text_of"]

@@ -14,8 +14,8 @@ from shardgate_matrix.bump.layout import find_packages, import_roots, is_namesak
 from shardgate_matrix.bump.manifest import Manifest, Source, read_source, strings, text_of
 from shardgate_matrix.bump.settings import Settings
 from shardgate_matrix.bump.steps import parse
-from shardgate_matrix.project.tree import git
-from shardgate_matrix.wording import shortened
+from shardgate_matrix.common.git import git
+from shardgate_matrix.common.wording import shortened
 
 __all__ = ["Place", "Stated", "find_places"]
 

@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from shardgate_matrix.wording import shortened
+from shardgate_matrix.common.wording import shortened
 
 __all__ = ["GitFailed", "ask", "export"]
 

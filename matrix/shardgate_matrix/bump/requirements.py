@@ -19,7 +19,7 @@ from shardgate_matrix.bump.manifest import Manifest, strings, text_of
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import Settings
 from shardgate_matrix.bump.steps import parse
-from shardgate_matrix.wording import shortened
+from shardgate_matrix.common.wording import shortened
 
 __all__ = ["dropped_pythons", "raised_floors"]
 

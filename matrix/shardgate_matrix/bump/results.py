@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardgate_compat.protocol import Status, to_data
-from shardgate_matrix.report import SCHEMA
+from shardgate_matrix.check.report import SCHEMA
 
 __all__ = ["BumpReport", "BumpResult", "CannotCompare", "Check", "bump_data"]
 

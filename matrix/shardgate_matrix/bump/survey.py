@@ -18,8 +18,8 @@ from shardgate_matrix.bump.manifest import Manifest, read_manifest
 from shardgate_matrix.bump.places import Stated, find_places
 from shardgate_matrix.bump.settings import Settings, read_settings, setting
 from shardgate_matrix.bump.steps import Position, Size, parse
-from shardgate_matrix.releases import IndexUnavailable, list_releases
-from shardgate_matrix.wording import shortened
+from shardgate_matrix.common.wording import shortened
+from shardgate_matrix.index.releases import IndexUnavailable, list_releases
 
 __all__ = ["FETCH_TAGS", "SKIP_INDEX", "Base", "Index", "Survey", "project_folder", "survey_project"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from pathlib import Path
 
-from shardgate_compat.extensions import declared
+from shardgate_compat.protocol.extensions import declared
 
 
 def stage_extensions(folder: Path) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.cells.building import build, resolve
+from shardgate_matrix.cells.build import build, resolve
 from shardgate_matrix.cells.cache import Answer, Cache, default_cache, digest, installed_in, site_packages
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
 from shardgate_matrix.cells.environments import Environment, local_environment
@@ -25,8 +25,8 @@ from shardgate_matrix.cells.interpreters import (
     has_version,
     is_version,
 )
-from shardgate_matrix.cells.resolving import Order
 from shardgate_matrix.cells.sources import SettingsError, Sources, fingerprint, read_sources, redact
+from shardgate_matrix.cells.versions import Order
 from shardgate_matrix.cells.wants import Want, parse_wants
 
 #: For how many seconds a requirement of each kind is taken to mean what it meant last time.

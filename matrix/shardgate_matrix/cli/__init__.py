@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.terminal import say
+from shardgate_matrix.common.terminal import say
 
 __all__ = ["main"]
 

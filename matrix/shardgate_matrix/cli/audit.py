@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from shardgate_matrix.cli import shared
-from shardgate_matrix.terminal import progress_line, width_of
+from shardgate_matrix.common.terminal import progress_line, width_of
 
 _Many = list[str] | None
 
@@ -51,11 +51,11 @@ def command(
 
     Exit status: 0 no new finding, 1 a finding, 2 bad input, 3 something could not be checked.
     """
-    from shardgate_matrix.audit.auditing import audit_suite
     from shardgate_matrix.audit.display import render_audit
-    from shardgate_matrix.audit.opening import Asked, open_suite
     from shardgate_matrix.audit.outcome import audit_data
-    from shardgate_matrix.report import EXIT_STATUS
+    from shardgate_matrix.audit.request import Asked, open_suite
+    from shardgate_matrix.audit.run import audit_suite
+    from shardgate_matrix.check.report import EXIT_STATUS
 
     stream = shared.prepare_json(json_file, None)
     lists = (profiles or (), reports or (), previous or (), requirements or ())

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
-from shardgate_matrix.options import Options
 
 
 @shared.takes_check_options
@@ -24,12 +24,12 @@ def command(
 
     Exit status: 1 found, 2 bad input, 3 the ends could not be confirmed, 0 (with --all) every release passed.
     """
-    from shardgate_matrix.bisecting import run_bisect
-    from shardgate_matrix.bisection import bisection_data
-    from shardgate_matrix.render_changes import render_bisection
-    from shardgate_matrix.report import EXIT_STATUS
-    from shardgate_matrix.request import make_request
-    from shardgate_matrix.terminal import progress_line, width_of
+    from shardgate_matrix.check.report import EXIT_STATUS
+    from shardgate_matrix.check.request import make_request
+    from shardgate_matrix.common.terminal import progress_line, width_of
+    from shardgate_matrix.compare.bisect import run_bisect
+    from shardgate_matrix.compare.display import render_bisection
+    from shardgate_matrix.compare.history import bisection_data
 
     request = make_request(options)
     stream = shared.prepare_json(json_file, config)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cli import shared
-from shardgate_matrix.terminal import say, show, width_of
+from shardgate_matrix.common.terminal import say, show, width_of
 
 Place = Annotated[
     Path | None, Option("--project", metavar="PATH", help="The project's folder. Default: the nearest.")
@@ -29,11 +29,11 @@ def check_command(
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
     """
-    from shardgate_matrix.bump.checking import check_version
+    from shardgate_matrix.bump.check import check_version
     from shardgate_matrix.bump.display import render_report
     from shardgate_matrix.bump.results import bump_data
     from shardgate_matrix.bump.survey import project_folder
-    from shardgate_matrix.report import EXIT_STATUS
+    from shardgate_matrix.check.report import EXIT_STATUS
 
     stream = shared.prepare_json(json_file, None)
     report = check_version(project_folder(place), version, dist=dist)
@@ -46,11 +46,11 @@ def next_command(place: Place = None, json_file: shared.JsonFile = None) -> int:
 
     Exit status 3 if something could not be checked.
     """
-    from shardgate_matrix.bump.choosing import choose
     from shardgate_matrix.bump.display import render_reasons
+    from shardgate_matrix.bump.next import choose
     from shardgate_matrix.bump.results import BumpReport, bump_data
     from shardgate_matrix.bump.survey import project_folder, survey_project
-    from shardgate_matrix.report import EXIT_STATUS
+    from shardgate_matrix.check.report import EXIT_STATUS
 
     stream = shared.prepare_json(json_file, None)
     survey = survey_project(project_folder(place))
@@ -78,12 +78,12 @@ def apply_command(
     """
     from packaging.version import Version
 
-    from shardgate_matrix.bump.applying import find_target
+    from shardgate_matrix.bump.apply import find_target
     from shardgate_matrix.bump.display import render_results
-    from shardgate_matrix.bump.rewriting import plan_edits, write_edits
+    from shardgate_matrix.bump.rewrite import plan_edits, write_edits
     from shardgate_matrix.bump.survey import project_folder, survey_project
-    from shardgate_matrix.report import EXIT_STATUS
-    from shardgate_matrix.wording import counted
+    from shardgate_matrix.check.report import EXIT_STATUS
+    from shardgate_matrix.common.wording import counted
 
     if dev and version is not None:
         raise BadInput("--dev chooses the version. Leave out one of the two.")

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.terminal import Line, say, show
+from shardgate_matrix.common.terminal import Line, say, show
 
 _DEFAULT_DAYS = 30
 
@@ -26,11 +26,11 @@ def command(
     ] = None,
 ) -> int:
     """Show the cached cells, or prune them."""
-    from shardgate_matrix.cells import pruning
+    from shardgate_matrix.cells import prune
     from shardgate_matrix.cells.cache import default_cache
+    from shardgate_matrix.check.table import aligned
+    from shardgate_matrix.common.wording import counted
     from shardgate_matrix.project import LIBRARIES
-    from shardgate_matrix.table import aligned
-    from shardgate_matrix.wording import counted
 
     if days is not None and not prune:
         raise BadInput("--days goes with --prune.")
@@ -38,11 +38,9 @@ def command(
     try:
         if prune:
             keep = _DEFAULT_DAYS if days is None else days
-            removed = pruning.prune(
-                cache, keep, lambda: say("Waiting for the runs that use the cache to end")
-            )
+            removed = prune.prune(cache, keep, lambda: say("Waiting for the runs that use the cache to end"))
             say(f"Removed {counted(removed, 'cell')}.")
-        cells, usage = pruning.cached_cells(cache), pruning.usage(cache)
+        cells, usage = prune.cached_cells(cache), prune.usage(cache)
     except OSError as error:
         raise BadInput(f"{error.filename or cache.root}: {error.strerror}.") from None
     table: list[Line] = [[(title, "heading") for title in ("cell", "last used", *LIBRARIES)]]

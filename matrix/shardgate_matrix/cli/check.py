@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
-from shardgate_matrix.options import Options
 
 
 @shared.takes_check_options
@@ -14,12 +14,12 @@ def command(options: Options, config: shared.ConfigFile = None, json_file: share
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
     """
-    from shardgate_matrix.checking import run_check
-    from shardgate_matrix.render import render
-    from shardgate_matrix.report import EXIT_STATUS, report_data
-    from shardgate_matrix.request import make_request
-    from shardgate_matrix.terminal import progress_line, width_of
-    from shardgate_matrix.torchrun import delay_termination, find_seat, run_quietly
+    from shardgate_matrix.check.display import render
+    from shardgate_matrix.check.report import EXIT_STATUS, report_data
+    from shardgate_matrix.check.request import make_request
+    from shardgate_matrix.check.run import run_check
+    from shardgate_matrix.check.torchrun import delay_termination, find_seat, run_quietly
+    from shardgate_matrix.common.terminal import progress_line, width_of
 
     if seat := find_seat():
         delay_termination()

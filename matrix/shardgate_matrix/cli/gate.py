@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from shardgate_matrix.cli import report, shared
-from shardgate_matrix.terminal import show, width_of
+from shardgate_matrix.common.terminal import show, width_of
 
 
 def command(
@@ -25,8 +25,8 @@ def command(
 
     Exit status: 0 it may, 1 a fault blocks it, 2 bad input, 3 it is blocked by what could not be checked.
     """
+    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.gate.display import render_verdict
-    from shardgate_matrix.report import EXIT_STATUS
 
     files = report.prepare(json=json_file, html=html, markdown=markdown, junit=junit)
     stream = sys.stderr if report.STDOUT in files.values() else sys.stdout

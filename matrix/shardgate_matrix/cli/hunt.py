@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
-from shardgate_matrix.options import Options
 
 _Seconds = Annotated[float, Option("--seconds", metavar="N", help="How long to search and shrink.")]
 _Examples = Annotated[
@@ -32,12 +32,12 @@ def command(
 
     Exit status: 0 nothing found, 1 a fault, 2 bad input, 3 something could not be searched.
     """
-    from shardgate_matrix.hunt.hunting import Budget, run_hunt
+    from shardgate_matrix.check.report import EXIT_STATUS
+    from shardgate_matrix.check.request import make_request
+    from shardgate_matrix.common.terminal import progress_line, width_of
     from shardgate_matrix.hunt.report import hunt_data, render_hunt
+    from shardgate_matrix.hunt.run import Budget, run_hunt
     from shardgate_matrix.hunt.scripts import require_folder
-    from shardgate_matrix.report import EXIT_STATUS
-    from shardgate_matrix.request import make_request
-    from shardgate_matrix.terminal import progress_line, width_of
 
     request, budget = make_request(options), Budget(seconds, examples)
     require_folder(scripts)

@@ -14,9 +14,9 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the table and write nothing.")] = False,
 ) -> int:
     """Add [tool.shardgate] to pyproject.toml, from the configs, models and dependencies that are found."""
+    from shardgate_matrix.common.terminal import say, show
     from shardgate_matrix.project import inside
     from shardgate_matrix.project.starter import add_table, first_table
-    from shardgate_matrix.terminal import say, show
 
     with inside(folder):
         table = first_table()

@@ -9,8 +9,8 @@ from typer import Option
 
 from shardgate_compat.protocol import BadInput, to_data
 from shardgate_matrix.cli import shared
-from shardgate_matrix.terminal import emit, progress_line, say, width_of
-from shardgate_matrix.wording import listed, shortened
+from shardgate_matrix.common.terminal import emit, progress_line, say, width_of
+from shardgate_matrix.common.wording import listed, shortened
 
 Cells = Annotated[list[str] | None, Option("--cell", metavar="NAME", help="Only this cell. May be repeated.")]
 Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only every Nth cell, from the Ith.")]
@@ -28,13 +28,13 @@ def list_command(
 ) -> int:
     """List the cells. Exit status 3 if one cannot be resolved or the index does not answer."""
     from shardgate_matrix.cells import obstacle_to_cell
-    from shardgate_matrix.grid.display import render_listing
-    from shardgate_matrix.grid.listing import list_cells, part_of
-    from shardgate_matrix.grid.machine import cells_at_once, side_by_side
-    from shardgate_matrix.grid.runners import github_matrix
-    from shardgate_matrix.grid.tasks import needs_in
+    from shardgate_matrix.check.report import EXIT_STATUS, SCHEMA
+    from shardgate_matrix.matrix.cell_list import list_cells, part_of
+    from shardgate_matrix.matrix.display import render_listing
+    from shardgate_matrix.matrix.machine import cells_at_once, side_by_side
+    from shardgate_matrix.matrix.runners import github_matrix
+    from shardgate_matrix.matrix.tasks import needs_in
     from shardgate_matrix.project import open_project
-    from shardgate_matrix.report import EXIT_STATUS, SCHEMA
 
     if github and json_file:
         raise BadInput("--github prints its own JSON. Leave out --json.")
@@ -98,12 +98,12 @@ def run_command(
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
     """
-    from shardgate_matrix.grid.display import render_grid
-    from shardgate_matrix.grid.listing import list_cells, part_of
-    from shardgate_matrix.grid.rows import grid_data
-    from shardgate_matrix.grid.running import run_matrix
+    from shardgate_matrix.check.report import EXIT_STATUS
+    from shardgate_matrix.matrix.cell_list import list_cells, part_of
+    from shardgate_matrix.matrix.display import render_grid
+    from shardgate_matrix.matrix.rows import grid_data
+    from shardgate_matrix.matrix.run import run_matrix
     from shardgate_matrix.project import open_project
-    from shardgate_matrix.report import EXIT_STATUS
 
     stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
     with open_project(place) as project, progress_line() as progress:
@@ -126,11 +126,11 @@ def show_command(
     json_file: shared.JsonFile = None,
 ) -> int:
     """Show the grid that the evidence folder gives, and run nothing. The exit status is that of run."""
-    from shardgate_matrix.grid.display import render_grid
-    from shardgate_matrix.grid.listing import list_cells, part_of
-    from shardgate_matrix.grid.rows import grid_data, judge_evidence
+    from shardgate_matrix.check.report import EXIT_STATUS
+    from shardgate_matrix.matrix.cell_list import list_cells, part_of
+    from shardgate_matrix.matrix.display import render_grid
+    from shardgate_matrix.matrix.rows import grid_data, judge_evidence
     from shardgate_matrix.project import open_project
-    from shardgate_matrix.report import EXIT_STATUS
 
     stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
     with open_project(place) as project:

@@ -9,9 +9,9 @@ from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cli import shared
-from shardgate_matrix.files import require_writable, write_atomic
-from shardgate_matrix.terminal import emit, progress_line, say
-from shardgate_matrix.wording import listed
+from shardgate_matrix.common.files import require_writable, write_atomic
+from shardgate_matrix.common.terminal import emit, progress_line, say
+from shardgate_matrix.common.wording import listed
 
 if TYPE_CHECKING:
     from shardgate_matrix.gate.verdict import Verdict
@@ -67,7 +67,7 @@ def prepare(**asked: Path | None) -> dict[str, Path]:
 
 
 def verdict_of(place: Path | None, *, run: bool, version: str | None, until: str | None) -> "Verdict":
-    from shardgate_matrix.gate.gathering import run_gate
+    from shardgate_matrix.gate.inputs import run_gate
     from shardgate_matrix.project import open_project
 
     moment = shared.moment_of(until)
@@ -77,7 +77,7 @@ def verdict_of(place: Path | None, *, run: bool, version: str | None, until: str
 
 def write(verdict: "Verdict", files: dict[str, Path]) -> None:
     """No file is lost because another cannot be written."""
-    from shardgate_matrix.formats import FORMATS
+    from shardgate_matrix.gate.formats import FORMATS
 
     errors = []
     for name, path in files.items():

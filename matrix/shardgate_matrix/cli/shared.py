@@ -11,12 +11,12 @@ from typing import Annotated, Any, TextIO
 
 from typer import Argument, Option
 
-from shardgate_compat.catalog import CHECKS, MINIATURES, SUBJECTS
 from shardgate_compat.protocol import BadInput, Plan
-from shardgate_matrix.files import require_writable, write_atomic
-from shardgate_matrix.options import MAX_ACCUMULATE, MAX_WORLD, Options
-from shardgate_matrix.terminal import Line, emit, show
-from shardgate_matrix.wording import shortened
+from shardgate_compat.protocol.catalog import CHECKS, MINIATURES, SUBJECTS
+from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
+from shardgate_matrix.common.files import require_writable, write_atomic
+from shardgate_matrix.common.terminal import Line, emit, show
+from shardgate_matrix.common.wording import shortened
 
 
 def _option(name: str, metavar: str, text: str) -> Any:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
-from shardgate_matrix.options import Options
 
 _Candidates = Annotated[
     list[str],
@@ -30,11 +30,11 @@ def command(
 
     Exit status: 0 no new fault, 1 a new fault, 2 bad input, 3 something could not be checked.
     """
-    from shardgate_matrix.render_changes import render_upgrade
-    from shardgate_matrix.report import EXIT_STATUS
-    from shardgate_matrix.request import make_request
-    from shardgate_matrix.terminal import progress_line, width_of
-    from shardgate_matrix.upgrading import run_upgrade, upgrade_data
+    from shardgate_matrix.check.report import EXIT_STATUS
+    from shardgate_matrix.check.request import make_request
+    from shardgate_matrix.common.terminal import progress_line, width_of
+    from shardgate_matrix.compare.display import render_upgrade
+    from shardgate_matrix.compare.upgrade import run_upgrade, upgrade_data
 
     request = make_request(options)
     stream = shared.prepare_json(json_file, config)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.protocol import Adjustment, BadInput, Precision
+from shardgate_matrix.common.wording import describe
 from shardgate_matrix.config import accelerate_keys as keys
 from shardgate_matrix.config.deepspeed import BATCH_KEYS, read_deepspeed
 from shardgate_matrix.config.deepspeed_keys import ZERO
@@ -17,7 +18,6 @@ from shardgate_matrix.config.meaning import Batch, Config
 from shardgate_matrix.config.overrides import Override, apply_overrides
 from shardgate_matrix.config.schema import AUTO, validate
 from shardgate_matrix.config.syntax import read_document
-from shardgate_matrix.wording import describe
 
 _DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
 _ON_ONE_NODE = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}

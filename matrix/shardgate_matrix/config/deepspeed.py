@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from shardgate_compat.protocol import Adjustment, Precision
+from shardgate_matrix.common.wording import describe, listed, suggestion
 from shardgate_matrix.config import deepspeed_keys as keys
 from shardgate_matrix.config.deepspeed_keys import ZERO
 from shardgate_matrix.config.document import Document, Key, Remarks, dotted
 from shardgate_matrix.config.meaning import Batch, Config
 from shardgate_matrix.config.schema import AUTO, validate
-from shardgate_matrix.wording import describe, listed, suggestion
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from shardgate_matrix.common.wording import describe, listed, shortened, suggestion
 from shardgate_matrix.config.document import Document, Key, Remarks
-from shardgate_matrix.wording import describe, listed, shortened, suggestion
 
 AUTO = "auto"
 

@@ -15,8 +15,8 @@ import yaml
 from hjson.decoder import JSONObject, make_scanner
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document, Key, Place, Remarks, dotted
-from shardgate_matrix.files import read_text
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from shardgate_matrix.check.display import section, stacked, wrapped
+from shardgate_matrix.check.table import aligned
+from shardgate_matrix.common.terminal import Line, safe
 from shardgate_matrix.gate.verdict import Blocker, Verdict, WaiverUse
-from shardgate_matrix.render import section, stacked, wrapped
-from shardgate_matrix.table import aligned
-from shardgate_matrix.terminal import Line, safe
 
 __all__ = ["render_verdict"]
 

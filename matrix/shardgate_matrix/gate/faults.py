@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from datetime import date
 
+from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.gate.proof import Proof
 from shardgate_matrix.gate.verdict import Blocker, Fault, WaiverUse
 from shardgate_matrix.gate.waivers import Sighting, Waiver, diagnosis, draft, says
-from shardgate_matrix.identity import stopped
-from shardgate_matrix.wording import counted, listed
 
 __all__ = ["fault_blocker", "find_faults", "sightings_in", "use_of"]
 

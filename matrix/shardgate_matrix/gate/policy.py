@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.catalog import CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import FLAG, POSITIVE, Kind, Section, one_of, validated, whole
 from shardgate_matrix.gate.waivers import Waiver

@@ -11,18 +11,18 @@ from packaging.specifiers import SpecifierSet
 
 from shardgate_compat.protocol import Result
 from shardgate_matrix.cells.interpreters import is_version
-from shardgate_matrix.evidence import Evidence, Inputs, Unit
+from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.check.plan import make_plan
+from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.gate.policy import Policy
 from shardgate_matrix.gate.verdict import Checkout
-from shardgate_matrix.grid.listing import Listing
-from shardgate_matrix.grid.machine import mismatch
-from shardgate_matrix.grid.spec import CellSpec
-from shardgate_matrix.grid.tasks import PYTEST, Digests, needs_in, request_in, tasks_of
-from shardgate_matrix.identity import stopped
-from shardgate_matrix.planning import make_plan
+from shardgate_matrix.matrix.cell_list import Listing
+from shardgate_matrix.matrix.evidence import Evidence, Inputs, Unit
+from shardgate_matrix.matrix.machine import mismatch
+from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.tasks import PYTEST, Digests, needs_in, request_in, tasks_of
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
-from shardgate_matrix.wording import counted, listed
 
 __all__ = ["Demand", "Gap", "Proof", "demands_of", "objection", "prove"]
 

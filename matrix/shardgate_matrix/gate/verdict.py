@@ -9,12 +9,12 @@ from typing import Literal
 from shardgate_compat.protocol import Status
 from shardgate_matrix.audit.outcome import Audit
 from shardgate_matrix.bump.results import BumpReport
-from shardgate_matrix.evidence import Evidence
+from shardgate_matrix.check.display import place
+from shardgate_matrix.common.wording import counted
 from shardgate_matrix.gate.policy import Part
 from shardgate_matrix.gate.waivers import Sighting, Waiver
-from shardgate_matrix.grid.spec import CellSpec
-from shardgate_matrix.render import place
-from shardgate_matrix.wording import counted
+from shardgate_matrix.matrix.evidence import Evidence
+from shardgate_matrix.matrix.spec import CellSpec
 
 __all__ = ["Blocker", "CellVerdict", "Checkout", "Fault", "PartVerdict", "Verdict", "WaiverUse"]
 

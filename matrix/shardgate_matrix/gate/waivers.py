@@ -13,8 +13,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result
-from shardgate_matrix.evidence import Evidence
-from shardgate_matrix.identity import same_fault, stopped
+from shardgate_matrix.check.identity import same_fault, stopped
+from shardgate_matrix.matrix.evidence import Evidence
 from shardgate_matrix.project import LIBRARIES
 from shardgate_matrix.project.choices import is_release
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from shardgate_compat.hunt.settings import STAGE
 from shardgate_compat.protocol import Result, to_data
-from shardgate_matrix.hunt.hunting import Hunt, trigger_of
+from shardgate_matrix.check.display import fault_blocks, section, stacked, wrapped
+from shardgate_matrix.check.report import Report, report_data
+from shardgate_matrix.check.request import repeat_command
+from shardgate_matrix.common.terminal import Line
+from shardgate_matrix.common.wording import counted
+from shardgate_matrix.hunt.run import Hunt, trigger_of
 from shardgate_matrix.hunt.scripts import Saved
 from shardgate_matrix.hunt.search import REFUSED, Failure, Group
 from shardgate_matrix.hunt.space import PIPELINE, config_keys
-from shardgate_matrix.render import fault_blocks, section, stacked, wrapped
-from shardgate_matrix.report import Report, report_data
-from shardgate_matrix.request import repeat_command
-from shardgate_matrix.terminal import Line
-from shardgate_matrix.wording import counted
 
 __all__ = ["hunt_data", "render_hunt"]
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from shardgate_compat.hunt.messages import Answer
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells import Cell, run_python
-from shardgate_matrix.cells.running import IMPORT_SECONDS
-from shardgate_matrix.files import require_writable, write_atomic
+from shardgate_matrix.cells.worker import IMPORT_SECONDS
+from shardgate_matrix.common.files import require_writable, write_atomic
+from shardgate_matrix.common.terminal import safe
 from shardgate_matrix.hunt.search import Failure
 from shardgate_matrix.hunt.symptoms import exception_of
-from shardgate_matrix.terminal import safe
 
 _PRINTED = re.compile(r"WRONG: error (\S+), scale (\S+)")
 

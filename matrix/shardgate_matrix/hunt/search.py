@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from shardgate_compat.hunt.messages import Answer, Example
 from shardgate_compat.hunt.settings import SETTINGS
-from shardgate_matrix.hunt.drawing import cases
+from shardgate_matrix.common.wording import counted
+from shardgate_matrix.hunt.cases import cases
 from shardgate_matrix.hunt.session import OutOfTime, WorkerLost
 from shardgate_matrix.hunt.space import MODEL, PATHS, Case, Space, key_of
 from shardgate_matrix.hunt.symptoms import WRONG_VALUES, is_refusal, symptom
-from shardgate_matrix.wording import counted
 
 #: The share of the budget that one failure may take to shrink. A hang costs a deadline a try.
 _SHRINK_SHARE = 0.3

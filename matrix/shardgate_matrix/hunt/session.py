@@ -15,8 +15,8 @@ from shardgate_compat.hunt.messages import ORDERS, Answer, Example, Ready
 from shardgate_compat.protocol import BadInput, Plan, from_data, to_data
 from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.ledger import shadowing
-from shardgate_matrix.cells.running import ending_of, log_tail, patience_for, started
 from shardgate_matrix.cells.warden import growing_lines
+from shardgate_matrix.cells.worker import ending_of, log_tail, patience_for, started
 
 
 class OutOfTime(Exception):

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardgate_compat.catalog import SUBJECTS
 from shardgate_compat.hunt.messages import HUNTED, Example
 from shardgate_compat.hunt.settings import (
     SETTINGS,
@@ -20,7 +19,8 @@ from shardgate_compat.hunt.settings import (
     without_idle_keys,
 )
 from shardgate_compat.protocol import Job
-from shardgate_compat.shapes import LIMITS, ModelShape
+from shardgate_compat.protocol.catalog import SUBJECTS
+from shardgate_compat.protocol.shapes import LIMITS, ModelShape
 
 Case = Mapping[str, Any]
 

@@ -12,14 +12,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.request import Request, make_request
+from shardgate_matrix.common.wording import describe, suggestion
 from shardgate_matrix.config.document import Document, Key, Remarks
 from shardgate_matrix.config.schema import Kind, validate
-from shardgate_matrix.options import Options
 from shardgate_matrix.project.choices import CHOICE, Choice
 from shardgate_matrix.project.dependencies import project_requirements
 from shardgate_matrix.project.keys import DAY, ITEMS, PYTHON, SCHEMA, TABLE
-from shardgate_matrix.request import Request, make_request
-from shardgate_matrix.wording import describe, suggestion
 
 __all__ = ["LIBRARIES", "NamedCell", "Project", "read_project"]
 

@@ -15,8 +15,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document
-from shardgate_matrix.files import read_text
 
 __all__ = ["declared_range", "project_requirements"]
 

@@ -6,9 +6,9 @@ import datetime
 import re
 from typing import Any
 
-from shardgate_compat.catalog import CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
+from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
 from shardgate_matrix.config.schema import ANY_SECTION, TEXT, Kind, Section, number, one_of, whole
-from shardgate_matrix.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
 from shardgate_matrix.project.choices import REQUIREMENT
 
 __all__ = ["DAY", "ITEMS", "PYTHON", "SCHEMA", "TABLE"]

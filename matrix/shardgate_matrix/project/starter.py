@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.common.files import read_text, write_atomic
+from shardgate_matrix.common.git import source_files
+from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.config import load_config
 from shardgate_matrix.config.document import Document
-from shardgate_matrix.files import read_text, write_atomic
 from shardgate_matrix.project.declaration import LIBRARIES, read_project
 from shardgate_matrix.project.dependencies import project_requirements
 from shardgate_matrix.project.keys import TABLE
 from shardgate_matrix.project.toml import parse_toml, read_toml
-from shardgate_matrix.project.tree import source_files
-from shardgate_matrix.wording import shortened
 
 __all__ = ["add_table", "first_table"]
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document, Key, Place
 from shardgate_matrix.config.syntax import MAX_DEPTH
-from shardgate_matrix.files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,0 +1,244 @@
+"""What one collected test would do: its marks, then hooks and fixtures, then its launcher and its body."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import inspect
+import unittest
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+
+from shardgate_compat.audit.branches import Branches
+from shardgate_compat.audit.reach import Reach
+from shardgate_compat.audit.record import ELSEWHERE, Entry
+from shardgate_compat.audit.sandbox import Sandbox, Undecided
+from shardgate_compat.audit.source import definition, name_of, parsed, unwrapped
+from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
+from shardgate_compat.audit.versions import assigned, is_outgrown, stale_reason
+from shardgate_compat.audit.walk import Decided, Walk
+from shardgate_compat.plugin.marker import read_marker, world_of
+
+__all__ = ["function_of", "place_of", "predict"]
+
+#: The outcome of its condition at which each of these skips.
+_SKIPS_AT = {"skipif": True, "skipIf": True, "skipUnless": False}
+_SET_UP = (
+    "setUpModule",
+    "setup_module",
+    "setup_function",
+    "setUpClass",
+    "setup_class",
+    "setup_method",
+    "setUp",
+)
+#: A launcher sets these for its ranks.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE")
+
+
+def function_of(item: Any) -> Any:
+    """As the class holds it: torch's multi-process tests replace the instance's with a launcher."""
+    name = getattr(item, "originalname", item.name)
+    if getattr(item, "cls", None) and issubclass(item.cls, unittest.TestCase):
+        return getattr(item.cls, name, None)
+    return getattr(item, "obj", None) if isinstance(item, pytest.Function) else None
+
+
+def place_of(item: pytest.Item) -> tuple[str, int]:
+    chain = unwrapped(function_of(item))
+    node = definition(chain[-1].__code__) if chain else None
+    return (chain[-1].__code__.co_filename, node.lineno) if node else (str(item.path), 1)
+
+
+def predict(item: pytest.Item, branches: Branches, sandbox: Sandbox, reach: Reach) -> Entry:
+    """The entry has an absolute path, and lacks the test's name."""
+    test = _Test(item, World(sandbox), reach)
+    try:
+        test.check_marks(branches)
+        if isinstance(item, pytest.Function):
+            test.set_up()
+            test.call()
+    except Decided as decided:
+        # A test that passes without running may have skipped before that.
+        return test.walk.doubt or decided.entry if decided.entry.state == "hollow" else decided.entry
+    except (Exception, Undecided, pytest.fail.Exception) as error:
+        reason = f"it cannot be followed: {type(error).__name__}: {error}"
+        return Entry("", "unknown", reason.partition("\n")[0], *place_of(item))
+    return test.walk.doubt or Entry("", "runs", "", *place_of(item))
+
+
+def _is_stand_in(function: Any, item: Any) -> bool:
+    """Whether it has another name than the test, and does nothing but return a constant."""
+    steps = {each.opname for each in dis.get_instructions(function.__code__)}
+    is_empty = steps <= {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}
+    return (
+        is_empty and not function.__code__.co_name.startswith("test") and item.originalname.startswith("test")
+    )
+
+
+class _Test:
+    def __init__(self, item: Any, world: World, reach: Reach) -> None:
+        self._item, self._world, self._reach = item, world, reach
+        self._owner = getattr(item, "cls", None)
+        self._params = getattr(getattr(item, "callspec", None), "params", {})
+        self._fixtures = {"pytestconfig": known(item.config)}
+        self.walk = Walk(world, reach, self._owner, self._fixture)
+
+    def check_marks(self, branches: Branches) -> None:
+        item = self._item
+        if skip := evaluate_skip_marks(item):
+            self._skip(skip.reason)
+        if (xfail := evaluate_xfail_marks(item)) and not xfail.run and not item.config.option.runxfail:
+            self._skip(xfail.reason or "it is marked xfail(run=False)")
+        # pytest heeds a class's unittest decorator only in a TestCase.
+        function = function_of(item)
+        for holder in (self._owner if self._is_case else None, function):
+            if getattr(holder, "__unittest_skip__", False):
+                self._skip(str(getattr(holder, "__unittest_skip_why__", "")))
+        if (ranks := read_marker(item)) and ranks.device == "cuda" and not ranks.cpu_fallback:
+            world = world_of(item)
+            if branches.ask(lambda profile: profile.count < world):
+                self._skip(f"needs {world} GPU{'s' if world > 1 else ''}")
+
+    def set_up(self) -> None:
+        item = self._item
+        for hook in reversed(item.ihook.pytest_runtest_setup.get_hookimpls()):
+            self._prepare(hook.function, {"item": known(item)})
+        for name in _SET_UP[: 2 if self._owner else 3]:
+            self._prepare(vars(item.module).get(name), {"function": known(item.obj)})
+        for name in _SET_UP[3:5] if self._owner else ():
+            self._prepare(getattr(self._owner, name, None), {"cls": known(self._owner)})
+        for name in item.fixturenames:
+            self._fixture(name)
+        for name in _SET_UP[5:] if self._owner else ():
+            self._prepare(getattr(item.instance, name, None), {"method": known(item.obj)})
+
+    def call(self) -> None:
+        item, function = self._item, function_of(self._item)
+        named = {name: self._fixture(name) for name in item._fixtureinfo.argnames}
+        if getattr(self._owner, "is_dist_test", False) and hasattr(self._owner, "_launch_procs"):
+            self._launch(item.instance, self._worlds(named))
+            self._world.patched.update(_RANK_VARIABLES)
+        else:
+            for hook in reversed(item.ihook.pytest_runtest_call.get_hookimpls()):
+                self._prepare(hook.function, {"item": known(item)})
+            if getattr(self._owner, "is_dist_test", False):
+                self._prepare(getattr(item.instance, "__call__", None), {"request": self._request("")})  # noqa: B004
+        if (chain := unwrapped(function)) and _is_stand_in(chain[-1], item):
+            reason = "a decorator replaces it with a function that does nothing"
+            raise Decided(Entry("", "hollow", reason, *place_of(item), ELSEWHERE))
+        if not chain or not definition(chain[-1].__code__):
+            if chain and self._reach.may_skip(chain[-1], self._owner):
+                raise Decided(Entry("", "unknown", "its source cannot be read", *place_of(item)))
+            return
+        own = [item.instance] if self._is_case else [function.__self__] if inspect.ismethod(function) else []
+        self.walk.test(function, list(map(known, own)), named)
+
+    @property
+    def _is_case(self) -> bool:
+        return self._owner is not None and issubclass(self._owner, unittest.TestCase)
+
+    def _worlds(self, named: dict[str, Value]) -> Sequence[int]:
+        """Of a DeepSpeed test: its mark, or else its parameter, or else its class's attribute."""
+        marks = [mark for mark in getattr(self._item.function, "pytestmark", ()) if mark.name == "world_size"]
+        given = named.get("world_size", UNKNOWN).otherwise(self._item.instance.world_size)
+        worlds = marks[0].args[0] if marks else given
+        return [worlds] if isinstance(worlds, int) else list(worlds)
+
+    def _launch(self, launcher: Any, worlds: Sequence[int]) -> None:
+        """DeepSpeed's launcher skips if there are too few devices. Its other skips are those of the ranks."""
+        function = launcher._launch_procs.__func__
+        code = function.__code__
+        scope = Scope(self._world, function.__globals__, {})
+        if "get_accelerator" not in function.__globals__:
+            for world in worlds:
+                self.walk.prepare(function, [known(launcher), known(world)], {})
+            return
+        node = definition(code)
+        guard = next((each for each in node.body if isinstance(each, ast.If)), node) if node else None
+        place = code.co_filename, guard.lineno if guard else code.co_firstlineno
+        if not scope.later(_IS_AVAILABLE).get():
+            if getattr(launcher, "requires_cuda_env", False):
+                raise Decided(Entry("", "skipped", "only supported in accelerator environments.", *place))
+        elif (count := scope.later(_DEVICE_COUNT).get()) < max(worlds):
+            reason = f"its world size is {max(worlds)}, and the launcher finds {count}"
+            raise Decided(Entry("", "skipped", reason, *place))
+
+    def _prepare(self, function: Any, named: dict[str, Value]) -> Value:
+        chain = unwrapped(function)
+        if not chain or not (self._reach.may_skip(chain[-1], self._owner) or self._reach.is_suite(chain[-1])):
+            return UNKNOWN
+        own = [known(function.__self__)] if inspect.ismethod(function) else []
+        return self.walk.prepare(chain[-1], own, named)
+
+    def _fixture(self, name: str) -> Value:
+        if name == "request":
+            return self._request("")
+        if name not in self._fixtures:
+            self._fixtures[name] = UNKNOWN
+            item = self._item
+            found = item._fixtureinfo.name2fixturedefs.get(name)
+            self._follow(name, found or item.session._fixturemanager.getfixturedefs(name, item) or ())
+        return self._fixtures[name]
+
+    def _follow(self, name: str, definitions: Sequence[Any]) -> None:
+        """A fixture that asks for its own name gets the one that it overrides."""
+        if not definitions:
+            return
+        fixture = definitions[-1]
+        if name in fixture.argnames:
+            self._follow(name, definitions[:-1])
+        function = fixture.func
+        if name in self._params and getattr(function, "__name__", "") == "get_direct_param_fixture_func":
+            self._fixtures[name] = known(self._params[name])
+            return
+        named = {
+            each: self._request(name) if each == "request" else self._fixture(each)
+            for each in fixture.argnames
+        }
+        if getattr(function, "is_dist_fixture", False):
+            self._launch(function, [function.world_size])
+            self._prepare(function.run.__get__(function), named)
+            return
+        if inspect.ismethod(function) and isinstance(self._item.instance, type(function.__self__)):
+            function = function.__func__.__get__(self._item.instance)
+        self._fixtures[name] = self._prepare(function, named)
+
+    def _request(self, fixture: str) -> Value:
+        item = self._item
+        shared = ("config", "session", "module", "cls", "instance", "function", "keywords", "fixturenames")
+        request = SimpleNamespace(node=item, **{name: getattr(item, name) for name in shared})
+        request.getfixturevalue = lambda name: self._fixtures.get(name, UNKNOWN).get()
+        if fixture in self._params:
+            request.param = self._params[fixture]
+        return known(request)
+
+    def _skip(self, reason: str) -> None:
+        cause = ""
+        if reason.startswith("got empty parameter set"):
+            cause = "empty-parameters"
+        elif stale := next((each[0] for each in self._conditions() if is_outgrown(*each)), None):
+            reason, cause = stale_reason(stale), "stale-version"
+        raise Decided(Entry("", "skipped", reason or "it skips with no reason", *place_of(self._item), cause))
+
+    def _conditions(self) -> Iterator[tuple[ast.expr, Scope, bool]]:
+        """Those of the skip decorators on the test, its class and its module, as they are written."""
+        if not (chain := unwrapped(function_of(self._item))) or not (node := definition(chain[-1].__code__)):
+            return
+        scope, tree = Scope(self._world, chain[-1].__globals__, {}), parsed(chain[-1].__code__.co_filename)
+        classes = (each for each in (tree.body if tree else ()) if isinstance(each, ast.ClassDef))
+        written = [*node.decorator_list, ast.Name("pytestmark")]
+        written += (mark for each in classes if node in each.body for mark in each.decorator_list)
+        for decorator in written:
+            found = assigned(decorator.id, scope) if isinstance(decorator, ast.Name) else (decorator, scope)
+            for call in ast.walk(found[0]) if found else ():
+                if found and isinstance(call, ast.Call) and name_of(call) in _SKIPS_AT and call.args:
+                    yield call.args[0], found[1], _SKIPS_AT[name_of(call)]
+
+
+_IS_AVAILABLE = ast.parse("get_accelerator().is_available()", mode="eval").body
+_DEVICE_COUNT = ast.parse("get_accelerator().device_count()", mode="eval").body

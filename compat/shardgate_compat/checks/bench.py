@@ -1,0 +1,170 @@
+"""Runs one job's trials, each once, and turns what a check makes of them into results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Protocol, TypeVar, cast
+
+from shardgate_compat.checks.blame import confirm
+from shardgate_compat.models import load_specimen
+from shardgate_compat.models.specimen import Specimen
+from shardgate_compat.oracle.expectation import rehearse
+from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.protocol import BadInput, Job, Plan, Result
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.ranks import RanksFailed
+from shardgate_compat.shims import apply_shims
+from shardgate_compat.subjects.engagement import prove_engagement
+from shardgate_compat.subjects.recorder import run_trial
+from shardgate_compat.subjects.trial import Observation, Trial
+
+Ranks = Sequence[Observation]
+T = TypeVar("T")
+
+
+class Launches(Protocol):
+    """What the checks need of a launcher. `ranks.Launcher` says what the arguments mean."""
+
+    def run(
+        self, fn: Callable[..., T], *args: Any, world: int, deadline: float, device: str, join: bool = True
+    ) -> list[T]: ...
+
+
+class Bench:
+    def __init__(
+        self, job: Job, plan: Plan, launcher: Launches, truths: dict[tuple[str, int, float], Truth]
+    ) -> None:
+        """`truths` is shared between the benches of a plan, so that subjects share the work."""
+        self.job, self.plan, self._launcher, self._truths = job, plan, launcher, truths
+        #: What results are labelled with.
+        self._planned = job
+        self._runs: dict[tuple[str, int], Ranks | RanksFailed | Unchecked] = {}
+
+    @property
+    def specimen(self) -> Specimen:
+        return load_specimen(self.job.model, self.job.seed, self.plan.directory)
+
+    @cached_property
+    def truth(self) -> Truth:
+        trainer = self.job.setup.trainer if self.job.subject == "trainer" else {}
+        if trainer.get("neftune_noise_alpha"):
+            raise Unchecked("There is no truth for NEFTune, which adds random noise.")
+        key = (self.job.model, self.job.seed, float(trainer.get("label_smoothing_factor", 0.0)))
+        if key not in self._truths:
+            self._truths[key] = Truth(self.specimen, smoothing=key[2])
+        return self._truths[key]
+
+    def beside(self, **changes: Any) -> Bench:
+        """This job with some fields changed, for a check that needs a model or setup of its own."""
+        bench = Bench(dataclasses.replace(self.job, **changes), self.plan, self._launcher, self._truths)
+        bench._planned = self._planned
+        return bench
+
+    def judge(self, check: str, trial: Trial, decide: Callable[[Bench, Trial, Ranks], Verdict]) -> Result:
+        """The result of `decide` on what the ranks saw in this trial."""
+        verdict = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
+        result = label(self._planned, check, verdict, trial.variant)
+        ranks = self._runs.get((trial.variant, 0))
+        if not isinstance(ranks, Sequence):
+            return result
+        return dataclasses.replace(
+            result,
+            notes=result.notes + ranks[0].notes,
+            adjustments=tuple(dict.fromkeys(trial.recipe.adjustments + ranks[0].adjustments)),
+            shims=ranks[0].shims,
+            engagement=prove_engagement(trial, ranks),
+        )
+
+    def scenario(
+        self,
+        check: str,
+        variant: str,
+        body: Callable[..., T],
+        *arguments: Any,
+        decide: Callable[[list[T]], Verdict],
+        world: int | None = None,
+        join: bool = True,
+    ) -> Result:
+        """For what is no training run: `decide` on each rank's value of ``body(job, *arguments)``.
+
+        The subject's shims are in place, and `body` may raise `Unchecked`.
+        """
+        shims: set[str] = set()
+
+        def attempt(_: int) -> Verdict:
+            returned = self._on_ranks(_shimmed, body, self.job, *arguments, world=world, join=join)
+            shims.update(*(used for _, used in returned))
+            return decide([value for value, _ in returned])
+
+        result = label(self._planned, check, confirm(attempt), variant)
+        return dataclasses.replace(result, shims=tuple(sorted(shims)))
+
+    def observe(self, trial: Trial, attempt: int = 0) -> Ranks:
+        """What the ranks saw. Raises `RanksFailed` or `Unchecked`, the same each time it is asked."""
+        key = (trial.variant, attempt)
+        if key not in self._runs:
+            try:
+                self._runs[key] = self._launch(trial)
+            except (RanksFailed, Unchecked) as failure:
+                self._runs[key] = failure
+        run = self._runs[key]
+        if isinstance(run, Exception):
+            raise run
+        return run
+
+    def _launch(self, trial: Trial) -> Ranks:
+        earliest = list(self._runs.values())[:2]
+        if len(earliest) == 2 and all(isinstance(run, RanksFailed) for run in earliest):
+            # Every further run would fail alike, and a hang costs a whole deadline each time.
+            raise Unchecked(f"Not run, because {self.job.subject} did not get through its first run.")
+        # A model that fails in one process must not be blamed on the subject.
+        rehearse(self.truth, trial)
+        ranks = self._on_ranks(run_trial, trial)
+        prove_engagement(trial, ranks)
+        return ranks
+
+    def _on_ranks(
+        self, body: Callable[..., T], *arguments: Any, world: int | None = None, join: bool = True
+    ) -> list[T]:
+        returned = self._launcher.run(
+            _or_declined,
+            body,
+            *arguments,
+            world=world or self.job.world,
+            deadline=self.plan.deadline,
+            device=self.job.device,
+            join=join,
+        )
+        for value in returned:
+            if isinstance(value, (Unchecked, BadInput)):
+                raise value
+        return cast(list[T], returned)
+
+
+def _or_declined(body: Callable[..., T], *arguments: Any) -> T | Unchecked | BadInput:
+    """What a rank declines is returned, so that it is not taken for a crash."""
+    try:
+        return body(*arguments)
+    except (Unchecked, BadInput) as declined:
+        return declined
+
+
+def _shimmed(body: Callable[..., T], job: Job, *arguments: Any) -> tuple[T, set[str]]:
+    used: set[str] = set()
+    apply_shims(job, used)
+    return body(job, *arguments), used
+
+
+def label(job: Job, check: str, verdict: Verdict, variant: str = "") -> Result:
+    return Result(
+        check,
+        job.subject,
+        job.model,
+        job.world,
+        variant=variant,
+        precision=job.setup.precision,
+        device=job.device,
+        **vars(verdict),
+    )

@@ -1,0 +1,1 @@
+"""Checks of what a ZeRO or pipeline engine promises."""

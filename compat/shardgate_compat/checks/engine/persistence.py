@@ -1,0 +1,169 @@
+"""Of a model built under ``zero.Init``, what the two thresholds name stays whole, and is not offloaded."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from shardgate_compat.checks.bench import Bench
+from shardgate_compat.checks.engine.scenarios import engines
+from shardgate_compat.protocol import Job, Result
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+
+_EACH, _TOTAL = "stage3_param_persistence_threshold", "stage3_model_persistence_threshold"
+_DEFAULTS = {_EACH: 100_000, _TOTAL: sys.maxsize}
+#: A threshold above this is not approached: the parameters would take too long to build.
+_LARGEST = 1_000_000
+_IGNORED = "zero.Init ignores the persistence thresholds."
+_NO_OFFLOAD = (
+    "The config offloads no parameters. With offload_param, this also checks which shards are offloaded."
+)
+
+
+@dataclass(frozen=True)
+class _Case:
+    #: As the config has them. One that is missing is left to the library.
+    thresholds: dict[str, int]
+    sizes: tuple[int, ...]
+    offload: bool
+
+    def persistent(self, ranks: int) -> list[bool]:
+        limits = _DEFAULTS | self.thresholds
+        room, found = limits[_TOTAL] // ranks, []
+        for size in self.sizes:
+            found.append(size <= min(limits[_EACH], room))
+            room -= size * found[-1]
+        return found
+
+
+@dataclass(frozen=True)
+class _Seen:
+    #: For each parameter: marked to persist by Init, its shard offloaded by Init, and whole after a step.
+    marked: list[bool]
+    offloaded: list[bool]
+    whole: list[bool]
+
+
+def check(bench: Bench) -> Iterator[Result]:
+    job = bench.job
+    zero = engines.zero_of(job)
+    written = {key: int(value) for key, value in zero.items() if key in _DEFAULTS}
+    edge = min(max((_DEFAULTS | written)[_EACH], 2), _LARGEST)
+    offload = (zero.get("offload_param") or {}).get("device", "none") != "none"
+    cases = {
+        "as written": _Case(written, (edge + 1, edge, 1, edge - 1), offload),
+        # 64 is on the first threshold. 50 would pass the second, 30 then reaches it, and 1 finds no room.
+        "both thresholds": _Case(
+            {_EACH: 64, _TOTAL: 101 * job.world}, (65, 64, 7, 50, 30, 1, *[60] * 2 * job.world), offload
+        ),
+    }
+    for variant, case in cases.items():
+        result = bench.scenario("persistence", variant, _build, case, decide=partial(_decide, job, case))
+        yield dataclasses.replace(result, precision="fp32")
+
+
+class _Layer(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight.mean()
+
+
+def _build(job: Job, case: _Case) -> _Seen:
+    zero: dict[str, Any] = {"stage": 3, "stage3_prefetch_bucket_size": 0, **case.thresholds}
+    ours = job.subject == "reference"
+    if case.offload:
+        zero["offload_param"] = {"device": "cpu", "pin_memory": not ours}
+        zero["offload_optimizer"] = {"device": "cpu"}
+    config = engines.plain_config(zero)
+    library = engines.library_of(job)
+    library.init_distributed()
+    with (_watch_engine if ours else _watch_deepspeed)(job) as is_offloaded:
+        with library.zero.Init(config_dict_or_path=config):
+            model = nn.Sequential(*map(_Layer, case.sizes))
+        parameters: list[Any] = list(model.parameters())
+        marked = [bool(p.numel() if ours else p.ds_persist) for p in parameters]
+        offloaded = [is_offloaded(p) for p in parameters]
+    if case.offload and job.device == "cpu":
+        zero["offload_param"]["pin_memory"] = False
+    engine = engines.start_engine(job, model, config, torch.optim.SGD(parameters, lr=0.1))
+    engine.backward(engine(torch.ones(1, device=engines.device_of(job))).sum())
+    engine.step()
+    return _Seen(marked, offloaded, [p.numel() > 0 for p in parameters])
+
+
+@contextlib.contextmanager
+def _watch_deepspeed(job: Job) -> Iterator[Callable[[Any], bool]]:
+    """On a CPU every shard is on the host. DeepSpeed still pins those that it offloads, and no others."""
+    if job.device == "cuda":
+        yield lambda p: p.ds_tensor.is_cpu
+        return
+    from deepspeed.accelerator import get_accelerator
+
+    with mock.patch.object(get_accelerator(), "pin_memory", side_effect=lambda t, *_, **__: t) as pin:
+        yield lambda p: any(call.args[0] is p.ds_tensor for call in pin.call_args_list)
+
+
+@contextlib.contextmanager
+def _watch_engine(job: Job) -> Iterator[Callable[[Any], bool]]:
+    """On a CPU the engine computes on "cpu:0", which is the host under another name."""
+    device = torch.device("cpu", 0) if job.device == "cpu" else engines.device_of(job)
+    with mock.patch("shardgate_engine.construction.local_device", return_value=device):
+        yield lambda p: p._placement.shard != device
+
+
+def _decide(job: Job, case: _Case, ranks: list[_Seen]) -> Verdict:
+    verdicts = [_judge(job, case, rank, seen) for rank, seen in enumerate(ranks)]
+    return max(verdicts, key=lambda verdict: verdict.status == "fault")
+
+
+def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
+    """It goes by where parameters are. A mark of Init's that initialize makes good is only a note."""
+    expected = case.persistent(job.world)
+    # DeepSpeed's initialize marks parameters once more, against the model threshold undivided.
+    undivided = case.persistent(1)
+    either = [one or other for one, other in zip(expected, undivided, strict=True)]
+    ignored = any(expected) and not any(seen.marked)
+    named = [
+        f"On rank {rank}, parameter {index} of {size:,} elements" for index, size in enumerate(case.sizes)
+    ]
+    rule = f"with {_EACH} at {(_DEFAULTS | case.thresholds)[_EACH]:,}"
+    if _TOTAL in case.thresholds:
+        rule += f" and {_TOTAL} at {case.thresholds[_TOTAL]:,} over {job.world} ranks"
+    if not ignored and seen.marked != expected:
+        index = _first_difference(seen.marked, expected)
+        did = "persists" if seen.marked[index] else "does not persist"
+        return Verdict("fault", f"{named[index]} {did} after zero.Init, {rule}.", "threshold")
+    if seen.whole not in (expected, undivided, either):
+        index = _first_difference(seen.whole, undivided if ignored else expected)
+        did = "stayed whole" if seen.whole[index] else "was released"
+        return Verdict("fault", f"{named[index]} {did} after a step, {rule}.", "residence")
+    for what, persists, offloaded in zip(named, expected, seen.offloaded, strict=True):
+        if persists and offloaded:
+            reason = f"{what} persists, and zero.Init offloaded its shard. {_IGNORED * ignored}".strip()
+            return Verdict("fault", reason, "offloaded", effect="It costs transfers, and changes no result.")
+    if case.offload and not any(seen.offloaded) and not all(expected):
+        raise Unchecked("No shard was seen to be offloaded, so nothing shows which ones are spared.")
+    notes = [] if case.offload else [_NO_OFFLOAD]
+    if ignored:
+        notes.append(f"{_IGNORED} initialize applies them later, so this matters only with offload_param.")
+    if seen.whole != expected:
+        kept = sum(itertools.compress(case.sizes, seen.whole))
+        notes.append(f"{_TOTAL} is not divided by the ranks: {kept:,} elements persist {rule}.")
+    return Verdict("pass", notes=tuple(notes))
+
+
+def _first_difference(one: list[bool], other: list[bool]) -> int:
+    return next(index for index, pair in enumerate(zip(one, other, strict=True)) if pair[0] != pair[1])

@@ -1,0 +1,95 @@
+"""A pipeline clips by the norm over all its stages, in which a tied layer counts once."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from shardgate_compat.checks.bench import Bench
+from shardgate_compat.checks.engine import pipeline
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import (
+    PipelineTrial,
+    Reading,
+    judge,
+    pipeline_trial,
+)
+from shardgate_compat.models.tasks import select
+from shardgate_compat.oracle.locate import locate
+from shardgate_compat.oracle.probe import fit_weights
+from shardgate_compat.oracle.tolerance import Comparison
+from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.protocol import Adjustment, Result
+from shardgate_compat.protocol.verdict import Verdict
+
+_MOVED = Adjustment("gradient_clipping", "changed", "below and above the norm of the pipeline's gradient")
+#: The variant, whether layers are tied, and the limit as a multiple of the norm.
+_RUNS = (
+    ("limit below the norm", False, 1 / 8),
+    ("limit below the norm, tied layers", True, 1 / 8),
+    ("limit above the norm", False, 8.0),
+)
+
+
+def check(bench: Bench) -> Iterator[Result]:
+    unclipped: dict[bool, Result] = {}
+    for variant, tied, multiple in _RUNS:
+        trial = pipeline_trial(bench.job, tied=tied)
+        recipe = dataclasses.replace(
+            trial.recipe, clip=multiple * typical_norm(trial), adjustments=(*trial.recipe.adjustments, _MOVED)
+        )
+        trial = dataclasses.replace(trial, variant=variant, recipe=recipe)
+        result = judge(bench, "pipeline-clipping", trial, partial(decide, trial))
+        if result.status == "fault":
+            for simpler in dict.fromkeys((tied, False)):
+                unclipped[simpler] = unclipped.get(simpler) or pipeline.gradients(bench, tied=simpler)
+                result = pipeline.follow(result, unclipped[simpler])
+        yield result
+
+
+def typical_norm(trial: PipelineTrial) -> float:
+    """The power of two nearest to the norm of the first step's gradient."""
+    truth = Truth(trial.specimen)
+    rows = tuple(range(trial.size // trial.steps))
+    (whole,) = truth.evaluate(truth.initial, [select(trial.samples(), rows)], 0)
+    return float(2.0 ** round(math.log2(whole.gradient.norm())))
+
+
+def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
+    expected, seen = max(reading, key=lambda pair: pair[1].excess)
+    if seen.excess <= 1:
+        return seen.verdict()
+    norm, limit, left = float(expected.gradient.norm()), trial.recipe.clip, float(seen.observed.norm())
+    figures = (
+        f"A gradient of norm {norm:.3g} under a limit of {limit:.3g} came out with a norm of {left:.3g}."
+    )
+    if norm > limit and seen.fits(expected.gradient):
+        cause, reason = "not-clipped", f"It was not clipped. {figures}"
+    elif seen.fits(seen.scale * seen.truth):
+        cause, reason = "clip-factor", figures + _norm_used(trial, seen)
+    elif _each_stage_alone(trial, seen):
+        cause, reason = "clip-by-stage", f"Each stage is clipped by a factor of its own. {figures}"
+    else:
+        cause, reason = locate(trial, seen, "clipped gradient")
+    return dataclasses.replace(seen.verdict(), cause=cause, reason=reason)
+
+
+def _norm_used(trial: PipelineTrial, seen: Comparison) -> str:
+    """Name the wrong norm that would give this factor, if just one would."""
+    whole = float(seen.truth.norm())
+    norms = {
+        f"is that of stage {stage} alone": float(part.norm())
+        for stage, part in enumerate(pipeline.by_stage(trial, seen))
+    }
+    if trial.tied:
+        norms["counts the tied layer twice"] = math.hypot(whole, seen.layout.norms(seen.truth)[0])
+    fitting = [
+        words for words, norm in norms.items() if abs(seen.scale * norm / whole - 1) <= seen.noise.scale
+    ]
+    return f" The norm that was used {fitting[0]}." if len(fitting) == 1 else ""
+
+
+def _each_stage_alone(trial: PipelineTrial, seen: Comparison) -> bool:
+    parts = pipeline.by_stage(trial, seen)
+    return bool(seen.observed.isfinite().all()) and seen.fits(fit_weights(parts, seen.observed) @ parts)

@@ -1,0 +1,74 @@
+"""What the scenarios share that run alike on DeepSpeed and on our engine."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardgate_compat.checks.bench import Bench
+from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.protocol import Job
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recorder import WeightAccess
+from shardgate_compat.subjects.reference import EngineWeights
+from shardgate_engine import ConfigError
+
+
+def library_of(job: Job) -> Any:
+    """The module with ``initialize``, ``zero`` and ``pipe``."""
+    return importlib.import_module("shardgate_engine" if job.subject == "reference" else "deepspeed")
+
+
+def device_of(job: Job) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if job.device == "cuda" else torch.device("cpu")
+
+
+def zero_of(job: Job) -> dict[str, Any]:
+    """The config's ZeRO section, without what a model fills in and what needs a GPU that is not there."""
+    written = copy.deepcopy(job.setup.deepspeed.get("zero_optimization", {}))
+    for section in ("offload_optimizer", "offload_param"):
+        if job.device == "cpu" and written.get(section):
+            written[section]["pin_memory"] = False
+    return {"stage": 0} | {key: value for key, value in written.items() if value != "auto"}
+
+
+def plain_config(zero: dict[str, Any], precision: str = "fp32", **keys: Any) -> dict[str, Any]:
+    """A config that owes nothing to the user's, for a scenario that sets all that matters to it."""
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # DeepSpeed allocates a whole bucket, 2 GB by default.
+        "zero_optimization": {"reduce_bucket_size": 100_000, **zero},
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": {"enabled": precision == "fp16", "loss_scale": 1},
+        **keys,
+    }
+
+
+def start_engine(job: Job, model: nn.Module, config: dict[str, Any], optimizer: Any = None) -> Any:
+    try:
+        return library_of(job).initialize(model=model, config=config, optimizer=optimizer)[0]
+    except ConfigError as error:
+        raise Unchecked(f"The reference engine does not take this config: {error}") from None
+
+
+def weights_of(job: Job, engine: Any) -> WeightAccess:
+    return EngineWeights(engine.module) if job.subject == "reference" else DeepSpeedWeights(engine, [])
+
+
+def with_setup(bench: Bench, **changes: Any) -> Bench:
+    """The shims follow the setup, so a scenario with a precision or backend of its own says so here."""
+    return bench.beside(setup=dataclasses.replace(bench.job.setup, **changes))
+
+
+def ranks_in_words(ranks: Iterable[int]) -> str:
+    *others, last = map(str, ranks)
+    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"

@@ -1,0 +1,1 @@
+"""Checks of how ranks start and find each other."""

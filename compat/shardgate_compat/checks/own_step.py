@@ -1,0 +1,226 @@
+"""Puts a training step that the user wrote in the terms of the oracle."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, loss_of, make_checkable
+from shardgate_compat.models.tasks import Batch, Task, place
+from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.observe.torch_weights import TorchWeights
+from shardgate_compat.oracle import contract
+from shardgate_compat.oracle.diagnosis import diagnose
+from shardgate_compat.oracle.expectation import Expectation, arithmetic_of
+from shardgate_compat.oracle.probe import compare_step
+from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.protocol import Job, Precision, Setup
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.subjects.recipe import PROBE_LR, probe_recipe
+from shardgate_compat.subjects.reference import EngineWeights
+from shardgate_compat.subjects.trial import DTYPES, Snapshot, Step, Trial
+
+T = TypeVar("T")
+MicroBatch = Mapping[str, Tensor] | Sequence[Tensor]
+
+
+class WrongStep(AssertionError):
+    """A step did not match truth. `verdict` has the cause and the figures."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        found = self.verdict
+        worst = ", ".join(f"{tensor.name} ({tensor.error:.3g})" for tensor in found.tensors[:3])
+        figures = f"error {found.error:.3g}, tolerance {found.tolerance:.3g}, scale {found.scale:#.4g}"
+        return f"{found.reason}\nSize: {figures}\nWorst tensors: {worst}"
+
+
+def assert_step_matches_truth(
+    step: Callable[[Any, Any, float], Any],
+    model: nn.Module,
+    batches: Sequence[MicroBatch],
+    *,
+    loss: Callable[[Any, Any], Tensor] | None = None,
+    precision: Precision = "fp32",
+    clip: float = 0.0,
+    counts: Sequence[int] | None = None,
+) -> Verdict:
+    """Collective: raise `WrongStep` on every rank unless `step` applies the true gradient.
+
+    ``step(model, batches, lr)`` gets a copy of `model` and this rank's micro-batches, takes one step of plain
+    SGD, and returns the module or engine that it trained. Truth is the mean of ``loss(model, batch)`` over
+    all ranks' micro-batches, weighted by `counts` if given, and clipped to a norm of `clip` if not 0.
+
+    Raises `Unchecked` where no verdict can be had.
+    """
+    __tracebackhide__ = True
+    _require_valid(model, batches, precision, clip, counts)
+    template = _checkable_copy(model)
+    own = [place(_as_dict(batch), "cpu", torch.float32) for batch in batches]
+    fed, numbers = _from_all_ranks(own), _from_all_ranks(counts or [_labels_in(batch) for batch in own])
+    if len(set(map(len, fed))) > 1:
+        raise ValueError(f"Every rank needs as many micro-batches, and they have {list(map(len, fed))}.")
+    task = Task("model", lambda *_: fed[0][0], loss=None)
+    truth = Truth(Specimen(_Scored(template, loss, isinstance(batches[0], Mapping)), task, hidden=0))
+
+    device = next(model.parameters()).device
+    trained, stepped = _take_step(step, copy.deepcopy(template).to(device), batches)
+    job, after = _read(trained, Setup(precision=precision, accumulate=len(own)), len(fed), device)
+    if missing := sorted(set(truth.layout.names) - after.master.keys()):
+        raise ValueError(
+            f"What step returned has no parameter {missing[0]}. Return the model that it trained."
+        )
+    if others := stepped - {"SGD"}:
+        raise Unchecked(f"The step must use plain SGD, and {min(others)} stepped. Adam hides a wrong scale.")
+    trial = _OwnTrial(job, ".", "", probe_recipe(clip), 1, True, given=truth.specimen)
+    initial = truth.layout.split(truth.initial)
+    taken = Step((), (), (), (), stepped, Snapshot(initial, initial), after)
+    everything, arithmetic = [batch for rank in fed for batch in rank], arithmetic_of(trial)
+    expected = Expectation(
+        number=1,
+        ranks=(taken,),
+        exact=truth.evaluate(truth.initial, everything, 0),
+        rounded=truth.evaluate(truth.initial, everything, 0, arithmetic),
+        counts=torch.tensor(numbers, dtype=torch.float64),
+        promise=contract.TOKEN_MEAN if counts else contract.MEAN_OF_MEANS,
+        share=1.0,
+        arithmetic=arithmetic,
+    )
+    verdicts = _from_all_ranks(_judge(truth, trial, expected))
+    for rank, verdict in enumerate(verdicts):
+        if verdict.status == "fault":
+            where = "" if all(other.status == "fault" for other in verdicts) else f" Seen on rank {rank}."
+            raise WrongStep(dataclasses.replace(verdict, reason=verdict.reason + where))
+    if unchecked := [verdict for verdict in verdicts if verdict.status == "unchecked"]:
+        raise Unchecked(unchecked[0].reason)
+    return verdicts[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OwnTrial(Trial):
+    given: Specimen
+
+    @property
+    def specimen(self) -> Specimen:
+        return self.given
+
+
+class _Scored(nn.Module):
+    """The user's model and loss, as truth calls a model. Its parameters keep their names."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Tensor] | None, by_name: bool) -> None:
+        super().__init__()
+        self.model, self.by_name = model, by_name
+        self.loss = (loss,)  # In a tuple, so that a loss that is a module adds no parameters.
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.model.named_parameters(*args, **kwargs)
+
+    def forward(self, **batch: Tensor) -> dict[str, Tensor]:
+        if self.loss[0] is not None:
+            return {"loss": self.loss[0](self.model, batch if self.by_name else tuple(batch.values()))}
+        output = self.model(**batch) if self.by_name else self.model(*batch.values())
+        return {"loss": output if isinstance(output, Tensor) else loss_of(output)}
+
+
+def _require_valid(
+    model: nn.Module, batches: Sequence[MicroBatch], precision: str, clip: float, counts: Sequence[int] | None
+) -> None:
+    if precision not in DTYPES:
+        raise ValueError(f"precision is {precision!r}. It must be fp32, bf16 or fp16.")
+    if not clip >= 0:
+        raise ValueError(f"clip is {clip!r}. It must be a norm, or 0 for none.")
+    if not isinstance(batches, (list, tuple)) or not batches:
+        raise ValueError("batches must be a list of this rank's micro-batches, with at least one.")
+    for index, batch in enumerate(batches):
+        is_group = isinstance(batch, (Mapping, list, tuple))
+        if not is_group or not all(isinstance(value, Tensor) for value in _as_dict(batch).values()):
+            raise ValueError(f"batches[{index}] must be a dict or a tuple of tensors.")
+    if counts is not None and (len(counts) != len(batches) or min(counts) < 1):
+        raise ValueError(f"counts is {counts!r}. It needs a number above 0 for each micro-batch.")
+    if not 0 < (size := sum(p.numel() for p in model.parameters() if p.requires_grad)) <= MAX_PARAMETERS:
+        raise ValueError(f"model has {size:,} parameters to train. It needs from 1 to {MAX_PARAMETERS:,}.")
+
+
+def _as_dict(batch: MicroBatch) -> Batch:
+    return dict(batch) if isinstance(batch, Mapping) else {f"_{i}": value for i, value in enumerate(batch)}
+
+
+def _labels_in(batch: Batch) -> int:
+    """Only for a diagnosis, which can then say that a mean was taken over tokens."""
+    return max(1, int((batch["labels"] != -100).sum())) if "labels" in batch else 1
+
+
+def _from_all_ranks(value: T) -> list[T]:
+    if not (dist.is_available() and dist.is_initialized()):
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _checkable_copy(model: nn.Module) -> nn.Module:
+    """With rank 0's weights, which is what every wrapper starts from."""
+    template = copy.deepcopy(model).cpu().train()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        make_checkable(template)
+    template.zero_grad()
+    template.load_state_dict(_from_all_ranks(template.state_dict())[0])
+    return template
+
+
+def _take_step(step: Callable[..., Any], model: nn.Module, batches: Any) -> tuple[Any, frozenset[str]]:
+    """What was trained, and the kinds of torch optimizer that stepped."""
+    stepped: set[str] = set()
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: stepped.add(type(optimizer).__name__)):
+        trained = step(model, batches, PROBE_LR)
+    if not isinstance(trained, nn.Module):
+        raise TypeError(
+            f"step returned {type(trained).__name__}. Return the module or engine that it trained."
+        )
+    return trained, frozenset(stepped)
+
+
+def _read(trained: Any, setup: Setup, world: int, device: torch.device) -> tuple[Job, Snapshot]:
+    """The job that computes as `trained` does, and its weights."""
+    bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(trained).__mro__}
+    if bases & {"deepspeed.PipelineEngine", "shardgate_engine.PipelineEngine"}:
+        raise Unchecked("No rank of a pipeline holds the whole model. Use shardgate check --only pipeline.")
+    if "deepspeed.DeepSpeedEngine" in bases:
+        subject, config, after = "deepspeed", trained.config, DeepSpeedWeights(trained, []).read()
+    elif "shardgate_engine.Engine" in bases:
+        subject, config, after = "reference", trained.config, EngineWeights(trained.module).read()
+    else:
+        after = TorchWeights(trained).read()
+        sharded = bases & {"torch.FSDPModule", "torch.FullyShardedDataParallel"}
+        cast = any(weight.dtype != torch.float32 for weight in after.running.values())
+        # Under "ddp" a 16-bit precision means autocast, and under "fsdp2" that the weights are cast.
+        subject, config = "fsdp2" if sharded or cast else "ddp", {}
+    setup = dataclasses.replace(setup, deepspeed=dict(config) if isinstance(config, Mapping) else {})
+    kind: Literal["cpu", "cuda"] = "cuda" if device.type == "cuda" else "cpu"
+    return Job(subject, "", world, (), setup, kind), after
+
+
+def _judge(truth: Truth, trial: Trial, expected: Expectation) -> Verdict:
+    try:
+        seen = compare_step(truth, trial, expected)
+    except Unchecked as unchecked:
+        return Verdict("unchecked", str(unchecked))
+    if seen.excess <= 1:
+        return seen.verdict()
+    if trial.dtype == torch.float16 and not expected.ranks[0].stepped and not seen.observed.any():
+        return Verdict("unchecked", "The step was skipped, as after an overflow. Lower the loss scale.")
+    found = diagnose(trial, expected, seen, None)
+    return dataclasses.replace(seen.verdict(), cause=found.cause, reason=found.sentence)

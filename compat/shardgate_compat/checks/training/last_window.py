@@ -1,0 +1,35 @@
+"""An epoch's short last accumulation window is trained, and weighted rightly."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.training import gradients, samples, trials
+from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.subjects.trial import Trial
+
+
+def check(bench: Bench) -> Iterator[Result]:
+    accumulate = bench.job.setup.accumulate if bench.job.setup.accumulate > 1 else 4
+    bench = bench.beside(setup=dataclasses.replace(bench.job.setup, accumulate=accumulate))
+    shortfall = accumulate // 2
+    variant = f"{accumulate - shortfall} of {accumulate} micro-batches"
+    trial = dataclasses.replace(trials.first_probe(bench), variant=variant, steps=2, shortfall=shortfall)
+    yield bench.judge("last-window", trial, _decide)
+
+
+def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+    if (fed := samples.decide(bench, trial, ranks)).status != "pass":
+        return fed
+    verdict = gradients.decide(bench, trial, ranks)
+    if verdict.status == "pass" and trial.job.subject == "accelerate":
+        share = 1 - trial.shortfall / trial.job.setup.accumulate
+        note = (
+            "By design accelerate divides by the whole accumulation count in a short window too, so the "
+            f"gradient of {trial.variant} is {share:.2f} times their mean."
+        )
+        return dataclasses.replace(verdict, notes=(*verdict.notes, note))
+    return gradients.trace_to_gradient(bench, verdict)

@@ -1,0 +1,80 @@
+"""Each parameter group follows the learning-rate schedule."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.training import trials
+from shardgate_compat.oracle.schedules import true_lr
+from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.subjects.recipe import Recipe
+from shardgate_compat.subjects.trial import Observation, Trial
+
+#: Rates are Python floats on both sides, so only the order of a few operations can differ.
+_TOLERANCE = 1e-9
+
+
+def check(bench: Bench) -> Iterator[Result]:
+    yield bench.judge("lr", trials.own_training(bench), decide)
+
+
+def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+    recipe, world = trial.recipe, trial.job.world
+    verdict = _against(recipe, ranks)
+    if (
+        verdict.status == "fault"
+        and recipe.schedule == "WarmupLR"
+        and "warmup_max_lr" not in recipe.schedule_options
+    ):
+        fixed = dataclasses.replace(
+            recipe, schedule_options=recipe.schedule_options | {"warmup_max_lr": 1e-3}
+        )
+        if (older := _against(fixed, ranks)).status == "pass":
+            note = "Without warmup_max_lr, this release warms up to 0.001, not to the optimizer's rate."
+            return dataclasses.replace(older, notes=(*older.notes, note))
+    scripted = not (recipe.schedule_in_config or recipe.optimizer_in_config)
+    if verdict.status == "pass" and trial.job.subject == "accelerate" and scripted and world > 1:
+        note = (
+            f"By design accelerate advances the scheduler once for each process, {world} times a step. "
+            f"A schedule written in optimizer steps would end {world} times too soon."
+        )
+        return dataclasses.replace(verdict, notes=(*verdict.notes, note))
+    return verdict
+
+
+def _against(recipe: Recipe, ranks: Ranks) -> Verdict:
+    verdicts = [_one_rank(recipe, rank, seen) for rank, seen in enumerate(ranks)]
+    return next((verdict for verdict in verdicts if verdict.status == "fault"), verdicts[0])
+
+
+def _one_rank(recipe: Recipe, rank: int, seen: Observation) -> Verdict:
+    # A step that was skipped for overflow must not advance the schedule.
+    taken = [step for step in seen.steps if step.stepped]
+    if not taken:
+        raise Unchecked("The optimizer never stepped.")
+    notes: set[str] = set()
+    largest = 0.0
+    for done, step in enumerate(taken):
+        if len(step.lrs) != len(seen.groups):
+            return Verdict(
+                "fault",
+                f"The optimizer has {len(step.lrs)} groups, and was given {len(seen.groups)}.",
+                "groups",
+            )
+        for index, (lr, group) in enumerate(zip(step.lrs, seen.groups, strict=True)):
+            true = true_lr(recipe, group.lr, done)
+            error = abs(lr - true) / max(true, group.lr, 1e-30)
+            if error <= _TOLERANCE:
+                largest = max(largest, error)
+            elif done == 0 and recipe.schedule_in_config and lr in (0.0, group.lr):
+                notes.add(f"The scheduler starts after the first step, which runs at a rate of {lr:g}.")
+            else:
+                reason = (
+                    f"At step {done + 1} on rank {rank}, parameter group {index} has a learning rate of "
+                    f"{lr:.6g} where the {recipe.schedule} schedule gives {true:.6g}."
+                )
+                return Verdict("fault", reason, "lr", error, _TOLERANCE, lr / true if true else None)
+    return Verdict("pass", error=largest, tolerance=_TOLERANCE, notes=tuple(sorted(notes)))

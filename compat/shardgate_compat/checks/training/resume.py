@@ -1,0 +1,73 @@
+"""A run resumed inside its second epoch trains the same samples to the same weights, bit for bit."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.training import trials
+from shardgate_compat.oracle.identity import difference
+from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.catalog import MINIATURES
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.subjects.trial import Break, Trial
+
+#: Of six steps in two epochs.
+_SAVED_AFTER = 4
+
+
+def check(bench: Bench) -> Iterator[Result]:
+    on = ""
+    if bench.job.subject == "trainer" and bench.job.model in MINIATURES:
+        # By design, Trainer saves tied weights only for transformers' own models.
+        bench, on = bench.beside(model="llama"), ", on llama"
+    with tempfile.TemporaryDirectory() as folder:
+        run = dataclasses.replace(trials.own_training(bench), epochs=2)
+        unbroken = dataclasses.replace(
+            run, variant=f"saving{on}", checkpoint=Break(folder, _SAVED_AFTER, resume=False)
+        )
+        saved = bench.judge("resume", unbroken, _reached_the_end)
+        if saved.status != "pass":
+            yield saved
+            return
+        resumed = dataclasses.replace(
+            run, variant=f"resuming{on}", checkpoint=Break(folder, _SAVED_AFTER, resume=True)
+        )
+        yield bench.judge("resume", resumed, lambda _, __, ranks: _compare(bench.observe(unbroken), ranks))
+
+
+def _reached_the_end(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+    if len(ranks[0].steps) != trial.steps:
+        raise Unchecked(f"The unbroken run took {len(ranks[0].steps)} steps, not {trial.steps}.")
+    return Verdict("pass")
+
+
+def _compare(unbroken: Ranks, resumed: Ranks) -> Verdict:
+    for rank, (whole, rest) in enumerate(zip(unbroken, resumed, strict=True)):
+        wanted = whole.steps[_SAVED_AFTER:]
+        if len(rest.steps) != len(wanted):
+            reason = f"The resumed run took {len(rest.steps)} more steps, and the unbroken one {len(wanted)}."
+            return Verdict("fault", reason, "resume-steps")
+        if found := difference(rest.steps[0].before.master, wanted[0].before.master):
+            return found.fault("resume-weights", f"Rank {rank} loaded other weights than were saved")
+        for number, (step, right) in enumerate(zip(rest.steps, wanted, strict=True), start=_SAVED_AFTER + 1):
+            where = f"At step {number} on rank {rank}, the resumed run"
+            if step.rows != right.rows:
+                got, due = next(
+                    pair for pair in zip_longest(step.rows, right.rows, fillvalue=()) if pair[0] != pair[1]
+                )
+                reason = f"{where} trained samples {list(got)} where the unbroken one trained {list(due)}."
+                return Verdict("fault", reason, "resume-samples")
+            if step.lrs != right.lrs:
+                reason = (
+                    f"{where} has learning rates of {list(step.lrs)}, and the unbroken one {list(right.lrs)}."
+                )
+                return Verdict("fault", reason, "resume-schedule")
+            if found := difference(step.after.master, right.after.master):
+                return found.fault(
+                    "resume-state", f"{where} made another update from the same weights and samples"
+                )
+    return Verdict("pass", error=0.0, tolerance=0.0)

@@ -1,0 +1,28 @@
+"""An epoch trains every sample once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.training import trials
+from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.subjects.trial import Trial
+
+
+def check(bench: Bench) -> Iterator[Result]:
+    yield bench.judge("samples", trials.first_probe(bench), decide)
+
+
+def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+    # The samples fill whole micro-batches on every rank, so there is no call to pad by repeating.
+    fed = Counter(row for rank in ranks for step in rank.steps for rows in step.rows for row in rows)
+    repeated = sum(count > 1 for count in fed.values())
+    if len(fed) == trial.size and not repeated:
+        return Verdict("pass", error=0.0, tolerance=0.0)
+    twice = f", {repeated} of them more than once" if repeated else ""
+    reason = f"An epoch trained {len(fed)} of {trial.size} samples{twice}."
+    error = max(trial.size - len(fed), repeated) / trial.size
+    return Verdict("fault", reason, "repeated-samples" if repeated else "dropped-samples", error, 0.0)

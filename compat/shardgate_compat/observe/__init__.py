@@ -1,0 +1,1 @@
+"""Watches training from inside a rank."""

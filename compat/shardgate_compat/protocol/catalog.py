@@ -1,0 +1,310 @@
+"""The subjects and checks by name, for the planner outside a cell and the worker inside. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from shardgate_compat.protocol import Backend, Setup, extensions
+
+#: The built-in models, which need torch alone.
+MINIATURES = ("miniature", "idle-layer", "with-logits", "mlp")
+
+
+@dataclass(frozen=True)
+class SubjectEntry:
+    summary: str
+    #: Where its code is.
+    module: str
+    #: The backends of the configs that it is run for when no subject is named.
+    fits: tuple[Backend, ...]
+    #: What it needs besides torch.
+    packages: tuple[str, ...] = ()
+    #: Whether it runs on the backend that the config names.
+    follows_backend: bool = False
+    default_model: str = "miniature"
+
+
+def always(setup: Setup) -> bool:
+    return True
+
+
+def on_request(setup: Setup) -> bool:
+    """For a check that no config bears on: it runs with ``--only NAME`` or ``--only all``."""
+    return False
+
+
+def _has_pipeline(setup: Setup) -> bool:
+    """with a `pipeline` section"""
+    return "pipeline" in setup.deepspeed
+
+
+def _names_communication_type(setup: Setup) -> bool:
+    """with `communication_data_type`"""
+    return bool(setup.deepspeed.get("communication_data_type"))
+
+
+def _is_stage_3(setup: Setup) -> bool:
+    """at stage 3"""
+    return bool(setup.deepspeed.get("zero_optimization", {}).get("stage") == 3)
+
+
+@dataclass(frozen=True)
+class CheckEntry:
+    summary: str
+    #: Where its code is.
+    module: str
+    #: The subjects that it means anything for. Empty for all.
+    subjects: tuple[str, ...] = ()
+    #: Whether it bears on this config, and so runs when no check is named. The docs quote its docstring.
+    usual: Callable[[Setup], bool] = always
+    #: What it needs besides the subject's own packages.
+    packages: tuple[str, ...] = ()
+
+    def covers(self, subject: str) -> bool:
+        return not self.subjects or subject in self.subjects
+
+
+_ANY: tuple[Backend, ...] = ("ddp", "deepspeed", "fsdp")
+_ENGINES = ("reference", "deepspeed")
+
+_WITH_LOADER = ("accelerate", "trainer")
+
+SUBJECTS = {
+    "reference": SubjectEntry(
+        "shardgate's own engine", "shardgate_compat.subjects.reference", ("deepspeed",)
+    ),
+    "ddp": SubjectEntry("torch's DistributedDataParallel", "shardgate_compat.subjects.ddp", ("ddp",)),
+    "fsdp2": SubjectEntry("torch's fully_shard", "shardgate_compat.subjects.fsdp2", ("fsdp",)),
+    "accelerate": SubjectEntry(
+        "a training loop under Accelerator",
+        "shardgate_compat.subjects.accelerate",
+        _ANY,
+        packages=("accelerate",),
+        follows_backend=True,
+    ),
+    "trainer": SubjectEntry(
+        "transformers' Trainer",
+        "shardgate_compat.subjects.trainer",
+        _ANY,
+        packages=("transformers", "accelerate"),
+        follows_backend=True,
+        default_model="llama",
+    ),
+    "deepspeed": SubjectEntry(
+        "DeepSpeed, called directly",
+        "shardgate_compat.subjects.deepspeed",
+        ("deepspeed",),
+        packages=("deepspeed",),
+    ),
+}
+
+CHECKS = {
+    "gradients": CheckEntry(
+        "The accumulated, reduced gradient is the true one.", "shardgate_compat.checks.training.gradients"
+    ),
+    "loss": CheckEntry("The loss that is reported is the true one.", "shardgate_compat.checks.training.loss"),
+    "clipping": CheckEntry(
+        "Gradients are clipped by their norm over all ranks, and only above the limit.",
+        "shardgate_compat.checks.training.clipping",
+    ),
+    "optimizer": CheckEntry(
+        "Each step moves the weights as the config's optimizer should.",
+        "shardgate_compat.checks.training.optimizer",
+    ),
+    "lr": CheckEntry(
+        "Each parameter group follows the learning-rate schedule.",
+        "shardgate_compat.checks.training.learning_rate",
+    ),
+    "agreement": CheckEntry(
+        "After each step all ranks run the same weights, and those are the master weights.",
+        "shardgate_compat.checks.training.agreement",
+    ),
+    "ownership": CheckEntry(
+        "The optimizer holds the parameters that run, in the groups that it was given, and each one moves.",
+        "shardgate_compat.checks.training.ownership",
+    ),
+    "samples": CheckEntry(
+        "An epoch trains every sample once.",
+        "shardgate_compat.checks.training.samples",
+        subjects=_WITH_LOADER,
+    ),
+    "together": CheckEntry(
+        "The packages import, and take a step together.",
+        "shardgate_compat.checks.training.together",
+        usual=on_request,
+    ),
+    "last-window": CheckEntry(
+        "An epoch's short last accumulation window is trained, and weighted rightly.",
+        "shardgate_compat.checks.training.last_window",
+        subjects=_WITH_LOADER,
+        usual=on_request,
+    ),
+    "first-label": CheckEntry(
+        "A causal model's first label, which is never predicted, is not counted either.",
+        "shardgate_compat.checks.training.first_label",
+        subjects=("trainer",),
+        usual=on_request,
+    ),
+    "model-shapes": CheckEntry(
+        "Gradients are right for a layer that runs on some steps only, and with logits beside the loss.",
+        "shardgate_compat.checks.training.model_shapes",
+        usual=on_request,
+    ),
+    "groups": CheckEntry(
+        "Empty and wholly frozen parameter groups train, with a scheduler too.",
+        "shardgate_compat.checks.training.groups",
+        subjects=("reference", "ddp", "fsdp2", "deepspeed"),
+        usual=on_request,
+    ),
+    "schedules": CheckEntry(
+        "Every common warm-up schedule gives each group its own rate, whichever the config names.",
+        "shardgate_compat.checks.training.schedules",
+        subjects=("reference", "trainer", "deepspeed"),
+        usual=on_request,
+    ),
+    "resume": CheckEntry(
+        "A run resumed inside its second epoch trains the same samples to the same weights, bit for bit.",
+        "shardgate_compat.checks.training.resume",
+        subjects=("reference", "accelerate", "trainer", "deepspeed"),
+        usual=on_request,
+    ),
+    "accessor": CheckEntry(
+        "safe_get_full_fp32_param returns the parameter that it was asked for.",
+        "shardgate_compat.checks.training.accessor",
+        subjects=("deepspeed",),
+        usual=on_request,
+    ),
+    "gather-metrics": CheckEntry(
+        "gather_for_metrics returns every evaluated sample once, with and without drop_last.",
+        "shardgate_compat.checks.launch.gather_metrics",
+        subjects=("accelerate",),
+        usual=on_request,
+    ),
+    "pipeline": CheckEntry(
+        "Every stage of a pipeline gets the true gradient, and train_batch returns the true loss.",
+        "shardgate_compat.checks.engine.pipeline",
+        subjects=_ENGINES,
+        usual=_has_pipeline,
+    ),
+    "pipeline-clipping": CheckEntry(
+        "A pipeline clips by the norm over all its stages, in which a tied layer counts once.",
+        "shardgate_compat.checks.engine.pipeline_clipping",
+        subjects=_ENGINES,
+        usual=_has_pipeline,
+    ),
+    "reduce-scatter": CheckEntry(
+        "A mean over ranks is exact on integers, and within a derived bound in fp32, bf16 and fp16.",
+        "shardgate_compat.checks.engine.reduce_scatter",
+        subjects=("reference", "ddp", "fsdp2", "deepspeed"),
+        usual=_names_communication_type,
+    ),
+    "persistence": CheckEntry(
+        "zero.Init keeps whole the parameters that both thresholds allow, and offloads none of those.",
+        "shardgate_compat.checks.engine.persistence",
+        subjects=_ENGINES,
+        usual=_is_stage_3,
+    ),
+    "growth": CheckEntry(
+        "No state grows with the step count, and a pipeline's timers can be read on every rank.",
+        "shardgate_compat.checks.engine.growth",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "process-group": CheckEntry(
+        "Whoever initialises first, there is one default process group, and it keeps the user's timeout.",
+        "shardgate_compat.checks.launch.process_group",
+        subjects=("reference", "accelerate", "deepspeed"),
+        usual=on_request,
+    ),
+    "overflow": CheckEntry(
+        "An fp16 step that overflows is skipped on all ranks, and the loss scale backs off and grows again.",
+        "shardgate_compat.checks.engine.overflow",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "fp32-state": CheckEntry(
+        "Beside a 16-bit model, master weights, moments and, if asked, gradient sums are as exact as fp32.",
+        "shardgate_compat.checks.engine.fp32_state",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "reported-norm": CheckEntry(
+        "The gradient norm that is reported is the true one, before clipping.",
+        "shardgate_compat.checks.training.reported_norm",
+        subjects=("reference", "trainer", "deepspeed"),
+        usual=on_request,
+    ),
+    "broadcast": CheckEntry(
+        "Ranks that build the model from different seeds all start from rank 0's weights.",
+        "shardgate_compat.checks.training.broadcast",
+        subjects=("reference", "ddp", "deepspeed"),
+        usual=on_request,
+    ),
+    "uneven-ranks": CheckEntry(
+        "A layer that runs on some ranks only gets the mean over all ranks of its gradient.",
+        "shardgate_compat.checks.engine.uneven_ranks",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "weight-edits": CheckEntry(
+        "What one rank writes into a weight under GatheredParameters reaches every rank.",
+        "shardgate_compat.checks.engine.weight_edits",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "persistence-offload": CheckEntry(
+        "As persistence, with parameters offloaded whether or not the config offloads them.",
+        "shardgate_compat.checks.engine.persistence_offload",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "shuffling": CheckEntry(
+        "A loader that shuffles does so anew in each epoch.",
+        "shardgate_compat.checks.training.shuffling",
+        subjects=("trainer",),
+        usual=on_request,
+    ),
+    "inference": CheckEntry(
+        "Under ZeRO-3, each rank generates from its own prompt what one process would, and none hangs.",
+        "shardgate_compat.checks.engine.inference",
+        subjects=_ENGINES,
+        usual=on_request,
+        packages=("transformers", "accelerate"),
+    ),
+    "quantisation": CheckEntry(
+        "A weight quantised to 4 or 8 bits is within half a step of its own group.",
+        "shardgate_compat.checks.engine.quantisation",
+        subjects=_ENGINES,
+        usual=on_request,
+    ),
+    "attention-masks": CheckEntry(
+        "Boolean, integer and additive attention masks agree, and padding changes no logit.",
+        "shardgate_compat.checks.engine.attention_masks",
+        subjects=_ENGINES,
+        usual=on_request,
+        packages=("transformers", "accelerate"),
+    ),
+    "launcher-arguments": CheckEntry(
+        "torchrun, accelerate launch and deepspeed hand every rank a script's arguments byte for byte.",
+        "shardgate_compat.checks.launch.launcher_arguments",
+        subjects=("reference", "ddp", "fsdp2", "accelerate", "deepspeed"),
+        usual=on_request,
+    ),
+}
+
+SUBJECTS |= extensions.added(extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS)
+CHECKS |= extensions.added(extensions.CHECK_GROUP, CheckEntry, CHECKS)
+
+
+def packages_needed(
+    subject: str, backend: Backend, model: str, checks: Iterable[str] = ()
+) -> tuple[str, ...]:
+    """The distributions without which this job cannot run."""
+    entry = SUBJECTS[subject]
+    needed = ["torch", *entry.packages, *(name for check in checks for name in CHECKS[check].packages)]
+    if entry.follows_backend and backend == "deepspeed":
+        needed.append("deepspeed")
+    if model not in MINIATURES and ":" not in model:
+        needed.append("transformers")
+    return tuple(dict.fromkeys(needed))

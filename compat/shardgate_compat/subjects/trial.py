@@ -1,0 +1,176 @@
+"""What is sent to the ranks, and what comes back from each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.models import load_specimen
+from shardgate_compat.models.specimen import Specimen
+from shardgate_compat.models.tasks import Batch
+from shardgate_compat.protocol import Adjustment, Backend, Job
+from shardgate_compat.protocol.catalog import SUBJECTS
+from shardgate_compat.subjects.recipe import Recipe
+
+Weights = dict[str, Tensor]
+#: How a script drives a DeepSpeed engine: `step` after every micro-batch; boundaries set by hand, as
+#: accelerate does; or that, with a loss that is already divided, as Trainer does.
+Calls = Literal["direct", "boundaries", "prescaled"]
+IdleGroup = Literal["empty", "frozen", "frozen-last", "scheduled"]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+#: Large enough to matter if it is not undone, and small enough that a miniature does not overflow.
+LOSS_SCALE = 1024.0
+
+
+@dataclass(frozen=True)
+class Break:
+    """A checkpoint in the middle of a run. One trial saves it and goes on, and another starts from it."""
+
+    folder: str
+    after: int
+    resume: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    directory: str
+    #: Names the run in results. No two trials of one job share it.
+    variant: str
+    recipe: Recipe
+    steps: int
+    ragged: bool
+    calls: Calls = "direct"
+    #: Keys of ``zero_optimization`` that are scaled to the model. DDP takes its bucket from here too.
+    thresholds: dict[str, int] = field(default_factory=dict)
+    #: How many times the `steps` go through the samples.
+    epochs: int = 1
+    #: How many micro-batches an epoch's last step lacks. Only for subjects with a data loader.
+    shortfall: int = 0
+    #: Whether each row's first label is left in, as when a script passes ``labels=input_ids``.
+    first_label: bool = False
+    #: A group with nothing to train that the optimizer also gets. "scheduled" is an empty one, with a
+    #: scheduler that is built before the engine is.
+    idle_group: IdleGroup | None = None
+    checkpoint: Break | None = None
+    #: Whether each rank but the first builds other weights, as when the ranks have different seeds.
+    own_weights: bool = False
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.job)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.job.setup.precision]
+
+    @property
+    def specimen(self) -> Specimen:
+        return load_specimen(self.job.model, self.job.seed, self.directory)
+
+    @property
+    def stage(self) -> int:
+        """The ZeRO stage, or the one that shards as much as this backend does."""
+        setup = self.job.setup
+        if self.backend == "deepspeed":
+            return int(setup.deepspeed.get("zero_optimization", {}).get("stage", 0))
+        strategies = (setup.fsdp.get(f"fsdp_{key}") for key in ("sharding_strategy", "reshard_after_forward"))
+        return 3 if self.backend == "fsdp" and "NO_SHARD" not in strategies else 0
+
+    @property
+    def size(self) -> int:
+        """The number of samples."""
+        setup = self.job.setup
+        micro_batches = self.steps // self.epochs * setup.accumulate - self.shortfall
+        return micro_batches * self.job.world * setup.micro_batch
+
+    @property
+    def first_step(self) -> int:
+        """How many steps were taken before this trial starts."""
+        return self.checkpoint.after if self.checkpoint and self.checkpoint.resume else 0
+
+    def saves_after(self, steps: int) -> bool:
+        return self.checkpoint is not None and not self.checkpoint.resume and self.checkpoint.after == steps
+
+    def samples(self) -> Batch:
+        # Drawn a step at a time, so that a shorter trial has the same first steps and truth is reused.
+        generator = torch.Generator().manual_seed(self.job.seed)
+        count = self.job.world * self.job.setup.accumulate * self.job.setup.micro_batch
+        steps = [self.specimen.task.sample(count, generator, self.ragged) for _ in range(self.steps)]
+        samples = {key: torch.cat([step[key] for step in steps])[: self.size] for key in steps[0]}
+        if self.first_label:
+            samples["labels"][:, 0] = samples["input_ids"][:, 0]
+        return samples
+
+    def windows(self) -> list[list[list[tuple[int, ...]]]]:
+        """The samples by [step][rank][micro-batch], as a data loader that does not shuffle deals them out."""
+        rows = torch.arange(self.size).repeat(self.epochs)
+        by_step = rows.view(self.steps, self.job.setup.accumulate, self.job.world, -1).transpose(1, 2)
+        return [[list(map(tuple, rank)) for rank in step] for step in by_step.tolist()]
+
+
+def backend_of(job: Job) -> Backend:
+    entry = SUBJECTS[job.subject]
+    return job.setup.backend if entry.follows_backend else entry.fits[0]
+
+
+@dataclass(frozen=True)
+class Group:
+    """A parameter group as the training script declared it."""
+
+    names: tuple[str, ...]
+    lr: float
+    weight_decay: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The whole model as one rank sees it."""
+
+    #: What the forward pass uses.
+    running: Weights
+    #: What the optimizer updates: the fp32 copy where there is one, else the same as `running`.
+    master: Weights
+
+
+@dataclass(frozen=True)
+class Step:
+    #: The samples of each micro-batch that this rank was fed.
+    rows: tuple[tuple[int, ...], ...]
+    #: The loss of each micro-batch, or for Trainer the one loss that it logged.
+    losses: tuple[float, ...]
+    #: Of each parameter group.
+    lrs: tuple[float, ...]
+    decays: tuple[float, ...]
+    #: The classes of the optimizers that stepped. Empty when the step was skipped.
+    stepped: frozenset[str]
+    before: Snapshot
+    after: Snapshot
+    #: The gradient norm that the subject reported, if it reports one.
+    norm: float | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One rank's account of a trial."""
+
+    steps: tuple[Step, ...]
+    groups: tuple[Group, ...]
+    #: Whether the optimizer was stepped during set-up, which DeepSpeed does to allocate its state.
+    primed: bool
+    #: What the subject says that it ran as, and on how many ranks.
+    ran_as: str
+    world: int
+    #: What the matrix multiplications were seen to produce.
+    dtypes: frozenset[torch.dtype]
+    devices: frozenset[str]
+    #: How many elements this rank's optimizer updated, and how many its parameter shards hold.
+    optimized: int
+    held: int
+    shims: tuple[str, ...]
+    adjustments: tuple[Adjustment, ...]
+    notes: tuple[str, ...]

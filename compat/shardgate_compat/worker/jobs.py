@@ -1,0 +1,47 @@
+"""Runs the jobs of a plan, in this process and the ranks that it launches."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from shardgate_compat.checks.bench import Bench, Launches, label
+from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
+from shardgate_compat.protocol.catalog import CHECKS
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+
+
+def run_jobs(plan: Plan, launcher: Launches, obstacles: dict[int, Verdict]) -> Iterator[Event]:
+    """`obstacles` has a verdict for each job, by its index, that is known not to be able to start."""
+    truths: dict[tuple[str, int, float], Truth] = {}
+    for index, job in enumerate(plan.jobs):
+        bench = Bench(job, plan, launcher, truths)
+        obstacle = obstacles.get(index) or missing_device(job, plan)
+        for check in job.checks:
+            yield Progress(index, check)
+            results = [label(job, check, obstacle)] if obstacle else _run_check(bench, check)
+            yield from (Judged(index, result) for result in results)
+
+
+def _run_check(bench: Bench, check: str) -> Iterator[Result]:
+    try:
+        yield from importlib.import_module(CHECKS[check].module).check(bench)
+    except BadInput:
+        raise
+    except Unchecked as unchecked:
+        yield label(bench.job, check, Verdict("unchecked", str(unchecked)))
+    except Exception as error:
+        reason = f"shardgate itself failed: {type(error).__name__}: {error}"
+        yield label(bench.job, check, Verdict("unchecked", reason, stacks=traceback.format_exc()))
+
+
+def missing_device(job: Job, plan: Plan) -> Verdict | None:
+    here = int(os.environ["LOCAL_WORLD_SIZE"]) if plan.torchrun else job.world
+    if job.device == "cuda" and (found := torch.cuda.device_count()) < here:
+        return Verdict("unchecked", f"This needs {here} CUDA GPU{'s' * (here > 1)}, and torch finds {found}.")
+    return None

@@ -1,0 +1,88 @@
+"""``python -m shardgate_compat.worker.main PLAN EVENTS``: runs a plan inside a cell."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardgate_compat import protocol
+from shardgate_compat.protocol import BadInput, Event, Plan
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.ranks import Launcher
+from shardgate_compat.worker.preload import cell_environment, modules_for, preload
+
+_REPORTED = ("torch", "transformers", "accelerate", "deepspeed")
+
+
+def prepare_environment(device: str) -> None:
+    """Must come before the libraries are imported."""
+    # These would change what runs, behind the config's back.
+    for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
+        del os.environ[name]
+    os.environ.update(cell_environment(device))
+
+
+def import_libraries(plan: Plan) -> tuple[protocol.Started, dict[int, Verdict], list[str]]:
+    """What was imported, why each job that cannot start cannot, and the modules that ranks will need."""
+    prepare_environment(plan.jobs[0].device if plan.jobs else "cpu")
+    # Imports make millions of objects and no garbage. Collecting in between is a fifth of their time.
+    gc.disable()
+    obstacles: dict[int, Verdict] = {}
+    for index, job in enumerate(plan.jobs):
+        if obstacle := preload(job) or _load_model(job, plan):
+            obstacles[index] = obstacle
+    gc.freeze()
+    gc.enable()
+    versions = {name: str(sys.modules[name].__version__) for name in _REPORTED if name in sys.modules}
+    modules = [
+        name for index, job in enumerate(plan.jobs) if index not in obstacles for name in modules_for(job)
+    ]
+    return protocol.Started(versions, platform.python_version()), obstacles, list(dict.fromkeys(modules))
+
+
+def run_plan(plan: Plan) -> Iterator[Event]:
+    started, obstacles, modules = import_libraries(plan)
+    yield started
+    from shardgate_compat.worker.jobs import run_jobs
+
+    with Launcher.from_this_process(modules) as launcher:
+        if plan.torchrun:
+            from shardgate_compat.worker.torchrun.group import run_together
+
+            yield from run_together(plan, started.versions, launcher, obstacles)
+        else:
+            yield from run_jobs(plan, launcher, obstacles)
+
+
+def _load_model(job: protocol.Job, plan: Plan) -> Verdict | None:
+    from shardgate_compat.models import load_specimen
+
+    try:
+        load_specimen(job.model, job.seed, plan.directory)
+    except Unchecked as unchecked:
+        return Verdict("unchecked", str(unchecked))
+    return None
+
+
+def main(plan_path: str, events_path: str) -> None:
+    plan = protocol.from_data(Plan, json.loads(Path(plan_path).read_text(encoding="utf-8")))
+    with Path(events_path).open("a", encoding="utf-8", buffering=1) as events:
+        try:
+            for event in run_plan(plan):
+                events.write(protocol.encode_event(event))
+            events.write(protocol.encode_event(protocol.Finished()))
+        except BadInput as error:
+            events.write(protocol.encode_event(protocol.Refused(str(error))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Tearing down torch and DeepSpeed takes a second, and there is nothing left to save.
+    os._exit(0)

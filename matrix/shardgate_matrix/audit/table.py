@@ -1,0 +1,150 @@
+"""From predictions and reports to the table of tests against jobs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from shardgate_compat.audit.record import ELSEWHERE, ERROR, FAILED, WATCHED, XFAIL, Entry
+from shardgate_matrix.audit.names import file_of, holders_of
+from shardgate_matrix.audit.outcome import Answer, Basis, Column, Disagreement, Row
+
+__all__ = ["Source", "Table", "best_of", "tabulate"]
+
+_RANK = {"absent": 0, "skipped": 1, "unknown": 2, "hollow": 3, "runs": 5}
+#: The causes of an entry that stands for a whole module, folder or class.
+_OF_HOLDERS = ("module-skipped", ERROR)
+_NOT_COLLECTED = Entry(
+    "", "absent", "no job collects it: it is outside their paths, or exists only with a GPU"
+)
+_NOT_REPORTED = Entry("", "absent", "no report holds it: no job selects it, or a report is missing")
+_NOT_KNOWN = Entry("", "unknown", "the job's suite could not be collected")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What there is for one column, by test. None where there is nothing at all."""
+
+    column: Column
+    predicted: dict[str, Entry] | None
+    observed: dict[str, Entry] | None
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row] = field(default_factory=list)
+    #: For each test that runs nowhere, the entry behind each answer.
+    idle: dict[str, list[Entry]] = field(default_factory=dict)
+    disagreements: list[Disagreement] = field(default_factory=list)
+
+
+def best_of(entries: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
+    """A test that ran in any shard, attempt or cell has run."""
+    best: dict[str, Entry] = {}
+    for test, entry in entries:
+        held = best.setdefault(test, entry)
+        if held is not entry and _rank(entry) > _rank(held):
+            best[test] = entry
+    return best
+
+
+def _rank(entry: Entry) -> int:
+    # A bare pass must not hide that the same run's record saw an early return.
+    return 2 * _RANK[entry.state] - (5 if entry.state == "runs" and not entry.cause else 0)
+
+
+def tabulate(sources: Sequence[Source], inventory: dict[str, Entry]) -> Table:
+    """`inventory` is of the whole suite, whichever job selects what."""
+    maps = [*(source.predicted or {} for source in sources), inventory, *(s.observed or {} for s in sources)]
+    tests = {test: entry for each in maps for test, entry in each.items()}
+    # A module that gives tests in some job needs no row of its own.
+    holders = {test for each in maps for test, entry in each.items() if entry.cause in _OF_HOLDERS}
+    if holders:
+        filled = {test.partition("[")[0] for test in tests if test not in holders}
+        holders &= {holder for test in (*filled, *holders) for holder in holders_of(test)}
+    renamed = [_renamed(source) for source in sources]
+    table = Table()
+    for test in tests:
+        if test in holders:
+            continue
+        guesses = [_lookup(source.predicted, test) for source in sources]
+        found = [
+            _settle(test, source, guess, guesses, table)
+            for source, guess in zip(sources, guesses, strict=True)
+        ]
+        row = Row(test, tuple([_answer(*each[0][1:5], each[1]) for each in found]))
+        if not row.runs:
+            entries = [entry for entry, _ in found]
+            if any(test.partition("[")[0] in names for names in renamed) and _NOT_REPORTED in entries:
+                continue
+            own = next((each[test] for each in maps if test in each and each[test].file), None)
+            place = {"file": own.file, "line": own.line} if own else {"file": file_of(test), "line": 1}
+            table.idle[test] = [entry if entry.file else entry._replace(**place) for entry in entries]  # type: ignore[arg-type]
+        table.rows.append(row)
+    return table
+
+
+def _renamed(source: Source) -> set[str]:
+    """The functions whose cases had other ids on the runner, because an id holds a path or a time."""
+    if source.predicted is None or source.observed is None:
+        return set()
+    return {
+        test.partition("[")[0] for test in source.observed.keys() - source.predicted.keys() if "[" in test
+    }
+
+
+def _lookup(entries: dict[str, Entry] | None, test: str) -> Entry | None:
+    if not entries:
+        return None
+    if found := entries.get(test):
+        return found
+    above = (entries.get(holder) for holder in _holders(file_of(test)))
+    return next((entry for entry in above if entry and entry.cause in _OF_HOLDERS), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _holders(file: str) -> tuple[str, ...]:
+    return (file, *holders_of(file))
+
+
+def _settle(
+    test: str, source: Source, guess: Entry | None, guesses: Sequence[Entry | None], table: Table
+) -> tuple[Entry, Basis]:
+    if source.observed is None:
+        return guess or (_NOT_KNOWN if source.predicted is None else _NOT_COLLECTED), "predicted"
+    seen = _lookup(source.observed, test)
+    if seen is None:
+        is_expected = guess is not None and (guess.state in ("absent", "skipped") or guess.cause == ERROR)
+        return (guess, "predicted") if guess and is_expected else (_NOT_REPORTED, "observed")
+    if source.predicted is None and guesses:
+        # A report of no job is of some job: what all of those would do, it did.
+        others = [each for each in guesses if each and each.state != "absent"]
+        if others and all(_hides(seen, each) for each in others):
+            return others[0], "predicted"
+    if guess is None:
+        return seen, "observed"
+    if _hides(seen, guess):
+        return guess, "predicted"
+    if seen.state == guess.state:
+        # The collection knows the cause, and names the place as it is here.
+        is_same = seen.state == "skipped" and (seen.reason == guess.reason or not seen.file or guess.cause)
+        return guess if is_same else seen, "observed"
+    if "unknown" not in (seen.state, guess.state):
+        both = _answer(*guess[1:5], "predicted"), _answer(*seen[1:5], "observed")
+        table.disagreements.append(Disagreement(test, source.column.name, *both))
+    return seen, "observed"
+
+
+def _hides(seen: Entry, guess: Entry) -> bool:
+    """Whether the report shows a run exactly as it would show what was predicted."""
+    if seen.state != "runs" or seen.cause == FAILED:
+        return False
+    if guess.state == "hollow":
+        return seen.cause != WATCHED or guess.cause == ELSEWHERE
+    return guess.state == "skipped" and guess.cause == seen.cause == XFAIL
+
+
+@functools.lru_cache(maxsize=4096)
+def _answer(state: str, reason: str, file: str, line: int, basis: Basis) -> Answer:
+    return Answer(state, "unknown" if state == "unknown" else basis, reason, file, line)  # type: ignore[arg-type]

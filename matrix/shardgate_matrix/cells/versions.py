@@ -1,0 +1,163 @@
+"""Chooses and installs a cell's versions: what was named, and the baseline's versions where they fit."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from shardgate_matrix.cells.cell import CellUnavailable
+from shardgate_matrix.cells.environments import Environment, Installed
+from shardgate_matrix.cells.installer import Installer
+from shardgate_matrix.cells.links import can_lend
+from shardgate_matrix.cells.sources import (
+    TORCH_FAMILY,
+    Sources,
+    cpu_torch_pages,
+    cpu_torches_on_disk,
+    files_on_disk,
+    has_gpu,
+)
+from shardgate_matrix.cells.wants import Want
+
+#: What our own code imports, and what old releases import without declaring it.
+BASICS = ("hjson", "numpy", "packaging", "setuptools")
+#: The releases that still have pkg_resources.
+_SETUPTOOLS = "<82"
+
+
+@dataclass(frozen=True)
+class Order:
+    """Everything that decides what goes into a cell."""
+
+    wants: tuple[Want, ...]
+    needs: tuple[str, ...]
+    #: The environment whose versions are kept.
+    baseline: Environment
+    interpreter: Environment
+    sources: Sources
+    #: A day. Of what is not named, nothing that was uploaded after it is taken.
+    as_of: str = ""
+
+    @property
+    def named(self) -> dict[str, Want]:
+        return {want.name: want for want in self.wants if want.name}
+
+
+def lendable(order: Order) -> dict[str, Installed]:
+    """The baseline's packages that the cell may take as they are."""
+
+    def wanted_anew(package: Installed) -> bool:
+        want = order.named.get(package.name)
+        if want is None:
+            return False
+        # What is named comes from the index, since the local copy may be patched. torch is too large for
+        # that, and the local build is the one that suits this machine.
+        return not (package.name == "torch" and want.kind == "exact" and want.allows(package.version))
+
+    packages = order.baseline.packages if order.baseline.abi == order.interpreter.abi else {}
+    return {
+        name: p for name, p in packages.items() if _public(p.version) and can_lend(p) and not wanted_anew(p)
+    }
+
+
+def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Installer, *more: str) -> None:
+    """Install into `cell`, which holds placeholders for `lent`, giving up wishes one by one if need be."""
+    requirements, constraints = installer.scratch / "requirements.txt", installer.scratch / "constraints.txt"
+    # uv settles packages in this order, so what is kept gives way to what is named.
+    lines = [*(want.line for want in order.wants), *order.needs, *BASICS]
+    requirements.write_text("\n".join(lines), encoding="utf-8")
+    wishes = _wishes(order, lent)
+    pages: list[str] | None = None
+    while True:
+        if pages is None and _torch_must_be_fetched(order, lent, wishes) and not has_gpu():
+            names = [name for name in TORCH_FAMILY if name == "torch" or name in order.named]
+            pages = cpu_torch_pages(order.sources, names)
+        sources = order.sources.with_links(pages or [])
+        constraints.write_text("".join(f"{name}{wish}\n" for name, wish in wishes.items()))
+        arguments = [
+            *("pip", "install", "--python", str(cell), "--exact", "--link-mode", "hardlink"),
+            *("--no-compile-bytecode", "-r", requirements.name, "-c", constraints.name, *sources.arguments),
+            # uv remembers a wheel in a folder by its name, even if it has been built again since.
+            # --refresh-package would do, but uv refuses that when it is offline.
+            *(
+                f"--reinstall-package={name}"
+                for name in order.named.keys() - lent.keys()
+                if files_on_disk(sources, name)
+            ),
+            # To keep a version is not worth compiling it.
+            *(f"--only-binary={name}" for name in wishes if _is_compiled(order.baseline.packages.get(name))),
+            *_cutoff(order),
+            *more,
+        ]
+        explanation = installer.run(arguments, sources.variables)
+        if not explanation:
+            return
+        blamed = [
+            name for name in wishes if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", explanation)
+        ]
+        if "No solution found" not in explanation or not blamed:
+            raise CellUnavailable(explanation)
+        del wishes[blamed[0]]
+
+
+def _cutoff(order: Order) -> list[str]:
+    if not order.as_of:
+        return []
+    exempt = (f"--exclude-newer-package={name}=2999-01-01T00:00:00Z" for name in order.named)
+    return [f"--exclude-newer={order.as_of}T23:59:59Z", *exempt]
+
+
+def _wishes(order: Order, lent: dict[str, Installed]) -> dict[str, str]:
+    """Constraints that hold unless they leave no solution, in the order in which they are given up."""
+    versions = {name: _public(package.version) for name, package in order.baseline.packages.items()}
+    main = [name for name in ("numpy", *order.needs) if name != "torch"]
+    # To satisfy a held dependency, uv would go back through a named range to a release from before it.
+    minor = (
+        []
+        if any(want.kind == "range" for want in order.wants)
+        else sorted(versions.keys() - {*main, "torch"})
+    )
+    wishes = {
+        name: f"=={versions[name]}" for name in (*minor, *main) if versions.get(name) and name not in lent
+    }
+    wishes.pop("setuptools", None)
+    wishes = {"setuptools": _SETUPTOOLS, **wishes}
+    # Held even if it is lent, so that we learn in time that another torch must be fetched.
+    if versions.get("torch"):
+        wishes["torch"] = f"=={versions['torch']}"
+    elif not has_gpu() and (on_disk := _torches_on_disk(order)):
+        wishes["torch"] = f"=={max(on_disk, key=Version)}"
+    return {name: wish for name, wish in wishes.items() if name not in order.named}
+
+
+def _torch_must_be_fetched(order: Order, lent: dict[str, Installed], wishes: dict[str, str]) -> bool:
+    if any(name in order.named for name in TORCH_FAMILY if name != "torch"):
+        return True
+    on_disk = _torches_on_disk(order)
+    if want := order.named.get("torch"):
+        at_hand = "torch" in lent or (want.kind == "exact" and any(map(want.allows, on_disk)))
+        return want.kind in ("exact", "range") and not at_hand
+    if wish := wishes.get("torch"):
+        return "torch" not in lent and wish.removeprefix("==") not in on_disk
+    return "torch" in order.needs
+
+
+def _torches_on_disk(order: Order) -> list[str]:
+    found = cpu_torches_on_disk(order.sources, order.interpreter.version)
+    return [public for version in found if (public := _public(version))]
+
+
+def _public(version: str) -> str:
+    """The version without its local label, or nothing if it is not a valid one."""
+    try:
+        return Version(version).public
+    except InvalidVersion:
+        return ""
+
+
+def _is_compiled(package: Installed | None) -> bool:
+    wheel = package and package.metadata / "WHEEL"
+    return bool(wheel and wheel.is_file() and b"-none-any" not in wheel.read_bytes())

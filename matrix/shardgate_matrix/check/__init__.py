@@ -1,0 +1,1 @@
+"""``shardgate check``: from options to a request, a plan, a report and its text."""

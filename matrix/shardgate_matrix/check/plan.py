@@ -1,0 +1,179 @@
+"""Decides which jobs a request comes to, given the packages that an environment has."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardgate_compat.protocol import Adjustment, Job, Plan, Result, Setup
+from shardgate_compat.protocol.catalog import CHECKS, MINIATURES, SUBJECTS, packages_needed
+from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.scale import scaled_setup, worlds_of
+from shardgate_matrix.common.wording import listed
+
+__all__ = ["CONFIG_CHECK", "LeftOut", "Planned", "make_plan", "needs_of", "unchecked"]
+
+#: The check of a result that is about the request as a whole. It has no subject, model or world size.
+CONFIG_CHECK = "config"
+
+_BACKENDS = {"ddp": "plain data parallelism", "deepspeed": "DeepSpeed", "fsdp": "FSDP"}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A subject that nobody asked for and that was not run."""
+
+    subject: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    left_out: tuple[LeftOut, ...]
+    adjustments: tuple[Adjustment, ...]
+    #: What is known to be unchecked before anything runs.
+    results: tuple[Result, ...]
+
+
+def needs_of(request: Request, at_hand: Collection[str]) -> tuple[str, ...]:
+    """The distributions that an environment built for this request must hold.
+
+    `at_hand` are those that are installed here or named by the user, and decide the default subjects.
+    """
+    jobs, _ = _jobs(request, _subjects(request, at_hand)[0])
+    return tuple(dict.fromkeys(name for job in jobs for name in _needed(job)))
+
+
+def make_plan(request: Request, installed: Collection[str]) -> Planned:
+    subjects, left_out = _subjects(request, installed)
+    jobs, adjustments = _jobs(request, subjects)
+    runnable: list[Job] = []
+    results: list[Result] = []
+    for job in jobs:
+        lacking = {name: _absent(_needed(replace(job, checks=(name,))), installed) for name in job.checks}
+        for name, absent in lacking.items():
+            results += unchecked(replace(job, checks=(name,)), absent) if absent else []
+        if able := tuple(name for name in job.checks if not lacking[name]):
+            runnable.append(replace(job, checks=able))
+    results += _uncovered(request, subjects)
+    gaps = [*request.config.gaps, *_gaps_in_subjects(request, subjects)]
+    if any(SUBJECTS[name].follows_backend for name in subjects):
+        gaps += request.config.accelerate_gaps
+    results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
+    if not subjects:
+        results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
+    plan = Plan(tuple(runnable), directory=str(Path.cwd()), torchrun=request.torchrun)
+    if request.options.deadline is not None:
+        plan = replace(plan, deadline=request.options.deadline)
+    adjustments += [*_misfits(request, subjects), *request.config.adjustments, *gaps]
+    return Planned(plan, tuple(left_out), tuple(dict.fromkeys(adjustments)), tuple(results))
+
+
+def unchecked(job: Job, reason: str) -> list[Result]:
+    """A result for each check of a job that cannot run."""
+    blank = Result("", job.subject, job.model, job.world, "unchecked", reason)
+    return [
+        replace(blank, check=name, precision=job.setup.precision, device=job.device) for name in job.checks
+    ]
+
+
+def _subjects(request: Request, installed: Collection[str]) -> tuple[list[str], list[LeftOut]]:
+    if request.subjects:
+        return list(request.subjects), []
+    config = request.config
+    chosen, left_out = [], []
+    for name, entry in SUBJECTS.items():
+        # A model that the user named and that cannot be built is unchecked, and no reason to drop a subject.
+        model = MINIATURES[0] if request.models else entry.default_model
+        if config.names_backend and config.backend not in entry.fits:
+            left_out.append(LeftOut(name, f"The config is for {_BACKENDS[config.backend]}."))
+        elif absent := _absent(packages_needed(name, config.backend, model), installed):
+            left_out.append(LeftOut(name, absent))
+        else:
+            chosen.append(name)
+    return chosen, left_out
+
+
+def _jobs(request: Request, subjects: list[str]) -> tuple[list[Job], list[Adjustment]]:
+    scaled = {world: scaled_setup(request, world) for world in worlds_of(request)}
+    jobs = [
+        Job(subject, model, world, checks, setup, request.device, request.options.seed)
+        for subject in subjects
+        for model in request.models or (SUBJECTS[subject].default_model,)
+        for world, (setup, _) in scaled.items()
+        if (checks := _checks(request, subject, setup))
+    ]
+    return jobs, [change for _, changes in scaled.values() for change in changes]
+
+
+def _checks(request: Request, subject: str, setup: Setup) -> tuple[str, ...]:
+    wanted = request.checks or (name for name, entry in CHECKS.items() if entry.usual(setup))
+    return tuple(name for name in wanted if CHECKS[name].covers(subject))
+
+
+def _uncovered(request: Request, subjects: list[str]) -> list[Result]:
+    """A check that was named and that none of the subjects has. "all" means all that they do have."""
+    if len(request.checks) == len(CHECKS) or not subjects:
+        return []
+    return [
+        _about_config(
+            request, name, f"{name} is a check of {listed(CHECKS[name].subjects)}. Name one with --via."
+        )
+        for name in request.checks
+        if not any(map(CHECKS[name].covers, subjects))
+    ]
+
+
+def _needed(job: Job) -> tuple[str, ...]:
+    return packages_needed(job.subject, job.setup.backend, job.model, job.checks)
+
+
+def _absent(needed: Iterable[str], installed: Collection[str]) -> str:
+    missing = [name for name in needed if name not in installed]
+    if not missing:
+        return ""
+    remedy = " ".join(f"--with {name}" for name in missing)
+    return f"{listed(missing)} {'is' if len(missing) == 1 else 'are'} not installed. Add {remedy}."
+
+
+def _gaps_in_subjects(request: Request, subjects: list[str]) -> list[Adjustment]:
+    """What the user asked for that only a subject which is not installed could have run."""
+    if request.subjects or not subjects:
+        return []
+    gaps = []
+    if "trainer" not in subjects:
+        gaps += _unused_trainer_arguments(request)
+    if request.config.fsdp.get("fsdp_version") == 1 and "accelerate" not in subjects:
+        detail = "Version 1 runs only under accelerate, which is not installed."
+        gaps.append(Adjustment("fsdp_config.fsdp_version", "not exercised", detail))
+    return gaps
+
+
+def _unused_trainer_arguments(request: Request) -> list[Adjustment]:
+    detail = "Only the trainer subject takes it, and that did not run."
+    return [Adjustment(f"trainer.{name}", "not exercised", detail) for name in request.config.trainer]
+
+
+def _misfits(request: Request, subjects: list[str]) -> list[Adjustment]:
+    """Where a subject does not run the config as it is written."""
+    config = request.config
+    changes = [] if "trainer" in subjects else _unused_trainer_arguments(request)
+    others = [name for name in subjects if config.backend not in SUBJECTS[name].fits]
+    if on_default := [name for name in others if "deepspeed" in SUBJECTS[name].fits]:
+        detail = f"{listed(on_default)} ran ZeRO stage 2, for want of a DeepSpeed config."
+        changes.append(Adjustment("zero_optimization.stage", "filled in", detail))
+    if others and config.backend != "ddp":
+        detail = f"{listed(others)} cannot follow the config's {_BACKENDS[config.backend]} settings."
+        changes.append(Adjustment("backend", "not exercised", detail))
+    if config.is_hjson and any(SUBJECTS[name].follows_backend for name in subjects):
+        detail = "Read as Hjson. In a real job, transformers and accelerate take only strict JSON."
+        changes.append(Adjustment("syntax", "changed", detail))
+    if "fsdp2" in subjects and config.fsdp.get("fsdp_version") == 1:
+        changes.append(Adjustment("fsdp_config.fsdp_version", "changed", "The fsdp2 subject ran version 2."))
+    return changes
+
+
+def _about_config(request: Request, variant: str, reason: str) -> Result:
+    return Result(CONFIG_CHECK, "", "", 0, "unchecked", reason, variant=variant, device=request.device)

@@ -1,0 +1,69 @@
+"""The verdict of one run of ``shardgate check``, and its JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardgate_compat.protocol import Adjustment, Result, Status, to_data
+from shardgate_matrix.check.plan import Planned
+from shardgate_matrix.check.request import Request, repeat_command
+
+__all__ = ["EXIT_STATUS", "Report", "report_data", "worst"]
+
+SCHEMA = 1
+EXIT_STATUS: dict[Status, int] = {"pass": 0, "fault": 1, "unchecked": 3}
+
+
+def worst(results: Iterable[Result]) -> Status:
+    """A fault outranks all else. A pass takes at least one result, and nothing but passes."""
+    statuses = {result.status for result in results}
+    if "fault" in statuses:
+        return "fault"
+    return "pass" if statuses == {"pass"} else "unchecked"
+
+
+@dataclass(frozen=True)
+class Report:
+    request: Request
+    planned: Planned
+    results: tuple[Result, ...]
+    #: Of the libraries that the cell imported. Empty if nothing ran.
+    versions: dict[str, str] = field(default_factory=dict)
+    python: str = ""
+    #: What there is to say about the environment, such as which versions had to move.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def status(self) -> Status:
+        return worst(self.results)
+
+    @property
+    def adjustments(self) -> tuple[Adjustment, ...]:
+        """The planner's and the worker's, each once."""
+        inside = (change for result in self.results for change in result.adjustments)
+        return tuple(dict.fromkeys((*self.planned.adjustments, *inside)))
+
+
+def report_data(report: Report) -> dict[str, Any]:
+    """What ``--json`` writes."""
+    options = report.request.options
+    return {
+        "schema": SCHEMA,
+        "status": report.status,
+        "versions": report.versions,
+        "python": report.python,
+        "config": None if options.config is None else str(options.config),
+        "device": report.request.device,
+        "seed": options.seed,
+        "warnings": list(report.request.config.warnings),
+        "notes": list(report.notes),
+        "left_out": to_data(report.planned.left_out),
+        "adjustments": to_data(report.adjustments),
+        "results": [
+            to_data(result)
+            | {"repeat": repeat_command(options, [result]) if result.status == "fault" else None}
+            for result in report.results
+        ],
+    }

@@ -1,0 +1,139 @@
+"""From the options of ``shardgate check`` to a well-formed request, and back to a command."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from shardgate_compat.protocol import BadInput, Device, Precision, Result
+from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
+from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD, Options
+from shardgate_matrix.common.wording import listed, shortened, suggestion
+from shardgate_matrix.config import Config, load_config
+
+__all__ = ["Request", "make_request", "repeat_command"]
+
+_PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """`subjects`, `models`, `worlds` and `checks` are empty where the user left the choice to us."""
+
+    options: Options
+    config: Config
+    subjects: tuple[str, ...]
+    models: tuple[str, ...]
+    worlds: tuple[int, ...]
+    checks: tuple[str, ...]
+    precision: Precision | None
+    device: Device
+    #: Whether the ranks are those that torchrun gave.
+    torchrun: bool = False
+
+
+def make_request(options: Options) -> Request:
+    """Raises one `BadInput` that lists everything wrong with the options and the config."""
+    errors: list[str] = []
+
+    def choose(option: str, values: Sequence[str], known: Mapping[str, object]) -> tuple[str, ...]:
+        names = _split(option, values, errors)
+        for name in names:
+            if name not in known:
+                hint = suggestion(name, known) or f" Choose from {listed(known)}."
+                errors.append(f"{option}: {shortened(name)} is not known.{hint}")
+        return names
+
+    def require_within(option: str, value: float | None, least: int, most: int) -> None:
+        if value is not None and not least <= value <= most:
+            errors.append(f"{option}: {shortened(str(value))} is not from {least} to {most}.")
+
+    subjects = choose("--via", options.via, SUBJECTS)
+    checks = choose("--only", options.only, {**CHECKS, "all": None})
+    models = _split("--model", options.models, errors)
+    worlds = []
+    for word in _split("--world", options.worlds, errors):
+        if re.fullmatch("[0-9]{1,9}", word) and 1 <= int(word) <= MAX_WORLD:
+            worlds.append(int(word))
+        else:
+            errors.append(f"--world: {shortened(word)} is not a number of ranks from 1 to {MAX_WORLD}.")
+    for option, value, known in (
+        ("--precision", options.precision, _PRECISIONS),
+        ("--device", options.device, _DEVICES),
+    ):
+        if value is not None and value not in known:
+            errors.append(f"{option}: {shortened(value)} is not {listed(known, 'or')}.")
+    require_within("--accumulate", options.accumulate, 1, MAX_ACCUMULATE)
+    require_within("--seed", options.seed, 0, MAX_SEED)
+    require_within("--deadline", options.deadline, 1, MAX_DEADLINE)
+    try:
+        config = load_config(options.config, options.settings)
+    except BadInput as error:
+        errors.append(str(error))
+    if errors:
+        raise BadInput("\n".join(errors))
+    return Request(
+        options,
+        config,
+        subjects,
+        models,
+        tuple(dict.fromkeys(worlds)),
+        tuple(name for name in CHECKS if name in checks or "all" in checks),
+        _PRECISIONS.get(options.precision or ""),
+        _DEVICES[options.device],
+    )
+
+
+def _split(option: str, values: Sequence[str], errors: list[str]) -> tuple[str, ...]:
+    words = [word.strip() for value in values for word in value.split(",") if word.strip()]
+    if values and not words:
+        # An empty shell variable must not quietly widen or change what is checked.
+        errors.append(f"{option}: is empty.")
+    return tuple(dict.fromkeys(words))
+
+
+def repeat_command(options: Options, results: Sequence[Result]) -> str:
+    """A shell command that runs again what gave these results, from the same working directory."""
+
+    def joined(values: Iterable[object]) -> tuple[str]:
+        return (",".join(dict.fromkeys(map(str, values))),)
+
+    return _command(
+        replace(
+            options,
+            via=joined(result.subject for result in results),
+            models=joined(result.model for result in results),
+            worlds=joined(result.world for result in results),
+            only=joined(result.check for result in results),
+        )
+    )
+
+
+def _command(options: Options) -> str:
+    words = ["shardgate", "check"]
+    if options.config is not None:
+        name = str(options.config)
+        words.append(f"./{name}" if name.startswith("-") else name)
+    default = Options()
+    for flag, name in (
+        ("--via", "via"),
+        ("--model", "models"),
+        ("--world", "worlds"),
+        ("--only", "only"),
+        ("--accumulate", "accumulate"),
+        ("--precision", "precision"),
+        ("--set", "settings"),
+        ("--device", "device"),
+        ("--with", "requirements"),
+        ("--python", "python"),
+        ("--seed", "seed"),
+        ("--deadline", "deadline"),
+    ):
+        value = getattr(options, name)
+        if value != getattr(default, name):
+            for each in value if isinstance(value, tuple) else (value,):
+                words += [flag, str(each)]
+    return shlex.join(words)

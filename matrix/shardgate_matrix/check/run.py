@@ -1,0 +1,69 @@
+"""Runs a request: finds or builds its environment, plans for what that holds, and gathers the results."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from packaging.utils import canonicalize_name
+
+from shardgate_compat.protocol import Event, Plan, Progress
+from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
+from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
+from shardgate_matrix.check.report import Report
+from shardgate_matrix.check.request import Request
+from shardgate_matrix.common.wording import counted
+
+__all__ = ["check_in", "needs_for", "not_run", "run_check"]
+
+
+def run_check(request: Request, progress: Callable[[str], None]) -> Report:
+    """Check in the environment that ``--with`` and ``--python`` describe. `progress` is told each step."""
+    options = request.options
+    needs = needs_for(request)
+    try:
+        cell = prepare_cell(options.requirements, python=options.python, needs=needs, progress=progress)
+    except CellUnavailable as error:
+        return not_run(request, str(error))
+    return check_in(cell, request, progress)
+
+
+def needs_for(request: Request) -> tuple[str, ...]:
+    """The distributions that an environment built for this request must hold."""
+    return needs_of(request, _at_hand(request))
+
+
+def not_run(request: Request, reason: str) -> Report:
+    """A report in which every check that would have run is unchecked."""
+    planned = make_plan(request, {*_at_hand(request), *needs_for(request)})
+    lost = [result for job in planned.plan.jobs for result in unchecked(job, reason)]
+    return Report(request, planned, (*lost, *planned.results))
+
+
+def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> Report:
+    planned = make_plan(request, cell.versions)
+    if not planned.plan.jobs:
+        return Report(request, planned, planned.results, notes=cell.notes)
+    progress("Importing the libraries")
+    outcome = run_plan(cell, planned.plan, _narrator(planned.plan, progress))
+    results = (*outcome.results, *planned.results)
+    return Report(request, planned, results, outcome.versions, outcome.python, cell.notes)
+
+
+def _at_hand(request: Request) -> set[str]:
+    return {*local_versions(), *map(_name_in, request.options.requirements)}
+
+
+def _name_in(requirement: str) -> str:
+    """Whether the requirement is well formed is for `prepare_cell` to say."""
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
+
+
+def _narrator(plan: Plan, progress: Callable[[str], None]) -> Callable[[Event], None]:
+    def on_event(event: Event) -> None:
+        if isinstance(event, Progress):
+            job = plan.jobs[event.job]
+            where = f"{job.subject}, {job.model}, {counted(job.world, 'rank')}"
+            progress(f"[{event.job + 1}/{len(plan.jobs)}] {where}: {event.doing}")
+
+    return on_event

@@ -1,0 +1,1 @@
+"""What every command shares: the terminal, files, git and bits of English."""

@@ -1,0 +1,1 @@
+"""``shardgate upgrade`` and ``shardgate bisect``: the same check under several versions."""

@@ -1,0 +1,110 @@
+"""Today's versions against candidates: which faults are new, fixed and unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardgate_compat.protocol import BadInput, Result, Status, to_data
+from shardgate_matrix.cells.wants import parse_wants
+from shardgate_matrix.check.identity import Compared, by_run, compare, counterpart, is_gone
+from shardgate_matrix.check.report import Report, report_data
+from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.run import needs_for
+from shardgate_matrix.compare.attempts import Attempt, attempt, differences, with_requirements
+
+__all__ = ["Upgrade", "judge_upgrade", "run_upgrade", "upgrade_data"]
+
+_LIBRARIES = ("transformers", "accelerate", "deepspeed")
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    today: Report
+    candidate: Report
+    #: One for each of the candidate's results.
+    compared: tuple[Compared, ...]
+    #: Today's version and the candidate's, of each package that differs.
+    moved: dict[str, tuple[str, str]]
+
+    @property
+    def status(self) -> Status:
+        if any(each.change == "new" for each in self.compared):
+            return "fault"
+        is_whole = self.compared and all(each.result.status != "unchecked" for each in self.compared)
+        return "pass" if is_whole and self.has_baseline else "unchecked"
+
+    @property
+    def has_baseline(self) -> bool:
+        return any(result.status != "unchecked" for result in self.today.results)
+
+    @property
+    def hidden(self) -> list[Result]:
+        """Today's faults whose run now has no verdict or another fault, and so are not known to be fixed."""
+        later = [each.result for each in self.compared]
+        return [
+            each.result
+            for each in compare(later, self.today.results)
+            if each.change == "new" and not (each.before and is_gone(each.result, each.before))
+        ]
+
+
+def run_upgrade(request: Request, candidates: Sequence[str], progress: Callable[[str], None]) -> Upgrade:
+    """`request` describes today's environment. A candidate takes the place of its ``--with`` of that name."""
+    for text in candidates:
+        # Such a name is a valid requirement too, and would be looked up on the index.
+        if text.endswith((".json", ".hjson", ".yaml", ".yml")):
+            raise BadInput(f"REQUIREMENT {text!r}: a config goes after --config.")
+    try:
+        named = {want.name for want in parse_wants(candidates)} - {""}
+    except BadInput as error:
+        raise BadInput(str(error).replace("--with", "REQUIREMENT")) from None
+    kept = [text for text in request.options.requirements if parse_wants([text])[0].name not in named]
+    proposed = with_requirements(request, [*kept, *candidates])
+    today = attempt(request, needs_for(request), lambda doing: progress(f"Today: {doing}"))
+    candidate = attempt(proposed, needs_for(proposed), lambda doing: progress(f"Candidate: {doing}"))
+    if today.refusal and candidate.refusal:
+        raise BadInput(candidate.refusal)
+    return judge_upgrade(today, candidate, sorted(named))
+
+
+def judge_upgrade(today: Attempt, candidate: Attempt, named: Sequence[str]) -> Upgrade:
+    report, moved = candidate.report, differences(today, candidate, named)
+    notes = [
+        f"No check that ran uses {name}."
+        for name in named
+        if name in _LIBRARIES and report.versions and name not in report.versions
+    ]
+    if today.installed and candidate.installed and not moved:
+        notes.append("The candidates have the same version numbers as today's.")
+    results = (*report.results, *_dropped(today.report.results, report.results))
+    report = replace(report, results=results, notes=(*report.notes, *notes))
+    return Upgrade(today.report, report, tuple(compare(today.report.results, results)), moved)
+
+
+def _dropped(earlier: Sequence[Result], later: Sequence[Result]) -> list[Result]:
+    """A run that the candidates left out must not vanish, least of all one with a fault."""
+    runs = by_run(later)
+    reason = "It ran with today's versions, and not with the candidates."
+    return [
+        Result(
+            *(old.check, old.subject, old.model, old.world, "unchecked", reason, old.variant),
+            precision=old.precision,
+            device=old.device,
+        )
+        for run, old in by_run(earlier).items()
+        if old.status != "unchecked" and counterpart(run, runs) is None
+    ]
+
+
+def upgrade_data(upgrade: Upgrade) -> dict[str, Any]:
+    """What ``--json`` writes."""
+    data, today = report_data(upgrade.candidate), upgrade.today
+    for result, each in zip(data["results"], upgrade.compared, strict=True):
+        result.update(change=each.change, before=to_data(each.before))
+    return data | {
+        "status": upgrade.status,
+        "today": {"status": today.status, "versions": today.versions, "python": today.python},
+        "moved": to_data(upgrade.moved),
+    }

@@ -1,0 +1,207 @@
+"""From what was gathered to the verdict. It reads no file and no clock."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from shardgate_matrix.audit.outcome import KINDS, Audit
+from shardgate_matrix.bump.results import BumpReport, BumpResult
+from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
+from shardgate_matrix.gate.policy import PARTS, Part, Policy
+from shardgate_matrix.gate.proof import Demand, Gap, Proof, prove
+from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Checkout, Fault, PartVerdict, Verdict
+from shardgate_matrix.matrix.evidence import Evidence, Folder, Unit
+from shardgate_matrix.matrix.spec import CellSpec
+
+__all__ = ["Gathered", "judge"]
+
+_UNREQUIRE = "If the project has none, take {} out of require in [tool.shardgate.gate]."
+
+
+@dataclass(frozen=True)
+class Gathered:
+    checkout: Checkout
+    demands: tuple[Demand, ...] = ()
+    #: Why cells that were asked for are not among the demands.
+    unlisted: tuple[str, ...] = ()
+    folder: Folder = field(default_factory=lambda: Folder({}, {}))
+    audit: Audit | None = None
+    bump: BumpReport | None = None
+    notes: tuple[str, ...] = ()
+
+
+def judge(gathered: Gathered, policy: Policy) -> Verdict:
+    """A part that is required and has nothing to show blocks, as one with a fault does."""
+    checkout, today = gathered.checkout, gathered.checkout.now.date()
+    by_unit: dict[Unit, list[Evidence]] = {}
+    for each in gathered.folder.files.values():
+        by_unit.setdefault(each.unit, []).append(each)
+    proofs = [prove(demand, by_unit.get(demand.unit, ()), policy, checkout) for demand in gathered.demands]
+    sightings = sightings_in(proofs)
+    faults = find_faults(sightings, policy.waivers, today)
+    cells = _cells(proofs, faults)
+    gaps = list(_matrix_gaps(gathered, proofs, policy))
+    found = {
+        "matrix": [*(fault_blocker(f, proofs, policy.waivers, today) for f in faults if not f.waiver), *gaps],
+        "audit": list(_audit_blockers(gathered.audit or Audit())),
+        "bump": list(_bump_blockers(gathered.bump)),
+    }
+    blockers = sorted((b for part in policy.require for b in found[part]), key=lambda b: b.status != "fault")
+    return Verdict(
+        checkout=checkout,
+        parts=tuple(_part(part, policy, blockers, _summary(part, gathered, cells)) for part in PARTS),
+        blockers=tuple(blockers),
+        cells=cells,
+        faults=faults,
+        waivers=tuple(use_of(waiver, faults, sightings, not gaps, today) for waiver in policy.waivers),
+        audit=gathered.audit,
+        bump=gathered.bump,
+        notes=tuple(dict.fromkeys(_notes(gathered, proofs))),
+    )
+
+
+def _cells(proofs: Sequence[Proof], faults: Sequence[Fault]) -> tuple[CellVerdict, ...]:
+    tasks: dict[tuple[CellSpec, str], list[Proof]] = {}
+    for proof in proofs:
+        tasks.setdefault((proof.demand.spec, proof.demand.unit.profile), []).append(proof)
+    faults_in: dict[tuple[str, str], list[Fault]] = {}
+    for fault in faults:
+        for cell in fault.cells:
+            faults_in.setdefault(cell, []).append(fault)
+    cells = []
+    for (spec, profile), own in tasks.items():
+        here = faults_in.get((spec.name, profile), [])
+        gaps = tuple(dict.fromkeys(gap.reason for proof in own for gap in proof.gaps))
+        blocks = any(not fault.waiver for fault in here)
+        cells.append(
+            CellVerdict(
+                spec,
+                profile,
+                "fault" if blocks else "unchecked" if gaps else "waived" if here else "pass",
+                tuple(fault.number for fault in here),
+                gaps,
+                tuple(evidence for proof in own for evidence in proof.evidence),
+            )
+        )
+    return tuple(cells)
+
+
+def _matrix_gaps(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) -> Iterator[Blocker]:
+    checkout = gathered.checkout
+    if policy.same_commit and (checkout.dirty or not checkout.commit):
+        reason = "same-commit demands a commit, and a checkout that does not differ from it."
+        yield Blocker("matrix", "unchecked", "The checkout is not clean", reason, "Commit your changes.")
+    for reason in gathered.unlisted or (() if proofs else ("The declaration selects no cell.",)):
+        yield Blocker(
+            "matrix", "unchecked", "Cells are missing", reason, "`shardgate matrix list` lists them."
+        )
+    # What cannot be read may have held a fault.
+    if unreadable := tuple(gathered.folder.unreadable.values()):
+        title = f"{counted(len(unreadable), 'file')} of evidence cannot be read"
+        yield Blocker("matrix", "unchecked", title, unreadable[0], details=unreadable[1:])
+    units: dict[Gap, list[Unit]] = {}
+    for proof in proofs:
+        for gap in proof.gaps:
+            units.setdefault(gap, []).append(proof.demand.unit)
+    for gap, own in units.items():
+        cells = tuple(dict.fromkeys(f"{unit.cell} on {unit.profile}" for unit in own))
+        title = f"Not checked in {counted(len(cells), 'cell')}: {listed(unit.task for unit in own)}"
+        yield Blocker("matrix", "unchecked", title, gap.reason, gap.remedy, cells)
+
+
+def _audit_blockers(audit: Audit) -> Iterator[Blocker]:
+    for cause in audit.causes:
+        if cause.standing == "new":
+            profiles = listed(filter(None, (each.smallest_profile for each in cause.findings)), "or")
+            remarks = dict.fromkeys(filter(None, (each.remark for each in cause.findings)))
+            mend = f"Add a job on {profiles}, mend the test" if profiles else "Mend the test, delete it"
+            yield Blocker(
+                "audit",
+                "fault",
+                f"{counted(len(cause.findings), 'test')}: {KINDS[cause.kind]}",
+                cause.reason,
+                " ".join(
+                    [*remarks, f"{mend}, or accept it in [tool.shardgate.audit] with a reason and an expiry."]
+                ),
+                tuple(f"{each.test} ({each.file}:{each.line})" for each in cause.findings),
+            )
+    for failure in audit.failures:
+        yield Blocker(
+            "audit",
+            "fault",
+            f"{counted(len(failure.tests), 'test')} failed in the job {failure.job}",
+            f"{failure.report} says so.",
+            "Mend that, or delete the report and run the job again.",
+            failure.tests,
+        )
+    for gap in audit.gaps:
+        yield Blocker("audit", "unchecked", "The audit is not complete", gap)
+    if audit.status == "pass":
+        if predicted := tuple(row.test for row in audit.rows if row.is_only_predicted):
+            title = f"{counted(len(predicted), 'test')}: only predicted to run"
+            remedy = "Run each job, and copy its report to the evidence folder."
+            yield Blocker("audit", "unchecked", title, "No report shows a run.", remedy, predicted)
+    elif not audit.gaps and not audit.rows:
+        yield Blocker(
+            "audit", "unchecked", "Nothing was audited", "No test was found.", _UNREQUIRE.format("audit")
+        )
+
+
+def _bump_blockers(bump: BumpReport | None) -> Iterator[Blocker]:
+    if not bump or not bump.results:
+        yield Blocker(
+            "bump", "unchecked", "Version number", "No version was checked.", _UNREQUIRE.format("bump")
+        )
+    alike: dict[str, list[BumpResult]] = {}
+    for result in bump.results if bump else ():
+        if result.status != "pass":
+            alike.setdefault(result.reason, []).append(result)
+    for reason, results in alike.items():
+        yield Blocker(
+            "bump",
+            "fault" if any(each.status == "fault" for each in results) else "unchecked",
+            f"Version number: {listed(each.check for each in results)}",
+            reason,
+            details=tuple(line for each in results for line in each.details),
+        )
+
+
+def _part(part: Part, policy: Policy, blockers: Sequence[Blocker], summary: str) -> PartVerdict:
+    if part not in policy.require:
+        return PartVerdict(part, "not required", "It is not in require, so this verdict says nothing of it.")
+    return PartVerdict(part, next((each.status for each in blockers if each.part == part), "pass"), summary)
+
+
+def _summary(part: Part, gathered: Gathered, cells: Sequence[CellVerdict]) -> str:
+    audit, bump = gathered.audit, gathered.bump
+    if part == "matrix":
+        words = {"fault": "with a fault", "unchecked": "not checked", "waived": "waived", "pass": "passed"}
+        counts: Counter[str] = Counter(cell.status for cell in cells)
+        found = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
+        return f"Of {counted(len(cells), 'cell')}, {found}." if cells else "There is no cell."
+    if part == "audit" and audit:
+        proven = sum(row.is_proven for row in audit.rows)
+        excused = sum(each.standing != "new" for each in audit.findings)
+        tail = f" {counted(excused, 'finding')} accepted or in the baseline." if excused else ""
+        return f"Of {counted(len(audit.rows), 'test')}, {proven} seen to run.{tail}"
+    if part == "bump" and bump and bump.version:
+        return f"{bump.version}, " + (
+            f"after {bump.last_release}." if bump.last_release else "with no release before it."
+        )
+    return "Nothing was found."
+
+
+def _notes(gathered: Gathered, proofs: Sequence[Proof]) -> Iterator[str]:
+    yield from gathered.notes
+    used = [evidence for proof in proofs for evidence in proof.evidence]
+    if commits := {each.commit[:12] for each in used if each.commit not in ("", gathered.checkout.commit)}:
+        yield f"Some evidence is from commit {listed(sorted(commits))}. Nothing that it rests on has changed."
+    if idle := len(gathered.folder.files) - len(used):
+        yield f"Left aside: {counted(idle, 'file')} of evidence, stale or of cells that are not declared."
+    if used and all(each.device == "cpu" for each in used):
+        yield "Every cell ran on a CPU, which cannot show faults of CUDA kernels, streams or NCCL."
+    for report in (gathered.audit, gathered.bump):
+        yield from report.notes if report else ()

@@ -1,0 +1,73 @@
+"""The verdict as JSON."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from shardgate_compat.protocol import to_data
+from shardgate_matrix.audit.outcome import audit_data
+from shardgate_matrix.bump.results import bump_data
+from shardgate_matrix.check.report import SCHEMA
+from shardgate_matrix.gate.verdict import Verdict
+
+__all__ = ["as_json"]
+
+
+def as_json(verdict: Verdict) -> str:
+    return json.dumps(_data(verdict), indent=2, allow_nan=False) + "\n"
+
+
+def _data(verdict: Verdict) -> dict[str, Any]:
+    checkout = verdict.checkout
+    return {
+        "schema": SCHEMA,
+        "status": verdict.status,
+        "commit": checkout.commit,
+        "dirty": checkout.dirty,
+        "time": checkout.now.isoformat(timespec="seconds"),
+        "parts": {each.part: each.status for each in verdict.parts},
+        "blockers": [{**vars(each), "fault": each.fault and each.fault.number} for each in verdict.blockers],
+        "cells": [
+            {
+                "cell": cell.spec.name,
+                "profile": cell.profile,
+                "status": cell.status,
+                "faults": cell.faults,
+                "gaps": cell.gaps,
+                "evidence": [
+                    {"task": each.unit.task, "config_hash": each.inputs.config}
+                    | {
+                        name: getattr(each, name)
+                        for name in ("commit", "dirty", "time", "device", "gpus", "versions")
+                    }
+                    for each in cell.evidence
+                ],
+            }
+            for cell in verdict.cells
+        ],
+        "results": [
+            {
+                **to_data(seen.evidence.unit),
+                **to_data(seen.result),
+                "repeat": seen.repeat,
+                "fault": fault.number,
+                "waiver": fault.waiver and fault.waiver.place,
+            }
+            for fault in verdict.faults
+            for seen in fault.sightings
+        ],
+        "drafts": [fault.draft for fault in verdict.faults if fault.draft],
+        "waivers": [
+            {
+                **to_data(use.waiver),
+                "expires": str(use.waiver.expires),
+                "state": use.state,
+                "remark": use.remark,
+            }
+            for use in verdict.waivers
+        ],
+        "audit": verdict.audit and audit_data(verdict.audit),
+        "bump": verdict.bump and bump_data(verdict.bump),
+        "notes": verdict.notes,
+    }

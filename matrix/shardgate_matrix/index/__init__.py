@@ -1,0 +1,1 @@
+"""Which releases exist, and where they come from."""

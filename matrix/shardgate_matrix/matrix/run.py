@@ -1,0 +1,195 @@
+"""Runs the tasks of each cell, unless there is evidence of the very same run."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput, Result
+from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
+from shardgate_matrix.cells.cache import default_cache, digest
+from shardgate_matrix.cells.sources import redact
+from shardgate_matrix.check.report import Report
+from shardgate_matrix.check.request import repeat_command
+from shardgate_matrix.check.run import check_in, not_run
+from shardgate_matrix.check.scale import worlds_of
+from shardgate_matrix.common.git import head_commit, is_dirty
+from shardgate_matrix.common.wording import listed
+from shardgate_matrix.matrix.bounds import Mender, crashes_in
+from shardgate_matrix.matrix.cell_list import Listing
+from shardgate_matrix.matrix.evidence import Bound, Evidence, Unit, decisive, read_folder, save
+from shardgate_matrix.matrix.inputs import environment_digest
+from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, side_by_side
+from shardgate_matrix.matrix.rows import Grid, Row
+from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.suite import run_suite, suite_not_run
+from shardgate_matrix.matrix.tasks import Digests, Task, needs_in, request_in, tasks_of
+from shardgate_matrix.project import LIBRARIES, Project
+
+__all__ = ["run_matrix"]
+
+_Progress = Callable[[str], None]
+
+
+def run_matrix(
+    project: Project,
+    listing: Listing,
+    profile: str,
+    progress: _Progress,
+    *,
+    jobs: int | None = None,
+    force: bool = False,
+    bounds: bool = True,
+) -> Grid:
+    """Each task's evidence is saved as soon as it ends. With `force`, none is reused."""
+    run = _Run(project, profile, force, Digests(project))
+    specs, ended = list(listing.cells), itertools.count(1)
+    world = max(world for request in project.requests for world in worlds_of(request))
+
+    def work(spec: CellSpec, tell: _Progress) -> Row:
+        row = run.cell(spec, lambda doing: tell(f"{spec.name}: {doing}"))
+        tell(f"[{next(ended)}/{len(specs)}] {spec.name}: {row.status}{' (unchanged)' if row.reused else ''}")
+        return row
+
+    with default_cache().in_use():
+        rows = side_by_side(work, specs, jobs or (cells_at_once(world) if profile == "cpu" else 1), progress)
+        if bounds:
+            mender = Mender(project, specs, progress)
+            rows = [run.with_bounds(row, mender) for row in rows]
+    others = [name for name in project.profiles if name != profile]
+    notes = (f"This ran the profile {profile}. --profile runs {listed(others)}.",) if others else ()
+    return Grid(tuple(rows), listing.gaps, notes, tuple(run.unsaved))
+
+
+@dataclass(frozen=True)
+class _Run:
+    project: Project
+    profile: str
+    force: bool
+    digests: Digests
+    commit: str = field(default_factory=head_commit)
+    dirty: bool = field(default_factory=is_dirty)
+    unsaved: list[str] = field(default_factory=list)
+
+    def cell(self, spec: CellSpec, progress: _Progress) -> Row:
+        project, obstacle = self.project, ""
+        try:
+            cell = prepare_cell(
+                [*spec.requirements, *project.requirements],
+                python=spec.python,
+                needs=needs_in(spec, project),
+                progress=progress,
+                as_of=spec.as_of,
+            )
+        except CellUnavailable as error:
+            cell, obstacle = Cell(Path(), {}), str(error)
+        environment = environment_digest(cell, project)
+        evidence, reused = [], True
+        for task in tasks_of(project):
+            unit, inputs = Unit(spec.name, self.profile, task.name), self.digests.inputs(spec, task)
+            with self._turn(unit, progress):
+                earlier = () if self.force or obstacle else read_folder(project.evidence, unit).files.values()
+                found = decisive(e for e in earlier if (e.inputs, e.environment) == (inputs, environment))
+                if not (found and found.is_finished):
+                    found, reused = self._task(spec, task, cell, environment, obstacle, progress), False
+                    self._save(found)
+            evidence.append(found)
+        return Row(spec, self.profile, tuple(evidence), reused=reused)
+
+    def with_bounds(self, row: Row, mender: Mender) -> Row:
+        """Look for the bound that mends each crash, where no earlier run has."""
+        evidence = []
+        for task, each in zip(tasks_of(self.project), row.evidence, strict=True):
+            found: list[Bound] = []
+            for crash in crashes_in(each):
+                if task.request and all(bound.crash != crash.reason for bound in each.bounds):
+                    request = request_in(task.request, row.spec, self.project, self.profile)
+                    found += filter(None, [mender.bound(row.spec, request, crash)])
+            evidence.append(replace(each, bounds=(*each.bounds, *found)))
+            if found:
+                self._save(evidence[-1])
+        return replace(row, evidence=tuple(evidence))
+
+    @contextlib.contextmanager
+    def _turn(self, unit: Unit, progress: _Progress) -> Iterator[None]:
+        """A second run waits here, and then finds the evidence of the first."""
+        key = digest([str(self.project.evidence.resolve()), unit.stem])
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # Without the lock both run it, which is only slower.
+                stack.enter_context(default_cache().lock(key, lambda: progress("Waiting for another run")))
+            yield
+
+    def _task(
+        self, spec: CellSpec, task: Task, cell: Cell, environment: str, obstacle: str, progress: _Progress
+    ) -> Evidence:
+        project, profile, start = self.project, self.profile, time.monotonic()
+        gpus: tuple[str, ...] = ()
+        if profile != "cpu" and not obstacle:
+            obstacle = mismatch(profile, gpus := gpus_of(cell))
+        python, notes = "", list(cell.notes)
+        if task.request:
+            report = self._check(spec, task, cell, obstacle, progress)
+            results, python = report.results, report.python
+            notes += _remarks(report, spec)
+        elif obstacle:
+            results = (suite_not_run(obstacle, profile),)
+        else:
+            progress("Running pytest")
+            results = (run_suite(cell, project.pytest or (), project.pytest_deadline, profile),)
+        inputs = self.digests.inputs(spec, task)
+        if Digests(project).inputs(spec, task) != inputs:
+            inputs = replace(inputs, code="changed")
+            notes.append("Code changed while the matrix ran, so this evidence is stale already.")
+        return Evidence(
+            unit=Unit(spec.name, profile, task.name),
+            inputs=inputs,
+            results=results,
+            repeats=tuple(self._repeat(spec, task, r) if r.status == "fault" else "" for r in results),
+            versions=cell.versions,
+            environment=environment,
+            python=python or spec.python,
+            device="cpu" if profile == "cpu" else "cuda",
+            gpus=gpus,
+            commit=self.commit,
+            dirty=self.dirty,
+            time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            seconds=round(time.monotonic() - start, 1),
+            notes=tuple(notes),
+        )
+
+    def _check(self, spec: CellSpec, task: Task, cell: Cell, obstacle: str, progress: _Progress) -> Report:
+        assert task.request
+        request = request_in(task.request, spec, self.project, self.profile)
+        try:
+            return not_run(request, obstacle) if obstacle else check_in(cell, request, progress)
+        except BadInput as error:
+            # Such as a model that is younger than this cell's transformers. The other cells may take it.
+            return not_run(request, str(error))
+
+    def _repeat(self, spec: CellSpec, task: Task, result: Result) -> str:
+        if task.request and not spec.as_of:
+            options = request_in(task.request, spec, self.project, self.profile).options
+            return redact(repeat_command(options, [result]))
+        return shlex.join(
+            ["shardgate", "matrix", "run", "--cell", spec.name, "--profile", self.profile, "--force"]
+        )
+
+    def _save(self, evidence: Evidence) -> None:
+        try:
+            save(self.project.evidence, evidence)
+        except BadInput as error:
+            self.unsaved.append(str(error))
+
+
+def _remarks(report: Report, spec: CellSpec) -> list[str]:
+    notes = list(report.request.config.warnings)
+    idle = [name for name, _ in spec.pins if name in LIBRARIES and name not in report.versions]
+    if idle and report.versions:
+        notes.append(f"No check imported {listed(idle, 'or')}, so the verdict says nothing of that version.")
+    return notes

@@ -1,0 +1,98 @@
+"""What is run in each cell: the checks of each config, and the project's own suite."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shardgate_compat.protocol import to_data
+from shardgate_compat.protocol.catalog import SUBJECTS
+from shardgate_matrix.cells.cache import digest
+from shardgate_matrix.cells.sources import local_path, redact
+from shardgate_matrix.cells.wants import parse_wants
+from shardgate_matrix.check.plan import needs_of
+from shardgate_matrix.check.request import Request
+from shardgate_matrix.matrix.evidence import Inputs
+from shardgate_matrix.matrix.inputs import model_digest, own_digest, source_digest
+from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.project import Project
+
+__all__ = ["PYTEST", "Digests", "Task", "needs_in", "request_in", "tasks_of"]
+
+PYTEST = "pytest"
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    #: None for the project's own suite.
+    request: Request | None
+
+
+def tasks_of(project: Project) -> tuple[Task, ...]:
+    checks = (Task(str(request.options.config or "checks"), request) for request in project.requests)
+    return (*checks, *([Task(PYTEST, None)] if project.pytest is not None else []))
+
+
+def request_in(request: Request, spec: CellSpec, project: Project, profile: str) -> Request:
+    """The request that ``shardgate check`` would make for this cell."""
+    on_cpu = profile == "cpu"
+    options = replace(
+        request.options,
+        requirements=(*spec.requirements, *project.requirements),
+        python=spec.python,
+        device="cpu" if on_cpu else "cuda",
+    )
+    return replace(request, options=options, device="cpu" if on_cpu else "cuda")
+
+
+def needs_in(spec: CellSpec, project: Project) -> tuple[str, ...]:
+    """What the cell must hold. The declaration alone decides, so that every runner checks the same."""
+    named = {"torch", *dict(spec.pins), *(want.name for want in parse_wants(project.requirements))}
+    if "transformers" in named:
+        named.update(SUBJECTS["trainer"].packages)
+    needs = ["torch", *(["pytest", "cloudpickle"] if project.pytest is not None else [])]
+    for request in project.requests:
+        needs += needs_of(
+            request, named | ({"deepspeed"} if request.config.backend == "deepspeed" else set())
+        )
+    return tuple(dict.fromkeys(needs))
+
+
+@dataclass(frozen=True)
+class Digests:
+    """Reads each tree once, so it is true of the time at which it was first asked."""
+
+    project: Project
+    shardgate: str = field(default_factory=own_digest)
+    _trees: dict[str | Path, str] = field(default_factory=dict)
+
+    def inputs(self, spec: CellSpec, task: Task) -> Inputs:
+        project = self.project
+        requirements = [*spec.requirements, *project.requirements]
+        if request := task.request:
+            # A warning holds a line number, which a comment can change.
+            asked = [
+                to_data(replace(request.config, warnings=())),
+                to_data(replace(request.options, config=None)),
+            ]
+            code = [self._of(model) for model in request.models]
+        else:
+            asked, code = [project.pytest, project.pytest_deadline], [self._of(Path())]
+        for want in parse_wants(requirements):
+            if want.kind == "local" and (path := local_path(want.line.removeprefix("-e ").partition("[")[0])):
+                code.append(self._of(path))
+        cell = [spec.python, spec.as_of, sorted(needs_in(spec, project)), *map(redact, requirements)]
+        return Inputs(digest([asked, cell]), digest(code), self.shardgate)
+
+    def _of(self, source: str | Path) -> str:
+        """A model's, or a checkout's."""
+        if source not in self._trees:
+            is_model = isinstance(source, str)
+            found = (
+                model_digest(str(source), self.project)
+                if is_model
+                else source_digest(Path(source), self.project)
+            )
+            self._trees[source] = found
+        return self._trees[source]

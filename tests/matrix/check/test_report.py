@@ -1,0 +1,165 @@
+"""The verdict, its JSON and its text."""
+
+import io
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardgate_compat.protocol import Adjustment, Result, TensorError
+from shardgate_matrix.check.display import render
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.plan import make_plan
+from shardgate_matrix.check.report import Report, report_data
+from shardgate_matrix.check.request import repeat_command
+from shardgate_matrix.common.terminal import show
+from tests.matrix.support import EVERYTHING, request_for, seeded
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
+PASS = Result("gradients", "trainer", "llama", 2, "pass", engagement="2 ranks, ZeRO-2", shims=("no shm",))
+FAULT = replace(
+    PASS,
+    status="fault",
+    reason="Gradients are 4.00 times too large.",
+    cause="scale",
+    error=3.0,
+    tolerance=4e-6,
+    scale=4.0,
+    effect="Adam hides it.",
+)
+
+
+def report_of(*results, config=None, **options):
+    request = request_for(config, **options)
+    planned = make_plan(request, EVERYTHING)
+    return Report(request, planned, (*results, *planned.results), {"torch": "2.3.0"}, "3.10.0")
+
+
+def text_of(report, width=80, stream=None):
+    stream = stream or io.StringIO()
+    show(render(report, width), stream)
+    return stream.getvalue()
+
+
+@seeded
+@given(st.lists(st.sampled_from(["pass", "fault", "unchecked"]), max_size=4))
+def test_only_passes_and_at_least_one_make_a_pass(statuses):
+    report = report_of(*(replace(PASS, status=status, reason="why") for status in statuses))
+    assert (report.status == "pass") == (set(statuses) == {"pass"})
+    assert (report.status == "fault") == ("fault" in statuses)
+    assert text_of(report).splitlines()[-1].startswith(report.status.upper())
+
+
+def test_a_key_that_was_not_exercised_keeps_passes_from_being_green():
+    report = report_of(PASS, config={"zero_optimization": {"offload_param": {"device": "nvme"}}})
+    assert report.status == "unchecked" and text_of(report).count("NVMe") == 1
+
+
+def test_json_has_the_fixed_fields_and_no_nan():
+    report = report_of(replace(FAULT, error=float("nan")), PASS, config={"gradient_clipping": 1})
+    data = json.loads(json.dumps(report_data(report), allow_nan=False))
+    assert (data["schema"], data["status"], data["versions"]) == (1, "fault", {"torch": "2.3.0"})
+    fields = ("check", "subject", "model", "world", "status", "error", "tolerance", "scale")
+    assert [data["results"][0][f] for f in fields] == [
+        "gradients",
+        "trainer",
+        "llama",
+        2,
+        "fault",
+        None,
+        4e-6,
+        4,
+    ]
+    repeat = "shardgate check ds.json --via trainer --model llama --world 2 --only gradients"
+    assert [result["repeat"] for result in data["results"]] == [repeat, None]
+    assert [each["subject"] for each in data["left_out"]] == ["ddp", "fsdp2"]
+
+
+def test_a_fault_says_what_how_much_what_hides_it_and_how_to_repeat_it():
+    assert text_of(report_of(FAULT, seed=3)).split("\n\n")[-2].splitlines() == [
+        "FAULT in trainer, llama, 2 ranks: gradients",
+        "  Gradients are 4.00 times too large.",
+        "  Size: error 3, tolerance 4e-06, scale 4.000",
+        "  Adam hides it.",
+        "  Repeat: shardgate check --via trainer --model llama --world 2 --only gradients --seed 3",
+    ]
+
+
+def test_faults_with_one_cause_share_a_paragraph_and_others_do_not():
+    same = [
+        replace(FAULT, check="loss", reason="The loss is too large."),
+        replace(FAULT, subject="accelerate"),
+    ]
+    crashes = [replace(FAULT, cause="crash", reason=f"Crash {n}.", stacks="rank 0") for n in (1, 2)]
+    other = replace(FAULT, cause="mean-of-means", reason="A mean of means.")
+    text = text_of(report_of(FAULT, *same, other, *crashes))
+    assert text.count("FAULT in") == 4 and text.count(FAULT.reason) == 1
+    assert "The same fault in loss" in text and "--via trainer,accelerate" in text
+
+
+def test_the_fine_print_stands_once():
+    change = Adjustment("fp16.loss_scale", "capped", "To 256.")
+    result = replace(PASS, notes=("By design.",), adjustments=(change,))
+    text = text_of(report_of(result, replace(result, check="loss"), replace(result, subject="accelerate")))
+    for words in ("By design.", "To 256.", "2 ranks, ZeRO-2", "no shm", "cannot see CUDA kernels"):
+        assert text.count(words) == 1
+
+
+def test_a_cell_shows_its_worst_variant():
+    row = text_of(report_of(PASS, replace(FAULT, variant="ragged"), PASS)).split("\n\n")[1].splitlines()[1]
+    assert row.split() == ["trainer", "llama", "2", "FAULT"]
+
+
+@pytest.mark.parametrize("failing", [0, 1, 12, 25])
+def test_25_checks_fit_80_columns_and_no_fault_is_folded_away(failing):
+    model = "some-organisation/a-model-with-a-very-long-name-7b-instruct"
+    results = [replace(FAULT if n < failing else PASS, check=f"check-{n:02}", model=model) for n in range(25)]
+    table = text_of(report_of(*results)).split("What ran")[0]
+    assert max(map(len, table.splitlines())) <= 80
+    assert table.count("FAULT") == failing and all(f"check-{n:02}" in table for n in range(failing))
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_colour_is_for_terminals_that_want_it(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    report = report_of(FAULT)
+    assert "\x1b[" in text_of(report, stream=Terminal()) and "\x1b" not in text_of(report)
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in text_of(report, stream=Terminal())
+
+
+@seeded
+@given(st.text(st.sampled_from("a \n\r\t\x1b\x9b\x07\u202e\ud800é[]"), min_size=1))
+def test_users_text_stays_text(odd):
+    texts = dict.fromkeys(("model", "reason", "variant", "effect", "stacks", "engagement"), odd)
+    fault = replace(FAULT, **texts, notes=(odd,), shims=(odd,), tensors=(TensorError(odd, 1, 0),))
+    text = text_of(report_of(fault, replace(fault, status="unchecked"), config={"bf16": {}, odd: 1}))
+    assert text.replace("\n", "").isprintable()
+
+
+@seeded
+@given(st.text(min_size=1))
+def test_the_repeat_command_survives_a_shell(odd):
+    options = Options(config=Path("-my config.json"), settings=(odd,), requirements=("torch>=2.3", odd))
+    words = shlex.split(repeat_command(options, [FAULT]))
+    assert words[2] == "./-my config.json"
+    assert words[-6:] == ["--set", odd, "--with", "torch>=2.3", "--with", odd]
+
+
+def test_a_long_stack_shows_the_rank_that_failed():
+    frames = "".join(f"  frame {number}\n" for number in range(60))
+    stacks = (
+        f"rank 1 raised KeyError\n{frames}KeyError: culprit\n\nrank 0 lost its connection\n{frames}bystander"
+    )
+    text = text_of(report_of(replace(FAULT, cause="crash", stacks=stacks)))
+    assert "culprit" in text and "bystander" not in text
