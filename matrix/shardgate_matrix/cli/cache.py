@@ -26,8 +26,10 @@ def command(
     ] = None,
 ) -> int:
     """Show the cached cells, or prune them."""
-    from shardgate_matrix.cells import prune
     from shardgate_matrix.cells.cache import default_cache
+    from shardgate_matrix.cells.prune import cached_cells
+    from shardgate_matrix.cells.prune import prune as remove_unused
+    from shardgate_matrix.cells.prune import usage as usage_of
     from shardgate_matrix.check.table import aligned
     from shardgate_matrix.common.wording import counted
     from shardgate_matrix.project import LIBRARIES
@@ -38,9 +40,11 @@ def command(
     try:
         if prune:
             keep = _DEFAULT_DAYS if days is None else days
-            removed = prune.prune(cache, keep, lambda: say("Waiting for the runs that use the cache to end"))
+            removed = remove_unused(
+                cache, keep, lambda: say("Waiting for the runs that use the cache to end")
+            )
             say(f"Removed {counted(removed, 'cell')}.")
-        cells, usage = prune.cached_cells(cache), prune.usage(cache)
+        cells, usage = cached_cells(cache), usage_of(cache)
     except OSError as error:
         raise BadInput(f"{error.filename or cache.root}: {error.strerror}.") from None
     table: list[Line] = [[(title, "heading") for title in ("cell", "last used", *LIBRARIES)]]
