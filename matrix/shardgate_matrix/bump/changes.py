@@ -11,11 +11,11 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.bump.api import api_breaks
 from shardgate_matrix.bump.history import Tag
 from shardgate_matrix.bump.manifest import Manifest, read_manifest
-from shardgate_matrix.bump.repository import GitFailed, export
 from shardgate_matrix.bump.requirements import dropped_pythons, raised_floors
 from shardgate_matrix.bump.results import CannotCompare, Check
 from shardgate_matrix.bump.settings import Settings, setting
 from shardgate_matrix.bump.steps import Size
+from shardgate_matrix.common.git import GitFailed, export
 from shardgate_matrix.common.wording import counted
 
 __all__ = ["KINDS", "Change", "changes_since"]

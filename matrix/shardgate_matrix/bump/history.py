@@ -12,10 +12,9 @@ from typing import Literal
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from shardgate_matrix.bump.repository import GitFailed, ask
 from shardgate_matrix.bump.settings import setting
 from shardgate_matrix.bump.steps import parse
-from shardgate_matrix.common.git import git
+from shardgate_matrix.common.git import GitFailed, ask
 
 __all__ = ["History", "Tag", "highest", "read_history"]
 
@@ -85,7 +84,7 @@ def read_history(folder: Path, name: str, prefix: str | None) -> History:
 def _read(folder: Path, name: str, prefix: str | None) -> History:
     shallow, *within = ask(folder, "rev-parse", "--is-shallow-repository", "--show-prefix")
     every = _tags(folder, prefix)
-    if not (commit := git(folder, "rev-parse", "--verify", "--quiet", "HEAD")):
+    if not (commit := "".join(ask(folder, "rev-parse", "--verify", "--quiet", "HEAD", none=1))):
         return History(obstacle="HEAD names no commit. Check out a branch." if every else "")
     tags, obstacle = every, ""
     if prefix is None:

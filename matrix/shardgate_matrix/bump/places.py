@@ -14,7 +14,7 @@ from shardgate_matrix.bump.layout import find_packages, import_roots, is_namesak
 from shardgate_matrix.bump.manifest import Manifest, Source, read_source, strings, text_of
 from shardgate_matrix.bump.settings import Settings
 from shardgate_matrix.bump.steps import parse
-from shardgate_matrix.common.git import git
+from shardgate_matrix.common.git import GitFailed, ask
 from shardgate_matrix.common.wording import shortened
 
 __all__ = ["Place", "Stated", "find_places"]
@@ -64,7 +64,10 @@ def find_places(manifest: Manifest, settings: Settings) -> Stated:
     from_git = _uses_git(manifest, has_place=bool(places))
     usual = list(_usual(manifest, settings))
     # What a build has generated is left over from the last one.
-    ignored = git(folder, "check-ignore", "--", *(each.file for each in usual)).split("\n") if usual else []
+    try:
+        ignored = ask(folder, "check-ignore", "--", *(each.file for each in usual), none=1) if usual else []
+    except GitFailed:  # Every place is then held to the version, and `read_history` reports git's error.
+        ignored = []
     places += [each for each in usual if each.file not in ignored]
     if from_git:
         places, computed = [each for each in places if (v := parse(each.text)) and any(v.release)], []

@@ -1,4 +1,4 @@
-"""The files of a source tree, and what git says of it."""
+"""The files of a source tree, and what git says of it. A failure is never taken for an empty answer."""
 
 from __future__ import annotations
 
@@ -7,35 +7,50 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-__all__ = ["git", "head_commit", "is_dirty", "source_files", "tracked_files"]
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.common.wording import shortened
+
+__all__ = ["GitFailed", "ask", "export", "head_commit", "is_dirty", "source_files", "tracked_files"]
 
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
+_EXPORTED = (".py", ".pyi", ".toml", ".cfg", ".txt", ".in")
+_LINK = b"120000"
 
 
-def git(folder: Path, *arguments: str) -> str:
-    """Its output. Empty if there is no git, or no repository."""
-    try:
-        done = subprocess.run(
-            ["git", "-C", folder, *arguments], stdin=subprocess.DEVNULL, capture_output=True
-        )
-    except OSError:
-        return ""
-    return "" if done.returncode else os.fsdecode(done.stdout).rstrip("\n")
+class GitFailed(BadInput):
+    """The message says why, for the user."""
+
+
+def ask(folder: Path, *arguments: str, none: int = 0) -> list[str]:
+    """The lines of its output. `none` is the exit status by which this command says that it found nothing."""
+    return [line for line in os.fsdecode(_run(folder, arguments, none=none)).split("\n") if line]
 
 
 def head_commit() -> str:
-    """Of the working directory. Empty outside git."""
-    return git(Path(), "rev-parse", "--verify", "HEAD")
+    """Of the working directory. Empty if git names none, and no report matches that."""
+    try:
+        return ask(Path(), "rev-parse", "--verify", "HEAD")[0]
+    except GitFailed:
+        return ""
 
 
 def is_dirty() -> bool:
-    """Whether tracked files differ from that commit."""
-    return bool(git(Path(), "--no-optional-locks", "status", "-suno"))
+    """Whether tracked files may differ from that commit. They may if git cannot tell."""
+    try:
+        return bool(ask(Path(), "status", "--porcelain", "--untracked-files=no"))
+    except GitFailed:
+        return _is_in_repository(Path())
 
 
 def tracked_files(folder: Path) -> list[Path]:
-    return [folder / name for name in git(folder, "ls-files", "-z").split("\0") if name]
+    """None outside a repository."""
+    try:
+        return [folder / name for name in os.fsdecode(_run(folder, ("ls-files", "-z"))).split("\0") if name]
+    except GitFailed as error:
+        if _is_in_repository(folder):
+            raise GitFailed(f"{folder.absolute()}: git cannot list the tracked files: {error}") from None
+        return []
 
 
 def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
@@ -49,3 +64,55 @@ def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NOT_SOURCE)
         yield from (Path(parent, name) for name in sorted(files) if name.endswith(suffixes))
+
+
+def export(folder: Path, commit: str, target: Path) -> None:
+    """Write the sources and packaging files that `folder` held at `commit`.
+
+    ``git archive`` would obey export-ignore, and a checkout would run the repository's filters and hooks.
+    """
+    entries = []
+    for row in _run(folder, ("ls-tree", "-r", "-z", commit, "--", ".")).split(b"\0")[:-1]:
+        facts, _, name = row.partition(b"\t")
+        (mode, kind, blob), path = facts.split(), Path(os.fsdecode(name))
+        if kind == b"blob" and ".." not in path.parts and (mode == _LINK or path.suffix in _EXPORTED):
+            entries.append((mode == _LINK, target / path, blob))
+    # Links come last, so that nothing is written through one.
+    entries.sort(key=lambda entry: entry[0])
+    output, at = _run(folder, ("cat-file", "--batch"), b"".join(blob + b"\n" for *_, blob in entries)), 0
+    for is_link, path, _ in entries:
+        start = output.index(b"\n", at) + 1
+        size = output[at:start].split()[-1]
+        if not size.isdigit():
+            raise GitFailed(f"the clone lacks {path.relative_to(target)} of commit {commit[:12]}")
+        content, at = output[start : start + int(size)], start + int(size) + 1
+        if not is_link:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        elif not os.path.lexists(path) and _inside(path.parent, target):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if _inside(path.parent / os.fsdecode(content), target):
+                path.symlink_to(os.fsdecode(content))
+
+
+def _inside(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(folder.resolve())
+
+
+def _is_in_repository(folder: Path) -> bool:
+    """Asked of the file system, for when git itself is missing or refuses."""
+    folder = folder.resolve()
+    return any(os.path.lexists(each / ".git") for each in (folder, *folder.parents))
+
+
+def _run(folder: Path, arguments: tuple[str, ...], given: bytes = b"", none: int = 0) -> bytes:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", "-C", folder, *arguments], input=given, capture_output=True
+        )
+    except OSError as error:
+        raise GitFailed(f"git cannot be run: {error.strerror}") from None
+    if done.returncode not in (0, none):
+        said = done.stderr.decode(errors="replace").strip().partition("\n")[0].removeprefix("fatal: ")
+        raise GitFailed(shortened(said, 200) or f"git {arguments[0]} exited with {done.returncode}")
+    return done.stdout
