@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from torch import nn
 
 from shardgate_compat.api import Unchecked, WrongStep, assert_step_matches_truth
-from shardgate_compat.protocol import BadInput, Job, Setup
+from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.shapes import parse_shape
-from shardgate_compat.shims import apply_shims
+from shardgate_compat.shims import install_shims
 from shardgate_compat.strategies import ModelShape, bucket_sizes, configs, models
 from shardgate_engine.config import read_config
 from tests.manual import blocks
@@ -140,7 +140,7 @@ def _on_ranks():
     def on_deepspeed(model, batches, lr):
         import deepspeed
 
-        apply_shims(Job("deepspeed", "", 2, (), Setup()), set())
+        install_shims(set())
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": len(batches),

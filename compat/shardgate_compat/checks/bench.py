@@ -15,7 +15,7 @@ from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed
-from shardgate_compat.shims import apply_shims
+from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.engagement import prove_engagement
 from shardgate_compat.subjects.recorder import run_trial
 from shardgate_compat.subjects.trial import Observation, Trial
@@ -153,7 +153,8 @@ def _or_declined(body: Callable[..., T], *arguments: Any) -> T | Unchecked | Bad
 
 def _shimmed(body: Callable[..., T], job: Job, *arguments: Any) -> tuple[T, set[str]]:
     used: set[str] = set()
-    apply_shims(job, used)
+    if job.device == "cpu":
+        install_shims(used)
     return body(job, *arguments), used
 
 

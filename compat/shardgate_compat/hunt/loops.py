@@ -137,6 +137,8 @@ _TRAINER = """\
     )
     rows = [{{key: SAMPLES[key][row] for key in SAMPLES}} for row in range(len(SAMPLES["labels"]))]
     trainer = Trainer(model, arguments, data_collator=torch.utils.data.default_collate, train_dataset=rows)
+    if scaler := trainer.accelerator.scaler:
+        scaler.load_state_dict(scaler.state_dict() | {{"scale": {scale}}})
     trainer.train()
     wrapped = trainer.model_wrapped
 {weights}"""

@@ -21,11 +21,12 @@ from shardgate_compat.models import generated, miniatures
 from shardgate_compat.models.specimen import make_checkable
 from shardgate_compat.oracle.expectation import arithmetic_of
 from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.patches import when_imported
 from shardgate_compat.protocol import Job, Result
 from shardgate_compat.protocol.catalog import packages_needed
 from shardgate_compat.protocol.shapes import parse_shape
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.shims import SHIMS, old_deepspeed
+from shardgate_compat.shims import SHIMS
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.recipe import PROBE_LR
 from shardgate_compat.subjects.recorder import Recorder
@@ -82,7 +83,8 @@ def true_gradient():
 
 def run(rank, folder):
     faulthandler.dump_traceback_later({deadline:g}, exit=True)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
 {prepare}    dist.init_process_group("{backend}", f"file://{{folder}}/store", rank=rank, world_size=RANKS)
     true, before = true_gradient(), dict(build().double().named_parameters())
     after = {{name: weight.double().cpu() for name, weight in train(build(), rank).items()}}
@@ -140,10 +142,9 @@ def write_script(trial: Trial, result: Result, reading: Reading, deadline: float
 
 
 def shims_for(job: Job) -> tuple[str, ...]:
-    """Those that may have something to do."""
-    is_old = job.device == "cpu" and old_deepspeed.needs_intel()
-    wanted = {name: shim for name, shim in SHIMS.items() if shim.wanted(job)}
-    return tuple(name for name, shim in wanted.items() if is_old or shim.apply is not old_deepspeed.shim)
+    """Those of the job's libraries."""
+    packages = packages_needed(job.subject, job.setup.backend, job.model)
+    return tuple(name for name, shim in SHIMS.items() if shim.module.partition(".")[0] in packages)
 
 
 def script_code(trial: Trial, steps: int, tolerance: float, shims: tuple[str, ...], deadline: float) -> str:
@@ -156,14 +157,14 @@ def script_code(trial: Trial, steps: int, tolerance: float, shims: tuple[str, ..
     chosen = [SHIMS[name] for name in shims if name in SHIMS] if job.device == "cpu" else []
     classes, build = _model(trial)
     model_imports, model = quote(classes)
-    shim_imports, shim_code = quote(shim.apply for shim in chosen)
+    shim_imports, shim_code = quote([*[when_imported] * bool(chosen), *(shim.apply for shim in chosen)])
     imports = {"import torch", "import torch.distributed as dist", *model_imports, *shim_imports}
     imports -= {"import os", "import sys", "from torch import distributed as dist"}
     libraries = {*packages_needed(job.subject, job.setup.backend, job.model)} - {"torch"}
     libraries |= {loops.library_of(trial)} if trial.backend == "deepspeed" else set()
     # The libraries come last, because old releases cannot be imported before their shim.
     loading = ["# These let it run on a CPU. They touch no arithmetic."] * bool(chosen)
-    loading += [f"# {shim.summary}\n{shim.apply.__name__}()" for shim in chosen]
+    loading += [f'# {shim.summary}\nwhen_imported("{shim.module}", {shim.apply.__name__})' for shim in chosen]
     loading += [f"import {name}" for name in sorted(libraries)]
     return _FRAME.format(
         environment=_literal(_environment(trial), len("os.environ.update(")),

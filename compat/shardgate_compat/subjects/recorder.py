@@ -16,7 +16,7 @@ from shardgate_compat.models.tasks import Batch, place, select
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.shims import apply_shims
+from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.trial import Group, Observation, Snapshot, Step, Trial
 
 
@@ -151,6 +151,7 @@ def run_trial(trial: Trial) -> Observation:
     if trial.checkpoint:
         require_shared(trial.checkpoint.folder, trial.job.device)
     recorder = Recorder(trial)
-    apply_shims(trial.job, recorder.shims)
+    if trial.job.device == "cpu":
+        install_shims(recorder.shims)
     importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)
     return recorder.observation()

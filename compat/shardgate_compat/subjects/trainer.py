@@ -16,7 +16,7 @@ from shardgate_compat.subjects import launch
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.recipe import WARMUP
 from shardgate_compat.subjects.recorder import Recorder
-from shardgate_compat.subjects.trial import Group, Trial
+from shardgate_compat.subjects.trial import LOSS_SCALE, Group, Trial
 
 #: The column that tells us which samples Trainer drew. It is taken out before the model sees the batch.
 _ROWS = "shardgate_rows"
@@ -57,6 +57,8 @@ def train(trial: Trial, recorder: Recorder) -> None:
             callbacks=[_Watcher(recorder)],
         )
         trainer.recorder, trainer.groups = recorder, _groups(trainer, trial)
+        if scaler := trainer.accelerator.scaler:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": LOSS_SCALE})
         resumed = f"{trainer.args.output_dir}/checkpoint-{trial.first_step}" if trial.first_step else None
         trainer.train(resume_from_checkpoint=resumed)
 

@@ -46,6 +46,7 @@ def modules_for(job: Job) -> list[str]:
     packages = packages_needed(job.subject, job.setup.backend, job.model, job.checks)
     checks = [CHECKS[name].module for name in job.checks]
     return [
+        *["shardgate_compat.shims.early"] * (job.device == "cpu"),
         *packages,
         "torch._dynamo",
         "shardgate_compat.subjects.recorder",
@@ -61,7 +62,7 @@ def preload(job: Job) -> Verdict | None:
         return Verdict("unchecked", f"{missing[0]} is not installed. Install it, or add --with {missing[0]}.")
     for name in modules_for(job):
         try:
-            _import(name, job)
+            importlib.import_module(name)
         except Exception as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
@@ -79,12 +80,3 @@ def preload(job: Job) -> Verdict | None:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     return None
-
-
-def _import(name: str, job: Job) -> None:
-    if name == "deepspeed" and job.device == "cpu":
-        from shardgate_compat.shims import old_deepspeed
-
-        if old_deepspeed.needs_intel():
-            old_deepspeed.import_without_intel()
-    importlib.import_module(name)

@@ -65,7 +65,7 @@ def weights_of(job: Job, engine: Any) -> WeightAccess:
 
 
 def with_setup(bench: Bench, **changes: Any) -> Bench:
-    """The shims follow the setup, so a scenario with a precision or backend of its own says so here."""
+    """A scenario with a precision or backend of its own says so here."""
     return bench.beside(setup=dataclasses.replace(bench.job.setup, **changes))
 
 
