@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast
 
 from shardgate_compat.checks.blame import confirm
+from shardgate_compat.checks.readings import rehearse
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
-from shardgate_compat.oracle.expectation import rehearse
-from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,18 +14,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, loss_of, make_checkable
 from shardgate_compat.models.tasks import Batch, Task, place
-from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
-from shardgate_compat.observe.torch_weights import TorchWeights
-from shardgate_compat.oracle import contract
-from shardgate_compat.oracle.diagnosis import diagnose
-from shardgate_compat.oracle.expectation import Expectation, arithmetic_of
-from shardgate_compat.oracle.probe import compare_step
-from shardgate_compat.oracle.truth import Truth
-from shardgate_compat.protocol import Job, Precision, Setup
+from shardgate_compat.models.truth import Truth, gradients_of
+from shardgate_compat.observe.readers import reader_of, wrapper_of
+from shardgate_compat.observe.weights import Snapshot
+from shardgate_compat.oracle.diagnosis import judge_gradient
+from shardgate_compat.oracle.expectation import Expectation
+from shardgate_compat.oracle.locate import Circumstances
+from shardgate_compat.oracle.weighting import MEAN_OF_MEANS, TOKEN_MEAN, weighting
+from shardgate_compat.protocol import Backend, Precision, Setup
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
-from shardgate_compat.subjects.recipe import PROBE_LR, probe_recipe
-from shardgate_compat.subjects.reference import EngineWeights
-from shardgate_compat.subjects.trial import DTYPES, Snapshot, Step, Trial
+from shardgate_compat.subjects.recipe import PROBE_LR
+from shardgate_compat.subjects.trial import DTYPES, arithmetic_of
 
 T = TypeVar("T")
 MicroBatch = Mapping[str, Tensor] | Sequence[Tensor]
@@ -76,28 +74,27 @@ def assert_step_matches_truth(
 
     device = next(model.parameters()).device
     trained, stepped = _take_step(step, copy.deepcopy(template).to(device), batches)
-    job, after = _read(trained, Setup(precision=precision, accumulate=len(own)), len(fed), device)
+    after, backend, stage, config = _read(trained)
     if missing := sorted(set(truth.layout.names) - after.master.keys()):
         raise ValueError(
             f"What step returned has no parameter {missing[0]}. Return the model that it trained."
         )
     if others := stepped - {"SGD"}:
         raise Unchecked(f"The step must use plain SGD, and {min(others)} stepped. Adam hides a wrong scale.")
-    trial = _OwnTrial(job, ".", "", probe_recipe(clip), 1, True, given=truth.specimen)
-    initial = truth.layout.split(truth.initial)
-    taken = Step((), (), (), (), stepped, Snapshot(initial, initial), after)
-    everything, arithmetic = [batch for rank in fed for batch in rank], arithmetic_of(trial)
+    arithmetic = arithmetic_of(Setup(precision=precision, deepspeed=config), backend, device.type)
+    everything = [batch for rank in fed for batch in rank]
+    labels = torch.tensor(numbers, dtype=torch.float64)
     expected = Expectation(
-        number=1,
-        ranks=(taken,),
-        exact=truth.evaluate(truth.initial, everything, 0),
-        rounded=truth.evaluate(truth.initial, everything, 0, arithmetic),
-        counts=torch.tensor(numbers, dtype=torch.float64),
-        promise=contract.TOKEN_MEAN if counts else contract.MEAN_OF_MEANS,
-        share=1.0,
-        arithmetic=arithmetic,
+        truth.layout,
+        gradients_of(truth.evaluate(truth.initial, everything, 0)),
+        gradients_of(truth.evaluate(truth.initial, everything, 0, arithmetic)),
+        weighting(TOKEN_MEAN if counts else MEAN_OF_MEANS, labels),
+        arithmetic,
+        labels,
     )
-    verdicts = _from_all_ranks(_judge(truth, trial, expected))
+    frozen = frozenset(name for name, p in template.named_parameters() if not p.requires_grad)
+    run = Circumstances(len(fed), len(own), arithmetic.loss_scale, stage, frozen=frozen)
+    verdicts = _from_all_ranks(_judge(run, expected, truth.initial, after, clip, skipped=not stepped))
     for rank, verdict in enumerate(verdicts):
         if verdict.status == "fault":
             where = "" if all(other.status == "fault" for other in verdicts) else f" Seen on rank {rank}."
@@ -105,15 +102,6 @@ def assert_step_matches_truth(
     if unchecked := [verdict for verdict in verdicts if verdict.status == "unchecked"]:
         raise Unchecked(unchecked[0].reason)
     return verdicts[0]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _OwnTrial(Trial):
-    given: Specimen
-
-    @property
-    def specimen(self) -> Specimen:
-        return self.given
 
 
 class _Scored(nn.Module):
@@ -193,34 +181,29 @@ def _take_step(step: Callable[..., Any], model: nn.Module, batches: Any) -> tupl
     return trained, frozenset(stepped)
 
 
-def _read(trained: Any, setup: Setup, world: int, device: torch.device) -> tuple[Job, Snapshot]:
-    """The job that computes as `trained` does, and its weights."""
-    bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(trained).__mro__}
-    if bases & {"deepspeed.PipelineEngine", "shardgate_engine.PipelineEngine"}:
+def _read(trained: Any) -> tuple[Snapshot, Backend, int, dict[str, Any]]:
+    """Its weights, the backend that computes as it does, its ZeRO stage and its DeepSpeed config."""
+    wrapper = wrapper_of(trained)
+    is_engine = wrapper in ("DeepSpeed", "reference")
+    if is_engine and any(base.__name__ == "PipelineEngine" for base in type(trained).__mro__):
         raise Unchecked("No rank of a pipeline holds the whole model. Use shardgate check --only pipeline.")
-    if "deepspeed.DeepSpeedEngine" in bases:
-        subject, config, after = "deepspeed", trained.config, DeepSpeedWeights(trained, []).read()
-    elif "shardgate_engine.Engine" in bases:
-        subject, config, after = "reference", trained.config, EngineWeights(trained.module).read()
-    else:
-        after = TorchWeights(trained).read()
-        sharded = bases & {"torch.FSDPModule", "torch.FullyShardedDataParallel"}
-        cast = any(weight.dtype != torch.float32 for weight in after.running.values())
-        # Under "ddp" a 16-bit precision means autocast, and under "fsdp2" that the weights are cast.
-        subject, config = "fsdp2" if sharded or cast else "ddp", {}
-    setup = dataclasses.replace(setup, deepspeed=dict(config) if isinstance(config, Mapping) else {})
-    kind: Literal["cpu", "cuda"] = "cuda" if device.type == "cuda" else "cpu"
-    return Job(subject, "", world, (), setup, kind), after
+    after = reader_of(trained).read()
+    if is_engine:
+        config = dict(trained.config) if isinstance(trained.config, Mapping) else {}
+        return after, "deepspeed", int(trained.zero_optimization_stage()), config
+    if wrapper in ("FSDP1", "FSDP2"):
+        return after, "fsdp", 3, {}
+    cast = any(weight.dtype != torch.float32 for weight in after.running.values())
+    return after, "fsdp" if cast else "ddp", 0, {}
 
 
-def _judge(truth: Truth, trial: Trial, expected: Expectation) -> Verdict:
+def _judge(
+    run: Circumstances, expected: Expectation, before: Tensor, after: Snapshot, clip: float, skipped: bool
+) -> Verdict:
     try:
-        seen = compare_step(truth, trial, expected)
+        seen = expected.compare_update(expected.layout.split(before), after.master, PROBE_LR, clip)
     except Unchecked as unchecked:
         return Verdict("unchecked", str(unchecked))
-    if seen.excess <= 1:
-        return seen.verdict()
-    if trial.dtype == torch.float16 and not expected.ranks[0].stepped and not seen.observed.any():
+    if expected.arithmetic.compute == torch.float16 and skipped and not seen.observed.any():
         return Verdict("unchecked", "The step was skipped, as after an overflow. Lower the loss scale.")
-    found = diagnose(trial, expected, seen, None)
-    return dataclasses.replace(seen.verdict(), cause=found.cause, reason=found.sentence)
+    return judge_gradient(run, expected, seen, skipped=skipped)

@@ -9,12 +9,12 @@ from shardgate_compat.checks.bench import Bench, label
 from shardgate_compat.checks.engine import pipeline, pipeline_clipping
 from shardgate_compat.checks.engine.scenarios import pipeline_trial
 from shardgate_compat.checks.engine.scenarios.pipeline_trial import Reading
+from shardgate_compat.checks.readings import read_probe
 from shardgate_compat.checks.training import agreement, clipping, gradients, trials
 from shardgate_compat.hunt.messages import Answer, Example
 from shardgate_compat.hunt.script import write_script
 from shardgate_compat.hunt.settings import BUCKET, value_at
-from shardgate_compat.oracle.probe import read_probe
-from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Plan, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.ranks import Launcher

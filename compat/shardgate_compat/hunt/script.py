@@ -19,7 +19,6 @@ from shardgate_compat.hunt.messages import Script
 from shardgate_compat.hunt.quotes import quote
 from shardgate_compat.models import generated, miniatures
 from shardgate_compat.models.specimen import make_checkable
-from shardgate_compat.oracle.expectation import arithmetic_of
 from shardgate_compat.oracle.tolerance import MARGIN
 from shardgate_compat.patches import when_imported
 from shardgate_compat.protocol import Job, Result
@@ -130,7 +129,7 @@ def write_script(trial: Trial, result: Result, reading: Reading, deadline: float
     steps = sorted(reading, key=lambda pair: -pair[1].excess) if trial.recipe.clip else reading
     wrong = next(((step, seen) for step, seen in steps if seen.excess > 1), None)
     # The script reads weights in the subject's precision, which adds one rounding.
-    roundoff = arithmetic_of(trial).roundoff
+    roundoff = trial.arithmetic.roundoff
     tolerance = max(wrong[1].tolerance + roundoff if wrong else 4 * MARGIN * roundoff, _LEAST_TOLERANCE)
     # Shims are named by the ranks, and ranks that failed have named none.
     shims = result.shims or shims_for(trial.job)

@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardgate_compat.subjects.trial import Snapshot, Weights
+from shardgate_compat.observe.weights import Snapshot, Weights
+from shardgate_compat.protocol.verdict import Unchecked
 
 WRONG_ACCESSOR = (
     "DeepSpeed's safe_get_full_fp32_param does not return these parameters' own values, "
     "so the master weights were read from its flat buffers."
 )
+#: Where DeepSpeed's wrappers list the parameters that they keep masters for.
+_LOW_PRECISION = ("fp16_groups", "bf16_groups", "bit16_groups")
 
 
 class DeepSpeedWeights:
@@ -33,6 +36,7 @@ class DeepSpeedWeights:
         masters = {
             name: weight.detach().to("cpu", copy=True) for name, weight in self._read_masters().items()
         }
+        self._require_masters(masters)
         return Snapshot(running, running | masters)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -50,13 +54,24 @@ class DeepSpeedWeights:
     def describe(self) -> str:
         return f"DeepSpeed ZeRO-{int(self._engine.zero_optimization_stage())}"
 
+    def _require_masters(self, masters: Weights) -> None:
+        """Only a weight that the optimizer updates in place, or not at all, is its own master."""
+        wrapper = self._engine.optimizer
+        stepped = {id(p) for group in getattr(wrapper, "param_groups", ()) for p in group["params"]}
+        if wrapper is None or stepped & set(map(id, self._parameters.values())):
+            return
+        given = {id(p) for key in _LOW_PRECISION for group in getattr(wrapper, key, ()) for p in group}
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and name not in masters and (id(parameter) in given or not masters):
+                raise Unchecked(
+                    f"shardgate cannot find the fp32 master weights of {name} "
+                    f"in this release's {type(wrapper).__name__}."
+                )
+
     def _by_accessor(self) -> Weights:
         from deepspeed.utils import safe_get_full_fp32_param
 
-        # Stage 0 has no accessor: its wrapper keeps a master beside each parameter.
-        wrapper = self._engine.optimizer
-        pairs = zip(getattr(wrapper, "fp16_groups", ()), getattr(wrapper, "fp32_groups", ()), strict=False)
-        beside = {id(p): master for group, masters in pairs for p, master in zip(group, masters, strict=True)}
+        beside = _unsharded_masters(self._engine.optimizer)
         found = {
             name: beside[id(p)] if id(p) in beside else safe_get_full_fp32_param(p)
             for name, p in self._parameters.items()
@@ -73,6 +88,20 @@ class DeepSpeedWeights:
             flat = _gather(shard.detach().to(self._engine.device))
             found |= {names[id(p)]: flat[p.storage_offset() :][: p.numel()].view(p.shape) for p in group}
         return found
+
+
+def _unsharded_masters(wrapper: Any) -> dict[int, Tensor]:
+    """Stage 0 has no accessor. Its wrapper keeps a master for each parameter, or for FusedAdam each group."""
+    found: dict[int, Tensor] = {}
+    for index, group in enumerate(getattr(wrapper, "fp16_groups", ())):
+        if hasattr(wrapper, "fp32_groups"):
+            masters = wrapper.fp32_groups[index]
+        elif hasattr(wrapper, "fp32_groups_flat"):
+            masters = wrapper.fp32_groups_flat[index].split([p.numel() for p in group])
+        else:
+            break
+        found |= {id(p): master.view(p.shape) for p, master in zip(group, masters, strict=True)}
+    return found
 
 
 def _running(parameter: Any) -> Tensor:

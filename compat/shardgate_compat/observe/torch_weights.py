@@ -7,8 +7,7 @@ import re
 
 from torch import Tensor, nn
 
-from shardgate_compat.subjects.recorder import local
-from shardgate_compat.subjects.trial import Snapshot
+from shardgate_compat.observe.weights import Snapshot, local
 
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 

@@ -1,1 +1,6 @@
-"""Decides what a subject should have computed, how far it may be off, and why it is further."""
+"""Mathematics on plain records: what a step should have computed, how far it may be off, and why it is not.
+
+It knows no model, training loop or library. An `Expectation` holds one step's float64 gradients. Its
+`compare` makes a `Comparison` with what was observed, `judge_gradient` explains a difference, and
+`effect_of` says how much of it reaches the weights.
+"""

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardgate_compat.oracle import contract
 from shardgate_compat.oracle.expectation import Expectation
-from shardgate_compat.oracle.locate import locate
-from shardgate_compat.oracle.probe import fit_weights
+from shardgate_compat.oracle.locate import Circumstances, locate
 from shardgate_compat.oracle.tolerance import Comparison
-from shardgate_compat.protocol.verdict import percent
-from shardgate_compat.subjects.deepspeed_config import loss_scale
-from shardgate_compat.subjects.trial import Trial
+from shardgate_compat.oracle.weighting import WEIGHTINGS, weighting
+from shardgate_compat.protocol.verdict import Verdict, percent
 
 _SKIPPED = ": the step was skipped, as for an infinite gradient, and the true one is far from that"
 
@@ -28,43 +26,71 @@ class Diagnosis:
     weights: Tensor | None = None
 
 
-def diagnose(trial: Trial, expected: Expectation, seen: Comparison, previous: Comparison | None) -> Diagnosis:
-    """The simplest explanation that leaves nothing but noise. `previous` is the step before."""
+def judge_gradient(
+    run: Circumstances,
+    expected: Expectation,
+    seen: Comparison,
+    previous: Comparison | None = None,
+    *,
+    skipped: bool = False,
+) -> Verdict:
+    """The verdict on one step, with its figures and, for a fault, the diagnosis."""
+    if seen.excess <= 1:
+        return seen.verdict()
+    found = diagnose(run, expected, seen, previous, skipped=skipped)
+    return dataclasses.replace(
+        seen.verdict(),
+        reason=found.sentence,
+        cause=found.cause,
+        weights=() if found.weights is None else tuple(map(tuple, found.weights.tolist())),
+        expected_weights=tuple(map(tuple, expected.weights.tolist())),
+    )
+
+
+def diagnose(
+    run: Circumstances,
+    expected: Expectation,
+    seen: Comparison,
+    previous: Comparison | None = None,
+    *,
+    skipped: bool = False,
+) -> Diagnosis:
+    """The simplest explanation that leaves nothing but noise.
+
+    `previous` is the step before, and `skipped` says that no optimizer stepped.
+    """
     if not seen.observed.any():
-        return Diagnosis(
-            "no-update", f"The weights did not move{'' if expected.ranks[0].stepped else _SKIPPED}."
-        )
+        return Diagnosis("no-update", f"The weights did not move{_SKIPPED if skipped else ''}.")
     if seen.observed.isfinite().all():
         if seen.fits(seen.scale * seen.truth):
-            sentence = f"The gradient is {describe_scale(seen.scale, trial)}."
+            sentence = f"The gradient is {describe_scale(seen.scale, run)}."
             return Diagnosis("scale", sentence, seen.scale * expected.weights)
-        for name, words in contract.WEIGHTINGS.items():
-            if (found := _other_weighting(trial, expected.under(name), seen, words)) is not None:
-                return found
+        if (found := _other_weighting(run, expected, seen)) is not None:
+            return found
         weights = fit_weights(expected.parts, seen.observed)
         if seen.fits(weights @ expected.parts):
             return _reweighted(weights.view_as(expected.weights), expected.weights)
         if previous is not None and (found := _stale(expected, seen, previous)) is not None:
             return found
-    return Diagnosis(*locate(trial, seen))
+    return Diagnosis(*locate(run, seen))
 
 
-def describe_scale(scale: float, trial: Trial) -> str:
+def describe_scale(scale: float, run: Circumstances) -> str:
     """Such as "4.00 times too large, the accumulation count"."""
     if scale <= 0:
         return f"{scale:.2f} times the true one: it points the wrong way"
     factor, way = (scale, "large") if scale > 1 else (1 / scale, "small")
     if factor < 1.1:
         return f"{percent(abs(scale - 1))} too {way} (scale {scale:.6g})"
-    return f"{factor:.{2 if factor < 100 else 0}f} times too {way}{_name_factor(factor, trial)}"
+    return f"{factor:.{2 if factor < 100 else 0}f} times too {way}{_name_factor(factor, run)}"
 
 
-def _name_factor(factor: float, trial: Trial) -> str:
-    accumulate, world = trial.job.setup.accumulate, trial.job.world
+def _name_factor(factor: float, run: Circumstances) -> str:
+    accumulate, world = run.accumulate, run.world
     counts = {
         "the accumulation count": accumulate,
         "the number of ranks": world,
-        "the loss scale": loss_scale(trial),
+        "the loss scale": run.loss_scale,
     }
     if accumulate > 1 and world > 1:
         counts["the accumulation count times the number of ranks"] = accumulate * world
@@ -72,12 +98,24 @@ def _name_factor(factor: float, trial: Trial) -> str:
     return ", " + " or ".join(names) if names else ""
 
 
-def _other_weighting(trial: Trial, other: Expectation, seen: Comparison, words: str) -> Diagnosis | None:
-    scale = float(seen.observed.dot(other.gradient) / other.gradient.dot(other.gradient))
-    if not seen.fits(scale * other.gradient):
+def fit_weights(parts: Tensor, observed: Tensor) -> Tensor:
+    """The weight of each row of `parts` in `observed`, by least squares."""
+    weights: Tensor = torch.linalg.lstsq(parts.T, observed.view(-1, 1), driver="gelsd").solution.flatten()
+    return weights
+
+
+def _other_weighting(run: Circumstances, expected: Expectation, seen: Comparison) -> Diagnosis | None:
+    if expected.counts is None:
         return None
-    besides = f" It is also {describe_scale(scale, trial)}." if abs(scale - 1) > 2 * seen.noise.scale else ""
-    return Diagnosis(other.promise, f"The gradient is {words}.{besides}", scale * other.weights)
+    for name, words in WEIGHTINGS.items():
+        weights = expected.weights.sum() * weighting(name, expected.counts)
+        other = weights.flatten() @ expected.parts
+        scale = float(seen.observed.dot(other) / other.dot(other))
+        if seen.fits(scale * other):
+            scaled = abs(scale - 1) > 2 * seen.noise.scale
+            besides = f" It is also {describe_scale(scale, run)}." if scaled else ""
+            return Diagnosis(name, f"The gradient is {words}.{besides}", scale * weights)
+    return None
 
 
 def _reweighted(weights: Tensor, expected: Tensor) -> Diagnosis:

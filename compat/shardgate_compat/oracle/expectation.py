@@ -1,133 +1,98 @@
-"""What one step should have produced, from the samples that the ranks were seen to be fed."""
+"""What one step should have produced, from the float64 gradient of each of its micro-batches."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from shardgate_compat.models.tasks import Batch, select
-from shardgate_compat.oracle import contract
-from shardgate_compat.oracle.truth import Arithmetic, Evaluation, Truth
-from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.subjects.deepspeed_config import loss_scale
-from shardgate_compat.subjects.trial import DTYPES, Observation, Step, Trial
+from shardgate_compat.oracle.layout import Layout
+from shardgate_compat.oracle.tolerance import Comparison, measure_noise
 
-_DTYPE_NAMES = DTYPES | {"bfp16": torch.bfloat16}
-_HEADROOM = 4
+#: What torch and DeepSpeed add to the norm before they divide by it. Leaving it out is no fault.
+_GUARD = 1e-6
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How the run under test computes."""
+
+    compute: torch.dtype = torch.float32
+    #: Whether the weights stay in fp32 under autocast, or are cast to `compute`.
+    autocast: bool = False
+    #: The dtypes in which gradients are summed and sent.
+    sums: tuple[torch.dtype, ...] = (torch.float32,)
+    loss_scale: float = 1.0
+    device: str = "cpu"
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of one rounding, in the coarsest of the dtypes."""
+        return max(torch.finfo(dtype).eps for dtype in (self.compute, *self.sums)) / 2
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """Truth and its twin for one step. Lists run over the ranks, and within each over the micro-batches."""
+    """The gradient should be the sum of `parts`, each times its weight. All tensors are float64."""
 
-    #: Counted from 1, as a training log counts.
-    number: int
-    #: The step as each rank saw it.
-    ranks: tuple[Step, ...]
-    exact: list[Evaluation]
-    rounded: list[Evaluation]
-    #: The number of labels by [rank, micro-batch].
-    counts: Tensor
-    promise: str
-    #: What the weights add up to.
-    share: float
+    layout: Layout
+    #: The flat gradient of each micro-batch, one in a row: rank 0's micro-batches, then rank 1's.
+    parts: Tensor
+    #: The same, computed in the precision of the run under test. They show what rounding alone does.
+    rounded_parts: Tensor
+    #: By [rank, micro-batch].
+    weights: Tensor
     arithmetic: Arithmetic
-
-    def under(self, promise: str) -> Expectation:
-        return dataclasses.replace(self, promise=promise)
-
-    @cached_property
-    def weights(self) -> Tensor:
-        return self.share * contract.weighting(self.promise, self.counts)
-
-    @cached_property
-    def parts(self) -> Tensor:
-        """The true gradient of each micro-batch's mean loss, one in a row."""
-        return torch.stack([evaluation.gradient for evaluation in self.exact])
-
-    @cached_property
-    def terms(self) -> Tensor:
-        return self.weights.view(-1, 1) * self.parts
-
-    @cached_property
-    def twin_terms(self) -> Tensor:
-        return self.weights.view(-1, 1) * torch.stack([evaluation.gradient for evaluation in self.rounded])
+    #: The number of labels by [rank, micro-batch]. With it, a diagnosis can name another weighting.
+    counts: Tensor | None = None
 
     @cached_property
     def gradient(self) -> Tensor:
-        return self.terms.sum(0)
+        return self._weighted(self.parts).sum(0)
 
     @cached_property
     def twin(self) -> Tensor:
-        """The twin's terms, added up in the subject's dtypes."""
+        """The rounded parts, added up in the run's own dtypes."""
         scale = self.arithmetic.loss_scale
         total = torch.zeros_like(self.gradient)
-        for term in self.twin_terms * scale:
+        for term in self._weighted(self.rounded_parts) * scale:
             total += term
             for dtype in self.arithmetic.sums:
                 total = total.to(dtype).double()
         return total / scale
 
-    @property
-    def used(self) -> frozenset[str]:
-        return frozenset().union(*(evaluation.used for evaluation in self.exact))
+    def compare(self, observed: Tensor, clip: float = 0.0) -> Comparison:
+        """With a flat gradient that was read directly, after clipping to a norm of `clip` if not 0."""
+        return self._compare(observed, clip_factor(self.twin, clip) * self.twin, clip)
+
+    def compare_update(
+        self, before: Mapping[str, Tensor], after: Mapping[str, Tensor], lr: float, clip: float = 0.0
+    ) -> Comparison:
+        """With the gradient that a step of plain SGD shows by how it moved the weights."""
+        layout = self.layout
+        start = layout.flatten(before)
+        # The rounded gradient goes through the same update and the same reading as the observed one.
+        moved = layout.split(start - lr * clip_factor(self.twin, clip) * self.twin)
+        stored = layout.flatten({name: weight.to(after[name].dtype) for name, weight in moved.items()})
+        return self._compare((start - layout.flatten(after)) / lr, (start - stored) / lr, clip)
+
+    def _compare(self, observed: Tensor, twin: Tensor, clip: float) -> Comparison:
+        factor, unit = clip_factor(self.gradient, clip), self.arithmetic.roundoff
+        if factor < 1:
+            # The norm and the factor are both rounded, and either error is a pure scale. So is the guard.
+            unit = 2 * unit + _GUARD / float(self.gradient.norm())
+        exact = factor * self.gradient
+        terms, twin_terms = (factor * self._weighted(rows) for rows in (self.parts, self.rounded_parts))
+        noise = measure_noise(self.layout, exact, twin, terms, twin_terms, unit)
+        return Comparison(self.layout, observed, exact, noise)
+
+    def _weighted(self, rows: Tensor) -> Tensor:
+        return self.weights.reshape(-1, 1) * rows
 
 
-def arithmetic_of(trial: Trial) -> Arithmetic:
-    autocast = trial.backend == "ddp" and trial.dtype != torch.float32
-    sums = [torch.float32 if autocast else trial.dtype]
-    if trial.backend == "deepspeed":
-        config = trial.job.setup.deepspeed
-        named = (config.get("communication_data_type"), config.get("data_types", {}).get("grad_accum_dtype"))
-        sums += [_DTYPE_NAMES[name] for name in named if name in _DTYPE_NAMES]
-    return Arithmetic(trial.dtype, autocast, tuple(sums), loss_scale(trial), trial.job.device)
-
-
-def rehearse(truth: Truth, trial: Trial) -> None:
-    """Raises `Unchecked` if the model cannot take a step in one process, in the trial's precision."""
-    batch = select(trial.samples(), tuple(range(trial.job.setup.micro_batch)))
-    truth.evaluate(truth.initial, [batch], 0, arithmetic_of(trial))
-
-
-def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> list[Expectation]:
-    """One for each step that was taken, each from the subject's own weights, so that noise does not compound.
-
-    A step that fp16 skipped is left out only if it came near to overflowing.
-    """
-    samples, arithmetic, promise = trial.samples(), arithmetic_of(trial), contract.promises(trial)[0]
-    if len({tuple(len(step.rows) for step in rank.steps) for rank in ranks}) > 1:
-        raise Unchecked("The ranks were not fed the same number of micro-batches.")
-    found = []
-    for index, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True)):
-        weights = truth.layout.flatten(steps[0].before.master)
-        batches = [select(samples, rows) for step in steps for rows in step.rows]
-        skipped = trial.dtype == torch.float16 and not any(step.stepped for step in steps)
-        if skipped and _may_overflow(truth, weights, batches, index, arithmetic):
-            continue
-        counts = torch.tensor([truth.specimen.task.count(batch) for batch in batches], dtype=torch.float64)
-        share = contract.share(trial, len(steps[0].rows))
-        exact = truth.evaluate(weights, batches, index)
-        rounded = truth.evaluate(weights, batches, index, arithmetic)
-        found.append(
-            Expectation(
-                index + 1, steps, exact, rounded, counts.view(len(steps), -1), promise, share, arithmetic
-            )
-        )
-    if not found:
-        raise Unchecked(
-            f"Every step overflowed in fp16 at a loss scale of {arithmetic.loss_scale:g} or less."
-        )
-    return found
-
-
-def _may_overflow(truth: Truth, weights: Tensor, batches: list[Batch], step: int, like: Arithmetic) -> bool:
-    """Generous: the scale may have doubled at every step, and micro-batches may be summed undivided."""
-    scale = _HEADROOM * like.loss_scale * 2**step
-    twins = truth.evaluate(weights, batches, step, dataclasses.replace(like, loss_scale=scale))
-    largest = torch.stack([twin.gradient for twin in twins]).abs().sum(0).max()
-    return not largest * scale < torch.finfo(torch.float16).max
+def clip_factor(gradient: Tensor, limit: float) -> float:
+    """The factor by which torch and DeepSpeed both say that they clip."""
+    return min(1.0, limit / (float(gradient.norm()) + _GUARD)) if limit else 1.0

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from shardgate_compat.protocol.verdict import Verdict
-from shardgate_compat.subjects.trial import Weights
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Difference:
         return Verdict("fault", f"{what}, in {self.names[0]}{others}.", cause, error=self.gap, tolerance=0.0)
 
 
-def difference(weights: Weights, wanted: Weights) -> Difference | None:
+def difference(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Difference | None:
     """`wanted` is first rounded to the precision of `weights`."""
     gaps = {name: _gap(weight, wanted[name].to(weight.dtype)) for name, weight in weights.items()}
     names = [name for name, gap in gaps.items() if gap]

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
-from shardgate_compat.subjects.trial import Trial
 
 _SHIFTS = (1, -1, 2, -2, 3, -3, 4, -4)
 #: The share of the error that a pattern must account for, to be named as the cause.
 _MOST = 0.8
 
 
-def locate(trial: Trial, seen: Comparison, what: str = "gradient") -> tuple[str, str]:
+@dataclass(frozen=True)
+class Circumstances:
+    """What a diagnosis may name as the factor or the place of an error."""
+
+    world: int
+    accumulate: int
+    loss_scale: float = 1.0
+    #: The ZeRO stage, or the one that shards as much: 0 for DDP, 3 for FSDP.
+    stage: int = 0
+    #: The elements in a bucket of the reduction, if known.
+    bucket: int | None = None
+    #: The parameters that are not trained, and so lie in no optimizer's shard.
+    frozen: frozenset[str] = frozenset()
+
+
+def locate(run: Circumstances, seen: Comparison, what: str = "gradient") -> tuple[str, str]:
     """The cause and the sentence."""
     layout = seen.layout
     out = seen.tensor_excess(seen.truth) > 1
@@ -26,7 +41,7 @@ def locate(trial: Trial, seen: Comparison, what: str = "gradient") -> tuple[str,
         return "values", f"The {what} is slightly off in every tensor (scale {seen.scale:.6g})."
     cause, how = _pattern(seen, wrong)
     masks = {name: mask.flatten() for name, mask in layout.split(wrong).items() if mask.any()}
-    return cause, f"The {what} is {how} in {_tensors(masks, len(layout.names))}{_owners(trial, seen, masks)}."
+    return cause, f"The {what} is {how} in {_tensors(masks, len(layout.names))}{_owners(run, seen, masks)}."
 
 
 def _pattern(seen: Comparison, wrong: Tensor) -> tuple[str, str]:
@@ -60,24 +75,25 @@ def _tensors(masks: dict[str, Tensor], total: int) -> str:
     return f"{len(names)} of {total} tensors, from {span(names[0])} to {span(names[-1])}"
 
 
-def _owners(trial: Trial, seen: Comparison, masks: dict[str, Tensor]) -> str:
+def _owners(run: Circumstances, seen: Comparison, masks: dict[str, Tensor]) -> str:
     """Name the shard or the bucket, under each of the layouts that the backends use."""
     sizes = dict(zip(seen.layout.names, seen.layout.sizes, strict=True))
-    bucket = trial.thresholds.get("reduce_bucket_size")
+    bucket = run.bucket
     if bucket and {sizes[name] for name in masks} == {bucket}:
         return f", which {'fill' if len(masks) > 1 else 'fills'} the bucket of {bucket} elements exactly"
-    if trial.stage == 0 or trial.job.world == 1:
+    if run.stage == 0 or run.world == 1:
         return ""
     whole = {name: masks.get(name, torch.zeros(size, dtype=torch.bool)) for name, size in sizes.items()}
-    trained = {name: p.dim() > 1 for name, p in trial.specimen.template.named_parameters() if p.requires_grad}
+    shapes = zip(seen.layout.names, seen.layout.shapes, strict=True)
+    trained = {name: len(shape) > 1 for name, shape in shapes if name not in run.frozen}
     by_tensor = list(masks.values())
     by_group = [
         torch.cat([whole[name] for name in names])
         for matrices in (True, False)
         if (names := [name for name in trained if trained[name] == matrices])
     ]
-    for buffers in (by_tensor, by_group) if trial.stage == 3 else (by_group, by_tensor):
-        shares = sum(_by_rank(buffer, trial.job.world) for buffer in buffers)
+    for buffers in (by_tensor, by_group) if run.stage == 3 else (by_group, by_tensor):
+        shares = sum(_by_rank(buffer, run.world) for buffer in buffers)
         assert isinstance(shares, Tensor)
         if shares.max() > 0.95 * shares.sum():
             return f", within rank {int(shares.argmax())}'s shard"

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardgate_compat.oracle.layout import Layout
+from shardgate_compat.oracle.recipe import ParameterGroup, Recipe
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.subjects.recipe import Recipe
-from shardgate_compat.subjects.trial import Group
+
+#: Builds an optimizer for the parameters that it is given by name. It may leave some out.
+OptimizerFactory = Callable[[Mapping[str, nn.Parameter]], torch.optim.Optimizer]
 
 
 class _Lion(torch.optim.Optimizer):
@@ -82,34 +84,47 @@ _NO_EFFECT = {
 def true_options(recipe: Recipe) -> dict[str, Any]:
     """The recipe's options as truth's optimizer takes them. Raises `Unchecked` if it cannot."""
     if recipe.optimizer not in _KINDS:
-        raise Unchecked(f"shardgate has no truth for the optimizer {recipe.optimizer}.")
+        raise Unchecked(f"shardgate has no float64 reference for the optimizer {recipe.optimizer}.")
     options = {key: value for key, value in recipe.options.items() if value not in _NO_EFFECT.get(key, ())}
     if unknown := options.keys() - inspect.signature(_KINDS[recipe.optimizer]).parameters.keys():
-        raise Unchecked(f"shardgate has no truth for {recipe.title} with {', '.join(sorted(unknown))}.")
+        raise Unchecked(
+            f"shardgate has no float64 reference for {recipe.title} with {', '.join(sorted(unknown))}."
+        )
     return options
+
+
+def true_optimizer(recipe: Recipe, groups: Sequence[ParameterGroup]) -> OptimizerFactory:
+    options = true_options(recipe)
+
+    def build(parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
+        declared = [
+            {"params": [parameters[name] for name in group.names], "weight_decay": group.weight_decay}
+            for group in groups
+        ]
+        optimizer: torch.optim.Optimizer = _KINDS[recipe.optimizer](declared, **options)
+        return optimizer
+
+    return build
 
 
 class Stepper:
     """Keeps the optimizer's state from step to step, but takes the weights anew each time."""
 
-    def __init__(
-        self, recipe: Recipe, groups: Sequence[Group], layout: Layout, dtype: torch.dtype = torch.float64
-    ) -> None:
+    def __init__(self, build: OptimizerFactory, layout: Layout, dtype: torch.dtype = torch.float64) -> None:
         self._layout = layout
-        self._flat = torch.zeros(sum(layout.sizes), dtype=dtype)
-        self._weights = layout.split(self._flat)
-        declared = [
-            {"params": [self._weights[name] for name in group.names], "weight_decay": group.weight_decay}
-            for group in groups
-        ]
-        self._optimizer = _KINDS[recipe.optimizer](declared, **true_options(recipe))
+        zeros = layout.split(torch.zeros(sum(layout.sizes)))
+        self._parameters = {name: nn.Parameter(zero.to(dtype, copy=True)) for name, zero in zeros.items()}
+        self.optimizer = build(self._parameters)
 
-    def update(self, weights: Tensor, gradient: Tensor, lrs: Sequence[float], idle: frozenset[str]) -> Tensor:
+    def update(
+        self, weights: Tensor, gradient: Tensor, lrs: Sequence[float], idle: frozenset[str] = frozenset()
+    ) -> Tensor:
         """The change of `weights`. Parameters in `idle` have no gradient, which is not a gradient of zero."""
-        self._flat.copy_(weights)
-        for name, part in self._layout.split(gradient.to(self._flat.dtype, copy=True)).items():
-            self._weights[name].grad = None if name in idle else part
-        for group, lr in zip(self._optimizer.param_groups, lrs, strict=True):
+        values, gradients = self._layout.split(weights), self._layout.split(gradient)
+        for name, parameter in self._parameters.items():
+            parameter.data.copy_(values[name])
+            parameter.grad = None if name in idle else gradients[name].to(parameter.dtype, copy=True)
+        for group, lr in zip(self.optimizer.param_groups, lrs, strict=True):
             group["lr"] = lr
-        self._optimizer.step()
-        return self._flat.double() - weights
+        self.optimizer.step()
+        return self._layout.flatten(self._parameters) - weights

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from shardgate_compat.oracle.recipe import Recipe
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.subjects.recipe import Recipe
 
 
 def true_lr(recipe: Recipe, base: float, done: int) -> float:
@@ -23,7 +23,7 @@ def true_lr(recipe: Recipe, base: float, done: int) -> float:
         "cosine": (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2,
     }
     if recipe.schedule not in after_warmup or options.keys() - {"warmup_num_steps", "total_num_steps"}:
-        raise Unchecked(f"shardgate has no truth for the schedule {recipe.schedule} as it is set.")
+        raise Unchecked(f"shardgate has no reference for the schedule {recipe.schedule} as it is set.")
     warming = done < warmup and recipe.schedule != "constant"
     return base * float(done / warmup if warming else after_warmup[recipe.schedule])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.subjects.trial import LOSS_SCALE, Trial
+from shardgate_compat.subjects.trial import LOSS_SCALE, Trial, written_scale
 
 Config = dict[str, Any]
 
@@ -36,29 +36,13 @@ def deepspeed_config(trial: Trial, listed: list[Adjustment], *, keep_auto: bool 
     return config
 
 
-def loss_scale(trial: Trial) -> float:
-    """The loss scale that the trial starts with."""
-    if trial.job.setup.precision != "fp16":
-        return 1.0
-    return (
-        min(LOSS_SCALE, _written_scale(trial.job.setup.deepspeed))
-        if trial.backend == "deepspeed"
-        else LOSS_SCALE
-    )
-
-
-def _written_scale(config: Config) -> float:
-    fp16 = {key: value for key, value in config.get("fp16", {}).items() if value != "auto"}
-    return float(fp16.get("loss_scale") or 2.0 ** min(fp16.get("initial_scale_power", 16), 64))
-
-
 def _precision(config: Config, trial: Trial, listed: list[Adjustment]) -> None:
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))
     for name in ("fp16", "bf16"):
         config.setdefault(name, {})["enabled"] = trial.job.setup.precision == name
     fp16 = config["fp16"]
-    if fp16["enabled"] and _written_scale(config) > LOSS_SCALE:
+    if fp16["enabled"] and written_scale(config) > LOSS_SCALE:
         key, value = "initial_scale_power", int(math.log2(LOSS_SCALE))
         if fp16.get("loss_scale"):
             key, value = "loss_scale", int(LOSS_SCALE)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from shardgate_compat.models.specimen import loss_of
+from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.script import declare_groups, param_groups, script_optimizer, script_schedule
-from shardgate_compat.subjects.trial import Group, Trial
+from shardgate_compat.subjects.trial import Trial
 
 
-def initialize(library: Any, trial: Trial, recorder: Recorder) -> tuple[Any, list[Group]]:
+def initialize(library: Any, trial: Trial, recorder: Recorder) -> tuple[Any, list[ParameterGroup]]:
     model = recorder.model.to(recorder.device)
     groups = declare_groups(model, trial)
     config = deepspeed_config(trial, recorder.adjustments)

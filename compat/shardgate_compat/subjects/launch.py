@@ -8,11 +8,13 @@ from typing import Any
 from torch import nn
 
 from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.observe.readers import wrapper_of
 from shardgate_compat.observe.torch_weights import TorchWeights
+from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.subjects.recorder import Recorder
-from shardgate_compat.subjects.trial import Group, Trial
+from shardgate_compat.subjects.trial import Trial
 
 #: What ``accelerate launch`` passes on for keys that a config leaves out.
 _FSDP_DEFAULTS = {"fsdp_version": 1, "fsdp_use_orig_params": True, "fsdp_sync_module_states": True}
@@ -57,18 +59,12 @@ def _fsdp_settings(trial: Trial, recorder: Recorder) -> dict[str, Any]:
 
 
 def attach(
-    recorder: Recorder, accelerator: Any, wrapped: nn.Module, optimizer: Any, groups: list[Group]
+    recorder: Recorder, accelerator: Any, wrapped: nn.Module, optimizer: Any, groups: list[ParameterGroup]
 ) -> None:
     """Start recording, once accelerate is seen to have built the backend that the config names."""
     trial = recorder.trial
-    bases = {base.__name__ for base in type(wrapped).__mro__}
-    known = {
-        "DeepSpeedEngine": ("deepspeed", "DeepSpeed"),
-        "FSDPModule": ("fsdp", "FSDP2"),
-        "FullyShardedDataParallel": ("fsdp", "FSDP1"),
-        "DistributedDataParallel": ("ddp", "DDP"),
-    }
-    backend, title = next((known[name] for name in known if name in bases), ("", "a plain model"))
+    title = wrapper_of(wrapped) or "a plain model"
+    backend = title.lower().rstrip("12")
     if backend != trial.backend and (trial.job.world > 1 or trial.backend != "ddp"):
         raise Unchecked(f"accelerate set up {title} where the config asks for {trial.backend}.")
     if backend == "fsdp" and title != f"FSDP{os.environ['FSDP_VERSION']}":

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
+from shardgate_compat.oracle.recipe import Recipe
 from shardgate_compat.protocol import Adjustment
 
 #: A power of two, so that dividing by it is exact, and large, so that the update dwarfs rounding.
@@ -18,27 +18,6 @@ _AUTO = {"lr": 2.0**-7, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.1}
 _TRAINER_KEYS = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
 #: Below this rate, an fp32 weight's rounding hides errors in its update.
 _LEAST_LR = 2e-3
-
-
-@dataclass(frozen=True)
-class Recipe:
-    #: In lower case. "adamw" is Adam with decoupled weight decay, however the config spells it.
-    optimizer: str
-    options: dict[str, Any]
-    #: DeepSpeed's or transformers' name for it.
-    schedule: str = "constant"
-    schedule_options: dict[str, Any] = field(default_factory=dict)
-    clip: float = 0.0
-    #: Whether DeepSpeed builds them from its config. If not, the training script does.
-    optimizer_in_config: bool = False
-    schedule_in_config: bool = False
-    #: A probe's weights are put back after every step.
-    probe: bool = False
-    adjustments: tuple[Adjustment, ...] = ()
-
-    @property
-    def title(self) -> str:
-        return {"adamw": "AdamW", "sgd": "SGD"}.get(self.optimizer, self.optimizer.capitalize())
 
 
 def probe_recipe(clip: float = 0.0, adjustments: tuple[Adjustment, ...] = ()) -> Recipe:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,23 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardgate_compat.models.specimen import enter_step
 from shardgate_compat.models.tasks import Batch, place, select
+from shardgate_compat.observe.weights import WeightAccess, local
+from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.shims import install_shims
-from shardgate_compat.subjects.trial import Group, Observation, Snapshot, Step, Trial
-
-
-class WeightAccess(Protocol):
-    """Reads a wrapped model's weights. Every rank must make each call."""
-
-    def read(self) -> Snapshot: ...
-
-    def restore(self, snapshot: Snapshot) -> None:
-        """Put back whatever copies of the weights the optimizer does not hold itself."""
-
-    def held(self) -> int:
-        """The elements in this rank's parameter shards."""
+from shardgate_compat.subjects.trial import Observation, ObservedStep, Trial
 
 
 class Recorder:
@@ -48,7 +38,7 @@ class Recorder:
         self.adjustments: list[Adjustment] = []
         self.notes: list[str] = []
         self.losses: list[float] = []
-        self._steps: list[Step] = []
+        self._steps: list[ObservedStep] = []
         self._rows: list[tuple[int, ...]] = []
         self._lrs: tuple[float, ...] = ()
         self._decays: tuple[float, ...] = ()
@@ -62,7 +52,7 @@ class Recorder:
         register_optimizer_step_pre_hook(self._see_step)
 
     def attach(
-        self, weights: WeightAccess, optimizer: Any, groups: list[Group], ran_as: str, world: int
+        self, weights: WeightAccess, optimizer: Any, groups: list[ParameterGroup], ran_as: str, world: int
     ) -> None:
         self._weights, self._optimizer, self._groups = weights, optimizer, groups
         self._ran_as, self._world = ran_as, world
@@ -92,7 +82,9 @@ class Recorder:
         after = self._weights.read()
         stepped = frozenset(self._stepped)
         rows, losses, norm = tuple(self._rows), tuple(self.losses), None if norm is None else float(norm)
-        self._steps.append(Step(rows, losses, self._lrs, self._decays, stepped, self._before, after, norm))
+        self._steps.append(
+            ObservedStep(rows, losses, self._lrs, self._decays, stepped, self._before, after, norm)
+        )
         self._rows.clear()
         self.losses.clear()
         self._stepped.clear()
@@ -131,11 +123,6 @@ class Recorder:
             for tensor in group["params"]:
                 if id(tensor) not in self._optimized:
                     self._optimized[id(tensor)] = (tensor, tensor.detach().clone())
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be a DTensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def require_shared(folder: str, device: str) -> None:

@@ -2,41 +2,14 @@
 
 from __future__ import annotations
 
-import torch
 import torch.distributed as dist
-from torch import nn
 
 import shardgate_engine
+from shardgate_compat.observe.engine_weights import EngineWeights
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.subjects import engine_loop
 from shardgate_compat.subjects.recorder import Recorder
-from shardgate_compat.subjects.trial import Snapshot, Trial
-from shardgate_engine.unit import slot_of
-from shardgate_engine.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
-from shardgate_engine.zero import GatheredParameters
-
-
-class EngineWeights:
-    def __init__(self, model: nn.Module) -> None:
-        self._parameters = dict(model.named_parameters())
-
-    def read(self) -> Snapshot:
-        with GatheredParameters(list(self._parameters.values())):
-            running = {name: p.detach().to("cpu", copy=True) for name, p in self._parameters.items()}
-        if all(weight.dtype == torch.float32 for weight in running.values()):
-            return Snapshot(running, running)
-        found = {name: safe_get_full_fp32_param(p) for name, p in self._parameters.items()}
-        masters = {name: master.to("cpu", copy=True) for name, master in found.items() if master is not None}
-        return Snapshot(running, running | masters)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        for name, parameter in self._parameters.items():
-            if parameter.requires_grad:
-                safe_set_full_fp32_param(parameter, snapshot.master[name])
-
-    def held(self) -> int:
-        slots = filter(None, map(slot_of, self._parameters.values()))
-        return sum(slot.param.numel() or slot.piece(slot.unit.shard).numel() for slot in slots)
+from shardgate_compat.subjects.trial import Trial
 
 
 def train(trial: Trial, recorder: Recorder) -> None:

@@ -7,29 +7,34 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardgate_compat.subjects.recipe import STEPS, WARMUP, Recipe
-from shardgate_compat.subjects.trial import Group, Trial
+from shardgate_compat.oracle.recipe import ParameterGroup, Recipe
+from shardgate_compat.subjects.recipe import STEPS, WARMUP
+from shardgate_compat.subjects.trial import Trial
 
 
-def declare_groups(model: nn.Module, trial: Trial) -> list[Group]:
+def declare_groups(model: nn.Module, trial: Trial) -> list[ParameterGroup]:
     """Matrices decay. The rest do not, and outside a probe learn at half the rate, so that groups differ."""
     recipe = trial.recipe
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     lr = recipe.options["lr"]
     groups = [
-        Group(tuple(name for name, p in trainable if p.dim() > 1), lr, recipe.options["weight_decay"]),
-        Group(tuple(name for name, p in trainable if p.dim() <= 1), lr if recipe.probe else lr / 2, 0.0),
+        ParameterGroup(
+            tuple(name for name, p in trainable if p.dim() > 1), lr, recipe.options["weight_decay"]
+        ),
+        ParameterGroup(
+            tuple(name for name, p in trainable if p.dim() <= 1), lr if recipe.probe else lr / 2, 0.0
+        ),
     ]
     groups = [group for group in groups if group.names]
     if trial.idle_group is None:
         return groups
     # With a rate of its own, so that it shows if dropping it shifts the others' rates.
     frozen = tuple(name for name, p in model.named_parameters() if not p.requires_grad)
-    idle = Group(frozen if trial.idle_group.startswith("frozen") else (), lr / 4, 0.0)
+    idle = ParameterGroup(frozen if trial.idle_group.startswith("frozen") else (), lr / 4, 0.0)
     return [*groups, idle] if trial.idle_group == "frozen-last" else [idle, *groups]
 
 
-def param_groups(model: nn.Module, groups: list[Group]) -> list[dict[str, Any]]:
+def param_groups(model: nn.Module, groups: list[ParameterGroup]) -> list[dict[str, Any]]:
     parameters = dict(model.named_parameters())
     return [
         {"params": [parameters[name] for name in g.names], "lr": g.lr, "weight_decay": g.weight_decay}
@@ -37,7 +42,7 @@ def param_groups(model: nn.Module, groups: list[Group]) -> list[dict[str, Any]]:
     ]
 
 
-def script_optimizer(model: nn.Module, groups: list[Group], recipe: Recipe) -> torch.optim.Optimizer:
+def script_optimizer(model: nn.Module, groups: list[ParameterGroup], recipe: Recipe) -> torch.optim.Optimizer:
     kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[recipe.optimizer]
     optimizer: torch.optim.Optimizer = kind(param_groups(model, groups), **recipe.options)
     return optimizer

@@ -11,12 +11,13 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from shardgate_compat.models.tasks import select
+from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment, BadInput
 from shardgate_compat.subjects import launch
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.recipe import WARMUP
 from shardgate_compat.subjects.recorder import Recorder
-from shardgate_compat.subjects.trial import LOSS_SCALE, Group, Trial
+from shardgate_compat.subjects.trial import LOSS_SCALE, Trial
 
 #: The column that tells us which samples Trainer drew. It is taken out before the model sees the batch.
 _ROWS = "shardgate_rows"
@@ -36,7 +37,7 @@ class _Watcher(TrainerCallback):  # type: ignore[misc]
 
 class _ObservedTrainer(Trainer):  # type: ignore[misc]
     recorder: Recorder
-    groups: list[Group] | None
+    groups: list[ParameterGroup] | None
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self.groups is not None:
@@ -119,16 +120,16 @@ def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
         raise
 
 
-def _groups(trainer: Any, trial: Trial) -> list[Group]:
+def _groups(trainer: Any, trial: Trial) -> list[ParameterGroup]:
     """The groups that Trainer documents: one for an optimizer from the config, else decay and no decay."""
     names = tuple(name for name, p in trainer.model.named_parameters() if p.requires_grad)
     lr, decay = trial.recipe.options["lr"], trial.recipe.options["weight_decay"]
     if trial.recipe.optimizer_in_config:
-        return [Group(names, lr, decay)]
+        return [ParameterGroup(names, lr, decay)]
     decayed = set(trainer.get_decay_parameter_names(trainer.model))
     groups = [
-        Group(tuple(name for name in names if name in decayed), lr, decay),
-        Group(tuple(name for name in names if name not in decayed), lr, 0.0),
+        ParameterGroup(tuple(name for name in names if name in decayed), lr, decay),
+        ParameterGroup(tuple(name for name in names if name not in decayed), lr, 0.0),
     ]
     # DeepSpeed drops an empty group, and torch keeps it.
     return [group for group in groups if group.names or trial.backend != "deepspeed"]

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.models.tasks import Batch
-from shardgate_compat.protocol import Adjustment, Backend, Job
+from shardgate_compat.observe.weights import Snapshot
+from shardgate_compat.oracle.expectation import Arithmetic
+from shardgate_compat.oracle.locate import Circumstances
+from shardgate_compat.oracle.recipe import ParameterGroup, Recipe
+from shardgate_compat.protocol import Adjustment, Backend, Job, Setup
 from shardgate_compat.protocol.catalog import SUBJECTS
-from shardgate_compat.subjects.recipe import Recipe
 
-Weights = dict[str, Tensor]
 #: How a script drives a DeepSpeed engine: `step` after every micro-batch; boundaries set by hand, as
 #: accelerate does; or that, with a loss that is already divided, as Trainer does.
 Calls = Literal["direct", "boundaries", "prescaled"]
@@ -82,6 +83,20 @@ class Trial:
         return 3 if self.backend == "fsdp" and "NO_SHARD" not in strategies else 0
 
     @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.job.setup, self.backend, self.job.device)
+
+    @property
+    def circumstances(self) -> Circumstances:
+        frozen = frozenset(
+            name for name, p in self.specimen.template.named_parameters() if not p.requires_grad
+        )
+        bucket = self.thresholds.get("reduce_bucket_size")
+        return Circumstances(
+            self.job.world, self.job.setup.accumulate, self.arithmetic.loss_scale, self.stage, bucket, frozen
+        )
+
+    @property
     def size(self) -> int:
         """The number of samples."""
         setup = self.job.setup
@@ -113,32 +128,31 @@ class Trial:
         return [[list(map(tuple, rank)) for rank in step] for step in by_step.tolist()]
 
 
+def arithmetic_of(setup: Setup, backend: Backend, device: str) -> Arithmetic:
+    """Under DDP a 16-bit precision means autocast. The other backends cast the weights."""
+    dtype = DTYPES[setup.precision]
+    autocast = backend == "ddp" and dtype != torch.float32
+    sums, scale = [torch.float32 if autocast else dtype], LOSS_SCALE
+    if backend == "deepspeed":
+        config, known = setup.deepspeed, DTYPES | {"bfp16": torch.bfloat16}
+        named = (config.get("communication_data_type"), config.get("data_types", {}).get("grad_accum_dtype"))
+        sums += [known[name] for name in named if name in known]
+        scale = min(scale, written_scale(config))
+    return Arithmetic(dtype, autocast, tuple(sums), scale if dtype == torch.float16 else 1.0, device)
+
+
+def written_scale(config: dict[str, Any]) -> float:
+    fp16 = {key: value for key, value in config.get("fp16", {}).items() if value != "auto"}
+    return float(fp16.get("loss_scale") or 2.0 ** min(fp16.get("initial_scale_power", 16), 64))
+
+
 def backend_of(job: Job) -> Backend:
     entry = SUBJECTS[job.subject]
     return job.setup.backend if entry.follows_backend else entry.fits[0]
 
 
 @dataclass(frozen=True)
-class Group:
-    """A parameter group as the training script declared it."""
-
-    names: tuple[str, ...]
-    lr: float
-    weight_decay: float
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The whole model as one rank sees it."""
-
-    #: What the forward pass uses.
-    running: Weights
-    #: What the optimizer updates: the fp32 copy where there is one, else the same as `running`.
-    master: Weights
-
-
-@dataclass(frozen=True)
-class Step:
+class ObservedStep:
     #: The samples of each micro-batch that this rank was fed.
     rows: tuple[tuple[int, ...], ...]
     #: The loss of each micro-batch, or for Trainer the one loss that it logged.
@@ -158,8 +172,8 @@ class Step:
 class Observation:
     """One rank's account of a trial."""
 
-    steps: tuple[Step, ...]
-    groups: tuple[Group, ...]
+    steps: tuple[ObservedStep, ...]
+    groups: tuple[ParameterGroup, ...]
     #: Whether the optimizer was stepped during set-up, which DeepSpeed does to allocate its state.
     primed: bool
     #: What the subject says that it ran as, and on how many ranks.

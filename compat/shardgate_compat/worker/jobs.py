@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from shardgate_compat.checks.bench import Bench, Launches, label
-from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
 from shardgate_compat.protocol.catalog import CHECKS
 from shardgate_compat.protocol.verdict import Unchecked, Verdict

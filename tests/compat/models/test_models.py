@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardgate_compat.models import load_specimen
-from shardgate_compat.oracle.truth import Truth
+from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput
 from tests.compat.running import assert_passes, first_failure, job, results
 

@@ -20,10 +20,10 @@ from shardgate_compat.checks.engine.scenarios.pipeline_trial import (
     pipeline_trial,
     start_pipeline,
 )
+from shardgate_compat.checks.readings import rehearse
 from shardgate_compat.checks.training import trials
 from shardgate_compat.models.specimen import loss_of
 from shardgate_compat.models.tasks import place, select
-from shardgate_compat.oracle.expectation import rehearse
 from shardgate_compat.protocol import Adjustment, Job, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config

@@ -18,10 +18,9 @@ from shardgate_compat.checks.engine.scenarios.pipeline_trial import (
     stage_of,
 )
 from shardgate_compat.checks.training.loss import allowed_error
-from shardgate_compat.oracle.diagnosis import Diagnosis, describe_scale, diagnose
-from shardgate_compat.oracle.probe import fit_weights
+from shardgate_compat.models.truth import Truth
+from shardgate_compat.oracle.diagnosis import Diagnosis, describe_scale, diagnose, fit_weights
 from shardgate_compat.oracle.tolerance import Comparison
-from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Verdict
 
@@ -54,7 +53,9 @@ def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
     previous = None
     for expected, seen in reading:
         if seen.excess > 1:
-            found = _stage_scales(trial, seen) or diagnose(trial, expected, seen, previous)
+            found = _stage_scales(trial, seen) or diagnose(
+                trial.circumstances, expected, seen, previous, skipped=not expected.ranks[0].stepped
+            )
             start = f" It starts at step {expected.number}." if previous else ""
             return dataclasses.replace(seen.verdict(), cause=found.cause, reason=found.sentence + start)
         previous = seen
@@ -85,8 +86,9 @@ def _stage_scales(trial: PipelineTrial, seen: Comparison) -> Diagnosis | None:
         return None
     # A stage is wrong if the fit is lost without its factor.
     without = torch.where(torch.eye(trial.stages, dtype=torch.bool), 1.0, scales) @ parts
+    run = trial.circumstances
     sentences = [
-        f"Stage {stage}'s gradient is {describe_scale(scale, trial) if abs(scale) > 1e-9 else 'zero'}."
+        f"Stage {stage}'s gradient is {describe_scale(scale, run) if abs(scale) > 1e-9 else 'zero'}."
         for stage, scale in enumerate(scales.tolist())
         if not seen.fits(without[stage])
     ]

@@ -16,10 +16,10 @@ from shardgate_compat.checks.engine.scenarios.pipeline_trial import (
     pipeline_trial,
 )
 from shardgate_compat.models.tasks import select
+from shardgate_compat.models.truth import Truth
+from shardgate_compat.oracle.diagnosis import fit_weights
 from shardgate_compat.oracle.locate import locate
-from shardgate_compat.oracle.probe import fit_weights
 from shardgate_compat.oracle.tolerance import Comparison
-from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import Adjustment, Result
 from shardgate_compat.protocol.verdict import Verdict
 
@@ -71,7 +71,7 @@ def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
     elif _each_stage_alone(trial, seen):
         cause, reason = "clip-by-stage", f"Each stage is clipped by a factor of its own. {figures}"
     else:
-        cause, reason = locate(trial, seen, "clipped gradient")
+        cause, reason = locate(trial.circumstances, seen, "clipped gradient")
     return dataclasses.replace(seen.verdict(), cause=cause, reason=reason)
 
 

@@ -22,10 +22,10 @@ from shardgate_compat.checks.engine.scenarios.reductions import (
     reduce_all,
 )
 from shardgate_compat.oracle.diagnosis import describe_scale
+from shardgate_compat.oracle.locate import Circumstances
 from shardgate_compat.protocol import Job, Precision, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
-from shardgate_compat.subjects.recipe import probe_recipe
-from shardgate_compat.subjects.trial import DTYPES, Trial
+from shardgate_compat.subjects.trial import DTYPES
 
 _WIRES: dict[str, Precision] = {"fp32": "fp32", "bf16": "bf16", "bfp16": "bf16", "fp16": "fp16"}
 _FP16_MAX = torch.finfo(torch.float16).max
@@ -83,18 +83,13 @@ def _judge(job: Job, rank: int, seen: Reduction) -> Verdict:
         return Verdict("pass", error=error, tolerance=tolerance, notes=_unrounded(seen, terms, gap))
     scale = float(seen.mean.dot(truth) / truth.dot(truth))
     if abs(scale - 1) > 0.05 and (seen.mean - scale * truth).norm() < 0.1 * gap.norm():
-        factor = describe_scale(scale, Trial(_unscaled(job), ".", "", probe_recipe(), 1, False))
+        factor = describe_scale(scale, Circumstances(job.world, 1))
         return Verdict("fault", f"{what} is {factor}.", "scale", error, tolerance, scale)
     reason = (
         f"{what} is wrong in {int(wrong.sum())} of {len(wrong)} elements. On rank {rank}, {_element(worst)} "
         f"is {seen.mean[worst]:.9g} where it should be {truth[worst]:.9g}, give or take {bound[worst]:.2g}."
     )
     return Verdict("fault", reason, "inexact" if seen.values == "integers" else "values", error, tolerance)
-
-
-def _unscaled(job: Job) -> Job:
-    """The job as it ran here: with no accumulation and no loss scale."""
-    return dataclasses.replace(job, setup=dataclasses.replace(job.setup, accumulate=1, precision="fp32"))
 
 
 def _bound(job: Job, seen: Reduction, terms: Tensor) -> Tensor:

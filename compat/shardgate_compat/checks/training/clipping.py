@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator
 
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.readings import read_probe
 from shardgate_compat.checks.training import trials
 from shardgate_compat.checks.training.gradients import trace_to_gradient
 from shardgate_compat.models.tasks import select
 from shardgate_compat.oracle.locate import locate
-from shardgate_compat.oracle.probe import read_probe
 from shardgate_compat.protocol import Adjustment, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.recipe import probe_recipe
@@ -58,7 +58,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
             f"A gradient of norm {norm:.3g} under a limit of {limit:.3g} came out with a norm of {left:.3g}."
         )
     else:
-        cause, reason = locate(trial, seen, "clipped gradient")
+        cause, reason = locate(trial.circumstances, seen, "clipped gradient")
         reason += " Every element must shrink by one factor, from the norm over all ranks."
     return trace_to_gradient(bench, dataclasses.replace(seen.verdict(), cause=cause, reason=reason))
 

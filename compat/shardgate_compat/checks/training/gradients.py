@@ -6,14 +6,16 @@ import dataclasses
 from collections.abc import Iterator
 
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.readings import ExpectedStep, read_probe
 from shardgate_compat.checks.training import trials
-from shardgate_compat.oracle import contract
-from shardgate_compat.oracle.diagnosis import diagnose
-from shardgate_compat.oracle.effect import describe_effect
-from shardgate_compat.oracle.expectation import Expectation
-from shardgate_compat.oracle.probe import read_probe
-from shardgate_compat.protocol import Result
-from shardgate_compat.protocol.verdict import Verdict, percent
+from shardgate_compat.oracle.diagnosis import judge_gradient
+from shardgate_compat.oracle.effect import effect_of
+from shardgate_compat.oracle.optimizers import true_optimizer
+from shardgate_compat.oracle.recipe import ParameterGroup
+from shardgate_compat.oracle.tolerance import Comparison
+from shardgate_compat.oracle.weighting import TOKEN_MEAN
+from shardgate_compat.protocol import Impact, Result
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 from shardgate_compat.subjects.trial import Trial
 
 
@@ -30,16 +32,23 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     if wrong is None:
         return dataclasses.replace(max(steps, key=lambda step: step.excess).verdict(), notes=notes)
     expected, seen = reading[wrong]
-    found = diagnose(trial, expected, seen, steps[wrong - 1] if wrong else None)
-    return dataclasses.replace(
-        seen.verdict(),
-        reason=found.sentence + (f" It starts at step {expected.number}." if wrong else ""),
-        cause=found.cause,
-        effect=describe_effect(bench.truth, trials.own_training(bench).recipe, steps),
-        notes=notes,
-        weights=() if found.weights is None else tuple(map(tuple, found.weights.tolist())),
-        expected_weights=tuple(map(tuple, expected.weights.tolist())),
-    )
+    previous, skipped = steps[wrong - 1] if wrong else None, not expected.ranks[0].stepped
+    fault = judge_gradient(trial.circumstances, expected, seen, previous, skipped=skipped)
+    impact, effect = _effect(bench, steps)
+    start = f" It starts at step {expected.number}." if wrong else ""
+    return dataclasses.replace(fault, reason=fault.reason + start, impact=impact, effect=effect, notes=notes)
+
+
+def _effect(bench: Bench, steps: list[Comparison]) -> tuple[Impact, str]:
+    recipe = trials.own_training(bench).recipe
+    try:
+        build = true_optimizer(recipe, [ParameterGroup(bench.truth.layout.names, 1.0, 0.0)])
+    except Unchecked:
+        return (
+            "result",
+            f"It changes the model that you get, unless {recipe.title} hides it, which is not known.",
+        )
+    return effect_of(steps, bench.truth.initial, build, recipe.title, recipe.clip)
 
 
 def trace_to_gradient(bench: Bench, verdict: Verdict) -> Verdict:
@@ -54,10 +63,10 @@ def trace_to_gradient(bench: Bench, verdict: Verdict) -> Verdict:
     )
 
 
-def _notes(bench: Bench, trial: Trial, expected: Expectation) -> tuple[str, ...]:
+def _notes(bench: Bench, trial: Trial, expected: ExpectedStep) -> tuple[str, ...]:
     notes = [bench.truth.own_loss] if bench.truth.own_loss else []
-    if trial.job.subject == "trainer" and trial.ragged and expected.promise != contract.TOKEN_MEAN:
-        tokens = expected.under(contract.TOKEN_MEAN).gradient
+    if trial.job.subject == "trainer" and trial.ragged and expected.promise != TOKEN_MEAN:
+        tokens = expected.under(TOKEN_MEAN).gradient
         gap = percent(float((expected.gradient - tokens).norm() / tokens.norm()))
         notes.append(
             f"By design this is a mean of means, and its gradient is {gap} from the mean over all tokens."

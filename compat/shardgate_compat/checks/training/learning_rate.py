@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from shardgate_compat.checks.bench import Bench, Ranks
 from shardgate_compat.checks.training import trials
+from shardgate_compat.oracle.recipe import Recipe
 from shardgate_compat.oracle.schedules import true_lr
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
-from shardgate_compat.subjects.recipe import Recipe
 from shardgate_compat.subjects.trial import Observation, Trial
 
 #: Rates are Python floats on both sides, so only the order of a few operations can differ.

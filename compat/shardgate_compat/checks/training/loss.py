@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.readings import ExpectedStep, expectations, promises
 from shardgate_compat.checks.training import trials
-from shardgate_compat.oracle import contract
 from shardgate_compat.oracle.diagnosis import describe_scale
-from shardgate_compat.oracle.expectation import Expectation, expectations
 from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.oracle.weighting import WEIGHTINGS
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.trial import Trial
@@ -27,10 +27,8 @@ def check(bench: Bench) -> Iterator[Result]:
 def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     steps = expectations(bench.truth, trial, ranks)
     observed = _reported(trial, steps)
-    truths = {name: _true(trial, steps, name) for name in (*contract.promises(trial), *contract.WEIGHTINGS)}
-    true = min(
-        (truths[name] for name in contract.promises(trial)), key=lambda t: float((observed - t).norm())
-    )
+    truths = {name: _true(trial, steps, name) for name in (*promises(trial), *WEIGHTINGS)}
+    true = min((truths[name] for name in promises(trial)), key=lambda t: float((observed - t).norm()))
     allowed = allowed_error(steps, observed)
     size = float(true.abs().mean())
     error = float((observed - true).abs().nan_to_num(nan=math.inf).max())
@@ -43,8 +41,8 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     worst = int((observed - true).abs().argmax())
     cause, how = "values", "wrong"
     if (observed - scale * true).abs().max() <= allowed * max(1.0, scale):
-        cause, how = "scale", describe_scale(scale, trial)
-    for name, words in contract.WEIGHTINGS.items():
+        cause, how = "scale", describe_scale(scale, trial.circumstances)
+    for name, words in WEIGHTINGS.items():
         if cause == "values" and (observed - truths[name]).abs().max() <= allowed:
             cause, how = name, words
     reason = (
@@ -53,7 +51,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     return Verdict("fault", reason, cause, **figures)  # type: ignore[arg-type]
 
 
-def _reported(trial: Trial, steps: list[Expectation]) -> Tensor:
+def _reported(trial: Trial, steps: list[ExpectedStep]) -> Tensor:
     """Trainer logs one loss for a step. The other scripts see one for each micro-batch."""
     seen = [
         rank for step in steps for rank in (step.ranks[:1] if trial.job.subject == "trainer" else step.ranks)
@@ -61,7 +59,7 @@ def _reported(trial: Trial, steps: list[Expectation]) -> Tensor:
     return torch.tensor([loss for rank in seen for loss in rank.losses], dtype=torch.float64)
 
 
-def _true(trial: Trial, steps: list[Expectation], promise: str) -> Tensor:
+def _true(trial: Trial, steps: list[ExpectedStep], promise: str) -> Tensor:
     losses = [torch.tensor([e.loss for e in step.exact], dtype=torch.float64) for step in steps]
     if trial.job.subject != "trainer":
         return torch.cat(losses)
@@ -70,7 +68,7 @@ def _true(trial: Trial, steps: list[Expectation], promise: str) -> Tensor:
     )
 
 
-def allowed_error(steps: list[Expectation], observed: Tensor) -> float:
+def allowed_error(steps: list[ExpectedStep], observed: Tensor) -> float:
     pairs = [pair for step in steps for pair in zip(step.exact, step.rounded, strict=True)]
     measured = math.sqrt(sum((twin.loss - exact.loss) ** 2 for exact, twin in pairs) / len(pairs))
     largest = max(abs(exact.loss) for exact, _ in pairs)

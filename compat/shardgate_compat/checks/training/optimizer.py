@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.readings import ExpectedStep, expectations
 from shardgate_compat.checks.training import trials
 from shardgate_compat.checks.training.gradients import trace_to_gradient
-from shardgate_compat.oracle.expectation import Expectation, expectations
+from shardgate_compat.oracle.expectation import clip_factor
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.oracle.locate import locate
-from shardgate_compat.oracle.optimizers import Stepper, true_options
-from shardgate_compat.oracle.probe import clip_factor
+from shardgate_compat.oracle.optimizers import Stepper, true_optimizer, true_options
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
@@ -76,20 +76,21 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     what = f"{trial.recipe.title} update of step {number}"
     cause, reason = "update-scale", f"The {what} is {worst.scale:.4g} times the true one."
     if not worst.fits(worst.scale * worst.truth):
-        cause, reason = "update", locate(trial, worst, what)[1]
+        cause, reason = "update", locate(trial.circumstances, worst, what)[1]
     return trace_to_gradient(bench, dataclasses.replace(worst.verdict(), cause=cause, reason=reason))
 
 
 def _updates(
-    trial: Trial, layout: Layout, observation: Observation, steps: list[Expectation], skip_idle: bool
+    trial: Trial, layout: Layout, observation: Observation, steps: list[ExpectedStep], skip_idle: bool
 ) -> list[_Update]:
     """Adam and Lion give the sign of a tiny gradient a full step, so noise there says nothing about them.
 
     Two more optimizers run on the gradient plus and minus its noise. Where they part, elements are left out.
     """
     groups = observation.groups
-    true, above, below = (Stepper(trial.recipe, groups, layout) for _ in range(3))
-    twin = Stepper(trial.recipe, groups, layout, torch.float32)
+    build = true_optimizer(trial.recipe, groups)
+    true, above, below = (Stepper(build, layout) for _ in range(3))
+    twin = Stepper(build, layout, torch.float32)
     if observation.primed:
         zeros = torch.zeros_like(steps[0].gradient)
         for stepper in (true, above, below, twin):
@@ -128,7 +129,7 @@ def _closest(layout: Layout, observed: list[Tensor], candidates: list[list[_Upda
     ]
 
 
-def _compare(layout: Layout, step: Expectation, observed: Tensor, update: _Update) -> Comparison:
+def _compare(layout: Layout, step: ExpectedStep, observed: Tensor, update: _Update) -> Comparison:
     if (kept := float(update.steady.double().mean())) < 0.25:
         raise Unchecked(
             f"In this precision only {percent(kept)} of the update stands clear of the gradient's noise."

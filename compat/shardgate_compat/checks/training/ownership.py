@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.readings import expectations
 from shardgate_compat.checks.training import trials
-from shardgate_compat.oracle.expectation import expectations
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Verdict
 from shardgate_compat.subjects.trial import Trial

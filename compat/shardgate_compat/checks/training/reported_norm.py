@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.readings import read_probe
 from shardgate_compat.checks.training import clipping
 from shardgate_compat.checks.training.gradients import trace_to_gradient
-from shardgate_compat.oracle.probe import read_probe
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.trial import Trial

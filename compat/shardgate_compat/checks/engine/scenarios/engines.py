@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 from shardgate_compat.checks.bench import Bench
-from shardgate_compat.observe.deepspeed_weights import DeepSpeedWeights
+from shardgate_compat.observe.readers import reader_of
+from shardgate_compat.observe.weights import WeightAccess
 from shardgate_compat.protocol import Job
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.subjects.recorder import WeightAccess
-from shardgate_compat.subjects.reference import EngineWeights
 from shardgate_engine import ConfigError
 
 
@@ -61,7 +60,7 @@ def start_engine(job: Job, model: nn.Module, config: dict[str, Any], optimizer: 
 
 
 def weights_of(job: Job, engine: Any) -> WeightAccess:
-    return EngineWeights(engine.module) if job.subject == "reference" else DeepSpeedWeights(engine, [])
+    return reader_of(engine)
 
 
 def with_setup(bench: Bench, **changes: Any) -> Bench:

@@ -15,22 +15,22 @@ from torch.nn import functional
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios.engines import library_of, start_engine, weights_of, zero_of
 from shardgate_compat.checks.engine.scenarios.pipeline_model import LAYERS_A_STAGE, WIDTH, layers_and_data
+from shardgate_compat.checks.readings import ExpectedStep, read_probe
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import WithLoss
 from shardgate_compat.models.specimen import Specimen
-from shardgate_compat.oracle.expectation import Expectation
-from shardgate_compat.oracle.probe import read_probe
+from shardgate_compat.models.truth import Truth
+from shardgate_compat.observe.weights import Snapshot, Weights
 from shardgate_compat.oracle.tolerance import Comparison
-from shardgate_compat.oracle.truth import Truth
 from shardgate_compat.protocol import Adjustment, Job, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.engagement import prove_engagement
 from shardgate_compat.subjects.recipe import PROBE_LR, probe_recipe
 from shardgate_compat.subjects.recorder import Recorder
-from shardgate_compat.subjects.trial import Observation, Snapshot, Trial, Weights
+from shardgate_compat.subjects.trial import Observation, Trial
 
-Reading = list[tuple[Expectation, Comparison]]
+Reading = list[tuple[ExpectedStep, Comparison]]
 _TIE = "ends"
 
 

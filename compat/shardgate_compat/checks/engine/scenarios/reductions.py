@@ -15,9 +15,9 @@ from torch.nn import functional
 
 from shardgate_compat.checks.engine.scenarios import engines
 from shardgate_compat.observe.torch_weights import TorchWeights
+from shardgate_compat.observe.weights import WeightAccess
 from shardgate_compat.protocol import Job, Precision
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.subjects.recorder import WeightAccess
 from shardgate_compat.subjects.trial import DTYPES
 
 #: Some are smaller than the world and few are multiples of it. One fills a bucket, and so do two together.

@@ -17,28 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from shardgate_compat.models.specimen import Specimen, enter_step, loss_of
 from shardgate_compat.models.tasks import TARGETS, Batch, place
+from shardgate_compat.oracle.expectation import Arithmetic
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.protocol.verdict import Unchecked
 
 _KEPT_BYTES = 512 << 20
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """How a subject computes."""
-
-    compute: torch.dtype
-    #: Whether the weights stay in fp32 under autocast, or are cast to `compute`.
-    autocast: bool
-    #: The dtypes in which gradients are summed and sent.
-    sums: tuple[torch.dtype, ...]
-    loss_scale: float
-    device: str
-
-    @property
-    def roundoff(self) -> float:
-        """The largest relative error of one rounding, in the coarsest of the dtypes."""
-        return max(torch.finfo(dtype).eps for dtype in (self.compute, *self.sums)) / 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +34,10 @@ class Evaluation:
     used: frozenset[str]
     #: The precision of the loss itself.
     dtype: torch.dtype
+
+
+def gradients_of(evaluations: list[Evaluation]) -> Tensor:
+    return torch.stack([evaluation.gradient for evaluation in evaluations])
 
 
 class _StayInFloat64(TorchFunctionMode):

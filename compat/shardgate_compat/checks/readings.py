@@ -1,0 +1,135 @@
+"""Puts what the ranks saw in a trial in the terms of the oracle."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.models.tasks import Batch, select
+from shardgate_compat.models.truth import Evaluation, Truth, gradients_of
+from shardgate_compat.oracle.expectation import Arithmetic, Expectation
+from shardgate_compat.oracle.tolerance import Comparison
+from shardgate_compat.oracle.weighting import MEAN_OF_MEANS, RANK_MEANS, TOKEN_MEAN, weighting
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.subjects.recipe import PROBE_LR
+from shardgate_compat.subjects.trial import Observation, ObservedStep, Trial
+
+_HEADROOM = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpectedStep(Expectation):
+    """One step of a trial. Lists run over the ranks, and within each over the micro-batches."""
+
+    #: Counted from 1, as a training log counts.
+    number: int
+    #: The step as each rank saw it.
+    ranks: tuple[ObservedStep, ...]
+    exact: list[Evaluation]
+    rounded: list[Evaluation]
+    counts: Tensor
+    promise: str
+
+    def under(self, promise: str) -> ExpectedStep:
+        weights = self.weights.sum() * weighting(promise, self.counts)
+        return (
+            self if promise == self.promise else dataclasses.replace(self, promise=promise, weights=weights)
+        )
+
+    @property
+    def used(self) -> frozenset[str]:
+        return frozenset().union(*(evaluation.used for evaluation in self.exact))
+
+
+def promises(trial: Trial) -> tuple[str, ...]:
+    """The weightings that are right for this trial. With equal label counts they are all the same."""
+    if trial.job.subject != "trainer" or not trial.ragged:
+        return (MEAN_OF_MEANS,)
+    specimen = trial.specimen
+    if not (specimen.task.causal and specimen.from_transformers):
+        # Trainer leaves it to such a model whether it divides by the count that it is offered.
+        return (TOKEN_MEAN, MEAN_OF_MEANS, RANK_MEANS)
+    if trial.job.setup.trainer.get("average_tokens_across_devices") is False:
+        return (RANK_MEANS,)
+    return (TOKEN_MEAN,)
+
+
+def _share(trial: Trial, micro_batches: int) -> float:
+    """In a short last window accelerate still divides by the accumulation count. Trainer does not."""
+    return micro_batches / trial.job.setup.accumulate if trial.job.subject == "accelerate" else 1.0
+
+
+def rehearse(truth: Truth, trial: Trial) -> None:
+    """Raises `Unchecked` if the model cannot take a step in one process, in the trial's precision."""
+    batch = select(trial.samples(), tuple(range(trial.job.setup.micro_batch)))
+    truth.evaluate(truth.initial, [batch], 0, trial.arithmetic)
+
+
+def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> list[ExpectedStep]:
+    """One for each step that was taken, each from the subject's own weights, so that noise does not compound.
+
+    A step that fp16 skipped is left out only if it came near to overflowing.
+    """
+    samples, arithmetic, promise = trial.samples(), trial.arithmetic, promises(trial)[0]
+    if len({tuple(len(step.rows) for step in rank.steps) for rank in ranks}) > 1:
+        raise Unchecked("The ranks were not fed the same number of micro-batches.")
+    found = []
+    for index, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True)):
+        weights = truth.layout.flatten(steps[0].before.master)
+        batches = [select(samples, rows) for step in steps for rows in step.rows]
+        skipped = trial.dtype == torch.float16 and not any(step.stepped for step in steps)
+        if skipped and _may_overflow(truth, weights, batches, index, arithmetic):
+            continue
+        counts = torch.tensor([truth.specimen.task.count(batch) for batch in batches], dtype=torch.float64)
+        counts = counts.view(len(steps), -1)
+        exact = truth.evaluate(weights, batches, index)
+        rounded = truth.evaluate(weights, batches, index, arithmetic)
+        found.append(
+            ExpectedStep(
+                truth.layout,
+                gradients_of(exact),
+                gradients_of(rounded),
+                _share(trial, counts.shape[1]) * weighting(promise, counts),
+                arithmetic,
+                number=index + 1,
+                ranks=steps,
+                exact=exact,
+                rounded=rounded,
+                counts=counts,
+                promise=promise,
+            )
+        )
+    if not found:
+        raise Unchecked(
+            f"Every step overflowed in fp16 at a loss scale of {arithmetic.loss_scale:g} or less."
+        )
+    return found
+
+
+def _may_overflow(truth: Truth, weights: Tensor, batches: list[Batch], step: int, like: Arithmetic) -> bool:
+    """Generous: the scale may have doubled at every step, and micro-batches may be summed undivided."""
+    scale = _HEADROOM * like.loss_scale * 2**step
+    twins = truth.evaluate(weights, batches, step, dataclasses.replace(like, loss_scale=scale))
+    largest = gradients_of(twins).abs().sum(0).max()
+    return not largest * scale < torch.finfo(torch.float16).max
+
+
+def read_probe(
+    truth: Truth, trial: Trial, ranks: Sequence[Observation]
+) -> list[tuple[ExpectedStep, Comparison]]:
+    """Each step's comparison, under whichever of the subject's promises fits the whole run best."""
+    expected = expectations(truth, trial, ranks)
+    for step in expected:
+        if others := step.ranks[0].stepped - {"SGD"}:
+            raise Unchecked(f"Reading the gradient needs plain SGD, and {min(others)} stepped in its place.")
+
+    def read(step: ExpectedStep) -> tuple[ExpectedStep, Comparison]:
+        seen = step.ranks[0]
+        return step, step.compare_update(seen.before.master, seen.after.master, PROBE_LR, trial.recipe.clip)
+
+    readings = [[read(step.under(promise)) for step in expected] for promise in promises(trial)]
+    return min(readings, key=lambda reading: max(1.0, *(comparison.excess for _, comparison in reading)))

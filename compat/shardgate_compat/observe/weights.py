@@ -1,0 +1,37 @@
+"""A model's whole weights, however they are sharded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The whole model as one rank sees it."""
+
+    #: What the forward pass uses.
+    running: Weights
+    #: What the optimizer updates: the fp32 copy where there is one, else the same as `running`.
+    master: Weights
+
+
+class WeightAccess(Protocol):
+    """Reads a wrapped model's weights. Every rank must make each call."""
+
+    def read(self) -> Snapshot: ...
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Put back whatever copies of the weights the optimizer does not hold itself."""
+
+    def held(self) -> int:
+        """The elements in this rank's parameter shards."""
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be a DTensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
