@@ -13,7 +13,7 @@ from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.verdict import DROPPED, Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed
 from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.engagement import prove_engagement
@@ -66,6 +66,8 @@ class Bench:
         """The result of `decide` on what the ranks saw in this trial."""
         verdict = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
         result = label(self._planned, check, verdict, trial.variant)
+        if trial.thresholds:
+            result = dataclasses.replace(result, variant_kind="bucket")
         ranks = self._runs.get((trial.variant, 0))
         if not isinstance(ranks, Sequence):
             return result
@@ -118,7 +120,9 @@ class Bench:
         earliest = list(self._runs.values())[:2]
         if len(earliest) == 2 and all(isinstance(run, RanksFailed) for run in earliest):
             # Every further run would fail alike, and a hang costs a whole deadline each time.
-            raise Unchecked(f"Not run, because {self.job.subject} did not get through its first run.")
+            raise Unchecked(
+                f"Not run, because {self.job.subject} did not get through its first run.", DROPPED
+            )
         # A model that fails in one process must not be blamed on the subject.
         rehearse(self.truth, trial)
         ranks = self._on_ranks(run_trial, trial)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.crash import read_crash
+from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed
 
 #: Errors that say what this machine lacks, not what a library got wrong.
@@ -26,14 +27,14 @@ def confirm(run: Callable[[int], Verdict]) -> Verdict:
         try:
             return run(number)
         except Unchecked as unchecked:
-            return Verdict("unchecked", str(unchecked))
+            return unchecked.verdict
         except RanksFailed as failed:
             return blame(failed)
 
     verdict = attempt(0)
     if verdict.status == "fault" and attempt(1).status == "pass":
         return dataclasses.replace(
-            verdict, reason=f"{verdict.reason} It is intermittent: a second run passed."
+            verdict, reason=f"{verdict.reason} It is intermittent: a second run passed.", intermittent=True
         )
     return verdict
 
@@ -45,8 +46,14 @@ def blame(failed: RanksFailed) -> Verdict:
     if worst.signal == "SIGKILL" or _LACKS.search(worst.message):
         return Verdict("unchecked", f"This machine lacks something. {summary}.", stacks=stacks)
     if worst.kind == "raised" and raised_by_us(worst.traceback):
-        return Verdict("unchecked", f"shardgate could not drive this release. {summary}.", stacks=stacks)
-    return Verdict("fault", f"{summary}.", cause="hang" if worst.kind == "hung" else "crash", stacks=stacks)
+        return Verdict(
+            "unchecked", f"shardgate could not drive this release. {summary}.", INTERNAL, stacks=stacks
+        )
+    hung = worst.kind == "hung"
+    crash = read_crash(
+        "" if hung else worst.exception or worst.signal or "exit", worst.message, worst.traceback
+    )
+    return Verdict("fault", f"{summary}.", "hang" if hung else "crash", stacks=stacks, crash=crash)
 
 
 def raised_by_us(traceback: str) -> bool:

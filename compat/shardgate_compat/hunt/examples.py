@@ -16,7 +16,7 @@ from shardgate_compat.hunt.script import write_script
 from shardgate_compat.hunt.settings import BUCKET, value_at
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Plan, Result
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
 from shardgate_compat.ranks import Launcher
 from shardgate_compat.subjects.trial import Trial
 
@@ -33,10 +33,12 @@ def run_example(example: Example, plan: Plan, launcher: Launcher) -> Answer:
     except BadInput:
         raise
     except Unchecked as unchecked:
-        return Answer(label(job, check, Verdict("unchecked", str(unchecked))))
+        return Answer(label(job, check, unchecked.verdict))
     except Exception as error:
         reason = f"shardgate itself failed: {type(error).__name__}: {error}"
-        return Answer(label(job, check, Verdict("unchecked", reason, stacks=traceback.format_exc())))
+        return Answer(
+            label(job, check, Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc()))
+        )
 
 
 def _plain(bench: Bench, example: Example) -> tuple[Trial, Result, Reading]:

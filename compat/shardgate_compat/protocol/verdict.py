@@ -1,36 +1,79 @@
-"""What a check concludes from one run, before it is labelled with the job. Imports no torch."""
+"""What a check concludes from one run."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from shardgate_compat.protocol import Impact, Status, TensorError
+from shardgate_compat.protocol.crash import Crash
+
+Status = Literal["pass", "fault", "unchecked"]
+#: What a finding changes. "result": the weights, the saved files or the reported numbers. "masked": it is
+#: wrong, but the optimizer and clipping cancel nearly all of it. Those two are faults. "cost": only time or
+#: memory. "design": documented behaviour, or the script's own choice. Those two are warnings on a pass.
+Impact = Literal["result", "masked", "cost", "design"]
+
+#: Causes of an unchecked result: shardgate's own failure, a run dropped after its job crashed, and a model
+#: that this release of transformers does not have.
+INTERNAL, DROPPED, UNKNOWN_MODEL = "internal", "dropped", "unknown-model"
 
 
 class Unchecked(Exception):
     """No verdict can be had. The message says why, and is shown to the user."""
 
+    def __init__(self, reason: str = "", cause: str = "") -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict("unchecked", str(self), self.cause)
+
+
+@dataclass(frozen=True)
+class TensorError:
+    """One tensor's distance from the reference and what was allowed, both relative to its true norm."""
+
+    name: str
+    error: float
+    tolerance: float
+
 
 @dataclass(frozen=True)
 class Verdict:
-    """The fields mean what they do in `protocol.Result`."""
-
     status: Status
+    #: One or two sentences, for people only. Never empty for a finding or an unchecked result.
     reason: str = ""
+    #: A short name for the kind of finding, such as "scale" or "mean-of-means", to tell them apart by.
     cause: str = ""
     error: float | None = None
     tolerance: float | None = None
     scale: float | None = None
+    #: Whether the optimizer and clipping hide the fault.
     effect: str = ""
+    #: What else bears on the verdict.
     notes: tuple[str, ...] = ()
+    #: Each rank's traceback or stack after a crash or hang.
     stacks: str = ""
+    #: For a fault, the tensors that are furthest out.
     tensors: tuple[TensorError, ...] = ()
+    #: For a fault, the weight that each [rank][micro-batch] got, and the weight it should have got.
     weights: tuple[tuple[float, ...], ...] = ()
     expected_weights: tuple[tuple[float, ...], ...] = ()
+    #: None if nothing was found.
     impact: Impact | None = None
+    #: What to change.
     fix: str | None = None
+    #: Upstream reports.
     links: tuple[str, ...] = ()
+    #: The user's own line that it is about, as ``train.py:31``.
     place: str = ""
+    #: What the rank that failed first did, if the run was stopped.
+    crash: Crash | None = None
+    #: Whether a second run of a fault passed.
+    intermittent: bool = False
+    #: The first step that is wrong.
+    starts_at: int = 1
 
 
 def percent(fraction: float) -> str:

@@ -13,7 +13,7 @@ from shardgate_compat.checks.bench import Bench, Launches, label
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
 from shardgate_compat.protocol.catalog import CHECKS
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
 
 
 def run_jobs(plan: Plan, launcher: Launches, obstacles: dict[int, Verdict]) -> Iterator[Event]:
@@ -34,10 +34,10 @@ def _run_check(bench: Bench, check: str) -> Iterator[Result]:
     except BadInput:
         raise
     except Unchecked as unchecked:
-        yield label(bench.job, check, Verdict("unchecked", str(unchecked)))
+        yield label(bench.job, check, unchecked.verdict)
     except Exception as error:
         reason = f"shardgate itself failed: {type(error).__name__}: {error}"
-        yield label(bench.job, check, Verdict("unchecked", reason, stacks=traceback.format_exc()))
+        yield label(bench.job, check, Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc()))
 
 
 def missing_device(job: Job, plan: Plan) -> Verdict | None:

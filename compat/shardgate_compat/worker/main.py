@@ -65,7 +65,7 @@ def _load_model(job: protocol.Job, plan: Plan) -> Verdict | None:
     try:
         load_specimen(job.model, job.seed, plan.directory)
     except Unchecked as unchecked:
-        return Verdict("unchecked", str(unchecked))
+        return unchecked.verdict
     return None
 
 

@@ -13,7 +13,8 @@ from unittest import mock
 from shardgate_compat.checks.blame import raised_by_us
 from shardgate_compat.protocol import Job
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS, packages_needed
-from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.crash import read_crash
+from shardgate_compat.protocol.verdict import INTERNAL, Verdict
 from shardgate_compat.ranks.system import ONE_THREAD
 
 #: What the libraries import lazily, in the middle of a first step. Releases differ in which they have.
@@ -68,12 +69,13 @@ def preload(job: Job) -> Verdict | None:
             while cause.__cause__ is not None:
                 cause = cause.__cause__
             what = name if name in packages else f"what the {job.subject} subject needs"
-            reason = (
-                f"Importing {what} raised {type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+            crash = read_crash(
+                type(cause).__name__, str(cause), "".join(traceback.format_tb(cause.__traceback__))
             )
+            reason = f"Importing {what} raised {crash.exception}: {crash.message}"
             if raised_by_us(traceback.format_tb(cause.__traceback__)[-1]) and name not in packages:
-                return Verdict("unchecked", f"shardgate could not drive this release. {reason}")
-            return Verdict("fault", reason, "import", stacks=traceback.format_exc())
+                return Verdict("unchecked", f"shardgate could not drive this release. {reason}", INTERNAL)
+            return Verdict("fault", reason, "import", stacks=traceback.format_exc(), crash=crash)
     # Importing Muon, which no trial runs, would set up torch.compile: two seconds.
     with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         for name in lazy_modules(packages):

@@ -1,30 +1,20 @@
-"""What makes a fault the same fault under other versions."""
+"""What makes a fault the same fault in another run, or under other versions."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import Verdict
 
-__all__ = [
-    "Change",
-    "Compared",
-    "Run",
-    "by_run",
-    "compare",
-    "counterpart",
-    "is_gone",
-    "same_fault",
-    "stopped",
-]
-
+T = TypeVar("T")
 Change = Literal["new", "fixed", "unchanged"]
 
-#: The causes of a run that did not get as far as a comparison with truth.
+#: The causes of a run that did not get as far as a comparison.
 _STOPS = ("crash", "hang", "import")
 #: Two factors this far apart are two faults. Counts differ by more, and other samples by less.
 _SCALE_RATIO = 1.2
@@ -57,8 +47,7 @@ def by_run(results: Iterable[Result]) -> dict[Run, Result]:
     seen: Counter[Run] = Counter()
     runs = {}
     for each in results:
-        variant = re.sub(r"\d+ elements", "N elements", each.variant)
-        run = Run(each.subject, each.model, each.world, each.check, variant, 0)
+        run = Run(each.subject, each.model, each.world, each.check, each.variant_kind or each.variant, 0)
         runs[run._replace(ordinal=seen[run])] = each
         seen[run] += 1
     return runs
@@ -73,7 +62,7 @@ def counterpart(run: Run, others: dict[Run, Result]) -> Result | None:
     return next((result for other, result in others.items() if other[:4] == run[:4]), None)
 
 
-def stopped(result: Result) -> bool:
+def stopped(result: Verdict) -> bool:
     """Whether it crashed or hung, which hides whatever else is wrong."""
     return result.status == "fault" and result.cause in _STOPS
 
@@ -83,10 +72,39 @@ def same_fault(one: Result, other: Result) -> bool:
     if not (one.status == other.status == "fault" and one.cause == other.cause):
         return False
     if stopped(one):
-        return _gist(one.reason) == _gist(other.reason)
-    if one.cause == "scale" and one.scale and other.scale:
-        return 1 / _SCALE_RATIO < one.scale / other.scale < _SCALE_RATIO
-    return True
+        return gist(one) == gist(other)
+    return one.cause != "scale" or _is_near(one.scale, other.scale)
+
+
+def same_cause(one: Result, other: Result) -> bool:
+    """Whether two findings, of any runs, are best told as one."""
+    if (one.status, one.cause) != (other.status, other.cause):
+        return False
+    if stopped(one):
+        return gist(one) == gist(other)
+    if one.reason == other.reason:
+        return True
+    # Values that nothing explains may be wrong for any reason, so two models' are not taken to be one.
+    if not one.cause or one.subject != other.subject or (one.cause == "values" and one.model != other.model):
+        return False
+    per_rank = (each.scale and each.scale / each.world for each in (one, other))
+    return one.cause != "scale" or _is_near(one.scale, other.scale) or _is_near(*per_rank)
+
+
+def by_cause(results: Iterable[Result]) -> list[list[Result]]:
+    """The findings among `results`, in a group for each cause."""
+    return clusters((result for result in results if result.impact), same_cause)
+
+
+def clusters(items: Iterable[T], alike: Callable[[T, T], bool]) -> list[list[T]]:
+    """Each item joins the first group whose first item it is like."""
+    groups: list[list[T]] = []
+    for item in items:
+        if group := next((group for group in groups if alike(group[0], item)), None):
+            group.append(item)
+        else:
+            groups.append([item])
+    return groups
 
 
 def is_gone(fault: Result, now: Result) -> bool:
@@ -109,5 +127,13 @@ def compare(earlier: Sequence[Result], later: Sequence[Result]) -> list[Compared
     return compared
 
 
-def _gist(reason: str) -> str:
-    return _INCIDENTAL.sub("", reason.partition(" It is intermittent")[0]).rstrip(".")
+def gist(verdict: Verdict) -> str:
+    """What it says, without what differs from one run or machine to the next."""
+    crash = verdict.crash
+    return _INCIDENTAL.sub("", f"{crash.exception}: {crash.message}" if crash else verdict.reason).rstrip(
+        ". "
+    )
+
+
+def _is_near(one: float | None, other: float | None) -> bool:
+    return not (one and other) or 1 / _SCALE_RATIO < one / other < _SCALE_RATIO

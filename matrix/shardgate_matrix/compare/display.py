@@ -122,7 +122,7 @@ def _caveats(found: Bisection, one: Version, other: Version) -> list[str]:
         caveats.append(f"The change may have come in {listed(skipped, 'or')}, which gave no verdict.")
     if moved := found.moved(min(one, other), max(one, other)):
         caveats.append(f"These had to move too, and may be the cause: {_moves(moved)}.")
-    if any("intermittent" in result.reason for step in found.steps for result in found.results_of(step)):
+    if any(result.intermittent for step in found.steps for result in found.results_of(step)):
         caveats.append("A fault was intermittent, so a release that passed may have it too.")
     return caveats
 

@@ -89,7 +89,9 @@ def _dropped(earlier: Sequence[Result], later: Sequence[Result]) -> list[Result]
     reason = "It ran with today's versions, and not with the candidates."
     return [
         Result(
-            *(old.check, old.subject, old.model, old.world, "unchecked", reason, old.variant),
+            *(old.check, old.subject, old.model, old.world, "unchecked", reason),
+            variant=old.variant,
+            variant_kind=old.variant_kind,
             precision=old.precision,
             device=old.device,
         )

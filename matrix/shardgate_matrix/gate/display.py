@@ -38,8 +38,7 @@ def render_verdict(verdict: Verdict, width: int) -> list[Line]:
 def _waiver(use: WaiverUse) -> str:
     waiver = use.waiver
     return (
-        f"{waiver.place}, {use.state}: {waiver.subject}, {waiver.model}: {waiver.fault}\n"
-        f"{use.remark} Until {waiver.expires}: {waiver.reason}"
+        f"{waiver.place}, {use.state}: {waiver.title}\n{use.remark} Until {waiver.expires}: {waiver.reason}"
     )
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from datetime import date
 
-from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.check.identity import clusters, same_cause, stopped
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.gate.proof import Proof
 from shardgate_matrix.gate.verdict import Blocker, Fault, WaiverUse
-from shardgate_matrix.gate.waivers import Sighting, Waiver, diagnosis, draft, says
+from shardgate_matrix.gate.waivers import Sighting, Waiver, draft
 
 __all__ = ["fault_blocker", "find_faults", "sightings_in", "use_of"]
 
@@ -28,20 +28,17 @@ def sightings_in(proofs: Sequence[Proof]) -> list[Sighting]:
 
 def find_faults(sightings: Sequence[Sighting], waivers: Sequence[Waiver], today: date) -> tuple[Fault, ...]:
     """Those that block come first. Each sighting must earn its waiver by itself."""
-    groups: dict[tuple[Waiver | None, str, str, str], list[list[Sighting]]] = {}
+    covered: dict[Waiver | None, list[Sighting]] = {}
     faulty = (seen for seen in sightings if seen.result.status == "fault")
     # A result with tensors has the most to show, so it stands for its fault.
     for seen in sorted(faulty, key=lambda seen: not seen.result.expected_weights):
         waiver = next((w for w in waivers if w.is_about(seen) and not w.objection(seen, today)), None)
-        alike = groups.setdefault(
-            (waiver, seen.evidence.unit.task, seen.result.subject, seen.result.model), []
-        )
-        group = next((group for group in alike if says(seen.result, diagnosis(group[0].result))), None)
-        if group is None:
-            alike.append([seen])
-        else:
-            group.append(seen)
-    found = [(key[0], group) for key, alike in groups.items() for group in alike]
+        covered.setdefault(waiver, []).append(seen)
+    found = [
+        (waiver, group)
+        for waiver, own in covered.items()
+        for group in clusters(own, lambda one, other: same_cause(one.result, other.result))
+    ]
     return tuple(
         Fault(
             number, tuple(group), waiver, "" if waiver or not group[0].result.subject else draft(group, today)
@@ -55,8 +52,7 @@ def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waive
         f"The waiver at {waiver.place} {waiver.objection(seen, today)}."
         for seen in fault.sightings
         for waiver in waivers
-        if waiver.is_about(seen)
-        and (says(seen.result, waiver.fault) or waiver.admits(seen.evidence.versions))
+        if waiver.is_about(seen) and (waiver.names(seen.result) or waiver.admits(seen.evidence.versions))
     )
     # Each cell has its own explanation of the same bound.
     bounds = {
@@ -66,7 +62,7 @@ def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waive
         if bound.crash == seen.result.reason
     }
     if not fault.draft:
-        advice = "Mend the tests, or mark them xfail. No waiver covers them."
+        advice = "Fix the tests, or mark them xfail. No waiver covers them."
     else:
         passing = listed([*dict.fromkeys(_passing_neighbours(fault, proofs))][-3:], "or")
         advice = f"It passes with {passing}." if passing else "`shardgate bisect` finds where it starts."
@@ -114,9 +110,9 @@ def use_of(
         return WaiverUse(waiver, "in use", remark)
     about = [seen for seen in sightings if waiver.is_about(seen)]
     inside = [seen.result for seen in about if waiver.admits(seen.evidence.versions)]
-    if any(result.status == "fault" and says(result, waiver.fault) for result in inside):
+    if any(result.status == "fault" and waiver.names(result) for result in inside):
         if today > waiver.expires:
-            return WaiverUse(waiver, "expired", "The fault is still there. Mend it, or set a new date.")
+            return WaiverUse(waiver, "expired", "The fault is still there. Fix it, or set a new date.")
         return WaiverUse(
             waiver, "unused", "Its fault is larger than max-error, or an earlier waiver covers it."
         )
@@ -124,6 +120,8 @@ def use_of(
         return WaiverUse(waiver, "unused", "Evidence is lacking, so it may still be needed.")
     if any(result.status != "pass" for result in inside):
         return WaiverUse(waiver, "unused", "Another fault stands where it would apply, and may hide its own.")
+    if any(result.impact for result in inside):
+        return WaiverUse(waiver, "not needed", "The check only warns, which blocks nothing. Remove it.")
     if inside:
         return WaiverUse(waiver, "not needed", "The check passes in every cell in its range. Remove it.")
     why = "No cell is in its range any more" if about else "The matrix has no such run"

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import FLAG, POSITIVE, Kind, Section, one_of, validated, whole
-from shardgate_matrix.gate.waivers import Waiver
+from shardgate_matrix.gate.waivers import NARROWED, Waiver
 from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
 
 __all__ = ["PARTS", "Part", "Policy", "read_policy"]
@@ -82,13 +82,21 @@ _NEEDED = {
     "check": _some(one_of(*CHECKS), "the name of one of shardgate's checks"),
     "subject": one_of(*SUBJECTS),
     "model": ITEMS["models"],
-    "fault": _words("the sentence with which the gate reports the fault"),
     "versions": _some(Kind('a package and a range, such as "transformers>=5.0,<5.28"', _range)),
     "reason": _words("a sentence that says why a release may go out with this fault"),
     "expires": DAY,
 }
 _WAIVER = Section(
-    {**_NEEDED, "config": _some(ITEMS["configs"]), "profile": _some(ITEMS["profiles"]), "max-error": POSITIVE}
+    {
+        **_NEEDED,
+        "fault": _words("the sentence with which the gate reports the fault"),
+        "cause": _words('the cause that the gate reports, such as "scale"'),
+        "scale": POSITIVE,
+        "exception": _words('a class, or a class and its message: "TypeError: no such argument"'),
+        "config": _some(ITEMS["configs"]),
+        "profile": _some(ITEMS["profiles"]),
+        "max-error": POSITIVE,
+    }
 )
 
 
@@ -102,6 +110,16 @@ def read_policy(document: Document) -> Policy:
         keys = validated(document, _WAIVER, remarks, key, entry)
         for name in _NEEDED.keys() - entry.keys():
             remarks.error(document, (*key, name), f"is missing. It must be {_NEEDED[name].wanted}.")
+        if not entry.keys() & {"fault", "cause"}:
+            remarks.error(document, (*key, "fault"), "is missing. Name the fault with it, or with cause.")
+        elif (
+            "fault" not in entry
+            and (narrower := NARROWED.get(keys.get("cause", "")))
+            and narrower not in entry
+        ):
+            remarks.error(
+                document, (*key, narrower), f"is missing. Without it, any {keys['cause']} fault is waived."
+            )
         written.append((str(document.place(key)), keys))
     remarks.errors.sort(key=lambda error: error[1])
     remarks.raise_errors()
@@ -119,11 +137,14 @@ def _waiver(place: str, keys: dict[str, Any]) -> Waiver:
         checks=keys["check"],
         subject=keys["subject"],
         model=keys["model"],
-        fault=keys["fault"],
+        fault=keys.get("fault", ""),
         versions=keys["versions"],
         reason=keys["reason"],
         expires=date.fromisoformat(keys["expires"]),
         configs=tuple(str(Path(config)) for config in keys.get("config", ())),
         profiles=keys.get("profile", ()),
         max_error=keys.get("max-error"),
+        cause=keys.get("cause", ""),
+        scale=keys.get("scale"),
+        exception=keys.get("exception", ""),
     )

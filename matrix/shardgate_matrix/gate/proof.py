@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from packaging.specifiers import SpecifierSet
 
 from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import DROPPED
 from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.check.identity import stopped
 from shardgate_matrix.check.plan import make_plan
@@ -28,7 +29,6 @@ __all__ = ["Demand", "Gap", "Proof", "demands_of", "objection", "prove"]
 
 #: Runners' clocks differ.
 _CLOCK_SLACK = timedelta(days=1)
-_DROPPED = "Not run, because "
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _holes(demand: Demand, evidence: Evidence, remedy: str) -> Iterator[Gap]:
 def _is_dropped(result: Result, results: Sequence[Result]) -> bool:
     """Whether a crash kept it from running. That crash blocks the release, or has a waiver."""
     job = result.subject, result.model, result.world
-    return result.reason.startswith(_DROPPED) and any(
+    return result.cause == DROPPED and any(
         stopped(each) and (each.subject, each.model, each.world) == job for each in results
     )
 

@@ -1,4 +1,4 @@
-"""What a waiver covers. A fault is named by its diagnosis, the sentence that says what is wrong."""
+"""What a waiver covers. It names a fault by its cause, or by the sentence that reports it."""
 
 from __future__ import annotations
 
@@ -6,30 +6,31 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date, timedelta
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from shardgate_compat.protocol import Result
-from shardgate_matrix.check.identity import same_fault, stopped
+from shardgate_compat.protocol import Crash, Result
+from shardgate_compat.protocol.verdict import Verdict
+from shardgate_matrix.check.identity import clusters, gist, stopped
 from shardgate_matrix.matrix.evidence import Evidence
+from shardgate_matrix.matrix.sentences import diagnosis, read_sentence
 from shardgate_matrix.project import LIBRARIES
 from shardgate_matrix.project.choices import is_release
 
-__all__ = ["Sighting", "Waiver", "diagnosis", "draft", "says"]
+__all__ = ["NARROWED", "Sighting", "Waiver", "draft"]
 
-#: What a reason adds about one run or one check, and not about the fault.
-_ASIDES = re.compile(
-    r"^It follows from the gradient\. | It is intermittent: a second run passed\.$"
-    r"| It reads \S+ where truth is \S+"
-)
 #: A number that stands alone, and so is no part of a tensor's name.
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?%?)(?!\w|\.\w)")
+_TENSOR = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
 #: Other releases build other miniatures, which moves a measured figure a little.
 _DRIFT = 0.1
 _DRAFT_DAYS = 90
+#: Causes that are too wide to waive without this other key.
+NARROWED = {"scale": "scale", "crash": "exception", "import": "exception"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Waiver:
     checks: tuple[str, ...]
     subject: str
     model: str
+    #: The sentence that reports the fault. Empty if `cause` names it.
     fault: str
     #: Requirements, all of which a cell must meet.
     versions: tuple[str, ...]
@@ -58,6 +60,24 @@ class Waiver:
     configs: tuple[str, ...] = ()
     profiles: tuple[str, ...] = ()
     max_error: float | None = None
+    cause: str = ""
+    #: These narrow the cause. The second is a class, or a class, a colon and its message.
+    scale: float | None = None
+    exception: str = ""
+
+    @property
+    def title(self) -> str:
+        what = [self.fault, self.cause, self.scale and f"{self.scale:g}", self.exception]
+        return f"{self.subject}, {self.model}: {' '.join(each for each in what if each)}"
+
+    def names(self, result: Result) -> bool:
+        """Whether the finding of a run that it is about is the one that it names."""
+        return (
+            (not self.fault or _says(result, self.fault))
+            and self.cause in ("", result.cause)
+            and (self.scale is None or _is_scaled(result, self.scale))
+            and (not self.exception or _raised(result, self.exception))
+        )
 
     def is_about(self, seen: Sighting) -> bool:
         """Whether this is a run that it speaks of, whatever came of that run and under any versions."""
@@ -79,7 +99,7 @@ class Waiver:
     def objection(self, seen: Sighting, today: date) -> str:
         """Why it does not cover the fault of a run that it is about. Empty if it does."""
         error = seen.result.error
-        if not says(seen.result, self.fault):
+        if not self.names(seen.result):
             return "names another fault"
         if not self.admits(seen.evidence.versions):
             return f"is only for {' with '.join(self.versions)}"
@@ -88,17 +108,35 @@ class Waiver:
         return f"expired on {self.expires}" if today > self.expires else ""
 
 
-def diagnosis(result: Result) -> str:
-    return " ".join(_ASIDES.sub("", result.reason).split())
+def _is_scaled(result: Result, scale: float) -> bool:
+    """A factor near 1 is held to its distance from 1, or 1% too large would cover 9%."""
+    found = result.scale or 0.0
+    return all(math.isclose(found - shift, scale - shift, rel_tol=_DRIFT) for shift in (0, 1))
 
 
-def says(result: Result, sentence: str) -> bool:
-    """Whether `sentence` is its diagnosis. Counts must be equal, and measured figures near."""
-    own, other = diagnosis(result), diagnosis(replace(result, reason=sentence))
+def _raised(result: Result, exception: str) -> bool:
+    name, colon, message = exception.partition(":")
+    if not result.crash or result.crash.exception != name:
+        return False
+    return not colon or gist(result) == gist(Verdict("fault", crash=Crash(name, message.strip())))
+
+
+def _says(result: Result, sentence: str) -> bool:
+    """Whether `sentence` reports this fault. Counts must be equal, and measured figures near."""
+    named, own = read_sentence(sentence), read_sentence(result.reason)
     if stopped(result):
-        return same_fault(replace(result, reason=own), replace(result, reason=other))
-    ours, theirs = _NUMBER.split(own.rstrip(".")), _NUMBER.split(other.rstrip("."))
-    return ours[::2] == theirs[::2] and all(map(_is_near, ours[1::2], theirs[1::2]))
+        return (named.cause == result.cause and gist(named) == gist(result)) or gist(named) == gist(own)
+    ours, theirs = (_NUMBER.split(each.reason.rstrip(".")) for each in (own, named))
+    is_near = len(ours) >= len(theirs) and all(map(_is_near, ours[1::2], theirs[1::2]))
+    if is_near and ours[::2] == theirs[::2]:
+        return True
+    # A sentence of format 1 outlives its wording: its cause and figures then decide.
+    if not named.cause or (named.cause, named.starts_at) != (result.cause, result.starts_at):
+        return False
+    if named.cause == "scale" and named.scale:
+        return _is_scaled(result, named.scale)
+    tensors = _TENSOR.findall(named.reason) == _TENSOR.findall(own.reason)
+    return is_near and tensors and (named.scale is None) == (own.scale is None)
 
 
 def _is_near(one: str, other: str) -> bool:
@@ -108,18 +146,43 @@ def _is_near(one: str, other: str) -> bool:
 
 
 def draft(sightings: Sequence[Sighting], today: date) -> str:
-    """The narrowest waiver for one fault, as TOML. It is not valid until someone has given a reason."""
+    """The narrowest waivers for one fault, as TOML. They are not valid until someone has given a reason."""
+
+    def one_covers(first: Sighting, other: Sighting) -> bool:
+        runs = {(each.evidence.unit.task, each.result.subject, each.result.model) for each in (first, other)}
+        keys = _identity(first.result)
+        return len(runs) == 1 and Waiver("", (), "", "", keys.pop("fault", ""), (), "", today, **keys).names(
+            other.result
+        )
+
+    return "\n\n".join(_draft(group, today) for group in clusters(sightings, one_covers))
+
+
+def _identity(result: Result) -> dict[str, Any]:
+    """The keys that name its fault."""
+    if (crash := result.crash) and crash.exception:
+        return {"cause": result.cause, "exception": f"{crash.exception}: {crash.message}"}
+    if result.cause == "scale" and result.scale and result.scale > 0:
+        return {"cause": result.cause, "scale": float(f"{result.scale:.6g}")}
+    if result.cause and result.cause not in NARROWED:
+        return {"cause": result.cause}
+    return {"fault": diagnosis(result.reason)}
+
+
+def _draft(sightings: Sequence[Sighting], today: date) -> str:
     first, evidence = sightings[0].result, [each.evidence for each in sightings]
-    errors = [each.result.error for each in sightings if each.result.error is not None]
+    errors = [each.result.error or 0.0 for each in sightings]
+    identity = _identity(first)
+    # A cause alone does not say how wrong.
+    is_sized = identity.keys() == {"cause"} and all(0 < error < math.inf for error in errors)
     keys = {
         "check": list(dict.fromkeys(each.result.check for each in sightings)),
         "subject": first.subject,
         "model": first.model,
         "config": [] if evidence[0].unit.task == "checks" else evidence[0].unit.task,
         "profile": list(dict.fromkeys(each.unit.profile for each in evidence)),
-        "fault": diagnosis(first),
-        # "Wrong in these tensors" does not say how wrong.
-        "max-error": float(f"{(1 + _DRIFT) * max(errors):.2g}") if first.cause == "values" and errors else [],
+        **identity,
+        "max-error": float(f"{(1 + _DRIFT) * max(errors):.2g}") if is_sized else [],
         "versions": [span for name in LIBRARIES if (span := _span(name, evidence))],
         "reason": "",
     }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from shardgate_compat.hunt.settings import STAGE
 from shardgate_compat.protocol import Result, to_data
 from shardgate_matrix.check.display import fault_blocks, section, stacked, wrapped
+from shardgate_matrix.check.identity import gist
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.common.terminal import Line
@@ -110,7 +110,7 @@ def _reasons(results: list[Result]) -> list[str]:
     """Reasons that differ only in their figures are given once."""
     alike: dict[tuple[str, str], list[Result]] = {}
     for result in results:
-        alike.setdefault((result.subject, re.sub(r"\d[\d.]*", "", result.reason)), []).append(result)
+        alike.setdefault((result.subject, gist(result)), []).append(result)
     return [f"{own[0].subject}, {counted(len(own), 'example')}: {own[0].reason}" for own in alike.values()]
 
 

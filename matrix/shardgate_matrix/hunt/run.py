@@ -12,6 +12,7 @@ from shardgate_compat.hunt.messages import HUNTED, Ready
 from shardgate_compat.hunt.settings import STAGE, changed
 from shardgate_compat.protocol import BadInput, Plan, Result, Status
 from shardgate_compat.protocol.shapes import ModelShape
+from shardgate_compat.protocol.verdict import INTERNAL
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
 from shardgate_matrix.check.plan import Planned, make_plan
 from shardgate_matrix.check.report import Report
@@ -58,7 +59,7 @@ class Hunt:
         reasons += [self.found.lost] * bool(self.found.lost)
         results = [answer.result for answer in self.found.drawn]
         judged = [result for result in results if result.status != "unchecked"]
-        if ours := sum(result.reason.startswith("shardgate ") for result in results):
+        if ours := sum(result.cause == INTERNAL for result in results):
             reasons.append(f"shardgate itself failed on {ours} of the examples.")
         subjects = [job.subject for job in self.report.planned.plan.jobs]
         asked = self.report.request.checks if self.report.request.options.only else ()

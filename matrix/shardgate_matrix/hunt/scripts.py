@@ -18,7 +18,6 @@ from shardgate_matrix.cells.worker import IMPORT_SECONDS
 from shardgate_matrix.common.files import require_writable, write_atomic
 from shardgate_matrix.common.terminal import safe
 from shardgate_matrix.hunt.search import Failure
-from shardgate_matrix.hunt.symptoms import exception_of
 
 _PRINTED = re.compile(r"WRONG: error (\S+), scale (\S+)")
 
@@ -85,7 +84,7 @@ def judge_run(answer: Answer, status: int | None, output: str) -> tuple[bool, st
     if result.cause == "hang" and hung:
         return True, "It hangs as described."
     if result.cause == "crash" and not printed and not hung:
-        name = exception_of(result)
+        name = result.crash.exception if result.crash else "exit"
         if re.search(rf"\b{name}(:|$)|signal {name}|{name} code", output, re.MULTILINE):
             return True, f"It fails as described, with {name}."
     if result.cause not in ("hang", "crash"):

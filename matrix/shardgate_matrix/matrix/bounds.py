@@ -1,4 +1,4 @@
-"""Finds the bound that would mend a crash, by running the crashed check on other releases."""
+"""Finds the bound that would fix a crash, by running the crashed check on other releases."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from shardgate_matrix.matrix.tasks import needs_in
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
 
-__all__ = ["Mender", "crashes_in"]
+__all__ = ["BoundFinder", "crashes_in"]
 
 #: How many releases are tried for one crash before the search gives up.
 _MOST_TRIES = 24
-#: How much further each try reaches, until one mends it.
+#: How much further each try reaches, until one fixes it.
 _STRIDE = 4
 
 
@@ -38,14 +38,14 @@ def crashes_in(evidence: Evidence) -> list[Result]:
     """One result for each crash. A hang would cost a deadline for each try, and is not followed."""
     crashes: list[Result] = []
     for result in evidence.results if evidence.is_finished else ():
-        is_steady = stopped(result) and result.cause != "hang" and "intermittent" not in result.reason
+        is_steady = stopped(result) and result.cause != "hang" and not result.intermittent
         if is_steady and not any(same_fault(result, other) for other in crashes):
             crashes.append(result)
     return crashes
 
 
 @dataclass(frozen=True)
-class Mender:
+class BoundFinder:
     project: Project
     specs: Sequence[CellSpec]
     progress: Callable[[str], None]
@@ -84,10 +84,10 @@ class Mender:
 
 @dataclass(frozen=True)
 class _Search:
-    mender: Mender
+    finder: BoundFinder
     spec: CellSpec
     request: Request
-    crash: Result
+    fault: Result
     cell: Cell
     #: As `narrow` has it: "good" is the side of the cell, which crashes, and "bad" the side that does not.
     sides: dict[tuple[str, str], Side] = field(default_factory=dict)
@@ -104,7 +104,7 @@ class _Search:
                 # Cells that differ only in what the stack does not mention share the finding.
                 rests_on = {each: versions[each] for each in (name, *self._on_stack()[:1])}
                 return rests_on, Bound(
-                    self.crash.reason, requirement, self._explain(name, requirement, *edge)
+                    self.fault.reason, requirement, self._explain(name, requirement, *edge)
                 )
         if self.mishaps:
             return None
@@ -112,17 +112,17 @@ class _Search:
         words = (
             f"{len(self.sides)} other releases of {tried} were tried" if tried else "No other release exists"
         )
-        return versions, Bound(self.crash.reason, "", f"No bound was found. {words}.")
+        return versions, Bound(self.fault.reason, "", f"No bound was found. {words}.")
 
     def _on_stack(self) -> list[str]:
         """The packages in the traceback, the one that raised first."""
-        folders = re.findall(r'File "[^"]*-packages/(\w+)', self.crash.stacks)
-        names = dict.fromkeys(map(canonicalize_name, reversed(folders)))
+        names = map(canonicalize_name, self.fault.crash.libraries if self.fault.crash else ())
         return [name for name in names if name in self.cell.versions]
 
     def _suspects(self) -> list[str]:
         """Those that the message hints at come first, as "Accelerator" does at accelerate."""
-        words = {canonicalize_name(word) for word in re.findall(r"\w+", self.crash.reason)}
+        message = self.fault.crash.message if self.fault.crash else ""
+        words = {canonicalize_name(word) for word in re.findall(r"\w+", message)}
         pins = dict(self.spec.pins)
         names = dict.fromkeys([*pins, *self._on_stack(), *sorted(words & self.cell.versions.keys())])
         released = (name for name in names if is_release(pins.get(name, self.cell.versions[name])))
@@ -132,7 +132,7 @@ class _Search:
         """The nearest first."""
         if name == "torch":
             # Each one is a download of gigabytes, so only those that the matrix has anyway.
-            pins = {dict(spec.pins).get(name, "") for spec in self.mender.specs}
+            pins = {dict(spec.pins).get(name, "") for spec in self.finder.specs}
             versions = sorted(map(Version, filter(is_release, pins)))
         else:
             known = known_releases(name, environment_of(self.cell.python).version)
@@ -157,14 +157,14 @@ class _Search:
 
     def _side(self, name: str, version: str) -> Side:
         if (name, version) not in self.sides and len(self.sides) < _MOST_TRIES:
-            self.mender.progress(f"{self.spec.name}: looking for a bound, with {name} {version}")
+            self.finder.progress(f"{self.spec.name}: looking for a bound, with {name} {version}")
             self.sides[name, version] = self._try(name, version)
         return self.sides.get((name, version), "unknown")
 
     def _try(self, name: str, version: str) -> Side:
         pins = {**dict(self.spec.pins), name: version}
         try:
-            cell = self.mender.prepare(replace(self.spec, pins=tuple(pins.items())))
+            cell = self.finder.prepare(replace(self.spec, pins=tuple(pins.items())))
             results = [r for r in check_in(cell, self.request, lambda _: None).results if r.subject]
         except BadInput:
             return "unknown"
@@ -172,7 +172,7 @@ class _Search:
             if "No solution found" not in error.reason:
                 self.mishaps.append(error.reason)
             return "unknown"
-        if any(same_fault(self.crash, result) for result in results):
+        if any(same_fault(self.fault, result) for result in results):
             return "good"
         return (
             "bad"
@@ -180,8 +180,8 @@ class _Search:
             else "unknown"
         )
 
-    def _explain(self, name: str, requirement: str, crashing: str, mended: str) -> str:
-        seen = f"{requirement} would mend it: {crashing} crashes and {mended} does not, in {self.spec.name}."
+    def _explain(self, name: str, requirement: str, crashing: str, fixed: str) -> str:
+        seen = f"{requirement} would fix it: {crashing} crashes and {fixed} does not, in {self.spec.name}."
         packages = packages_of(self.cell)
         for owner in self._on_stack():
             for line in PathDistribution(packages[owner].metadata).requires or ():

@@ -21,7 +21,7 @@ from shardgate_matrix.check.run import check_in, not_run
 from shardgate_matrix.check.scale import worlds_of
 from shardgate_matrix.common.git import head_commit, is_dirty
 from shardgate_matrix.common.wording import listed
-from shardgate_matrix.matrix.bounds import Mender, crashes_in
+from shardgate_matrix.matrix.bounds import BoundFinder, crashes_in
 from shardgate_matrix.matrix.cell_list import Listing
 from shardgate_matrix.matrix.evidence import Bound, Evidence, Unit, decisive, read_folder, save
 from shardgate_matrix.matrix.inputs import environment_digest
@@ -60,8 +60,8 @@ def run_matrix(
     with default_cache().in_use():
         rows = side_by_side(work, specs, jobs or (cells_at_once(world) if profile == "cpu" else 1), progress)
         if bounds:
-            mender = Mender(project, specs, progress)
-            rows = [run.with_bounds(row, mender) for row in rows]
+            finder = BoundFinder(project, specs, progress)
+            rows = [run.with_bounds(row, finder) for row in rows]
     others = [name for name in project.profiles if name != profile]
     notes = (f"This ran the profile {profile}. --profile runs {listed(others)}.",) if others else ()
     return Grid(tuple(rows), listing.gaps, notes, tuple(run.unsaved))
@@ -102,15 +102,15 @@ class _Run:
             evidence.append(found)
         return Row(spec, self.profile, tuple(evidence), reused=reused)
 
-    def with_bounds(self, row: Row, mender: Mender) -> Row:
-        """Look for the bound that mends each crash, where no earlier run has."""
+    def with_bounds(self, row: Row, finder: BoundFinder) -> Row:
+        """Look for the bound that fixes each crash, where no earlier run has."""
         evidence = []
         for task, each in zip(tasks_of(self.project), row.evidence, strict=True):
             found: list[Bound] = []
             for crash in crashes_in(each):
                 if task.request and all(bound.crash != crash.reason for bound in each.bounds):
                     request = request_in(task.request, row.spec, self.project, self.profile)
-                    found += filter(None, [mender.bound(row.spec, request, crash)])
+                    found += filter(None, [finder.bound(row.spec, request, crash)])
             evidence.append(replace(each, bounds=(*each.bounds, *found)))
             if found:
                 self._save(evidence[-1])

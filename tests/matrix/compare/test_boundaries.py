@@ -28,7 +28,7 @@ STATES = (PASS, UNCHECKED, SCALE, MEANS, CRASH)
 
 
 def bucket(result, size):
-    return replace(result, variant=f"bucket of {size} elements")
+    return replace(result, variant=f"bucket of {size} elements", variant_kind="bucket")
 
 
 def upgrade(today, candidate):

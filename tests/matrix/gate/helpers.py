@@ -131,7 +131,12 @@ def large_verdict():
     """200 cells, of which 40 have a fault of their own, and 20,000 tests on three profiles."""
     demands = [demand(f"4.{t}.0", accelerate=f"1.{a}.0") for t in range(20) for a in range(10)]
     found = [
-        evidence(each, replace(FAULT, reason=f"Micro-batch {i} is missing.") if i % 5 == 0 else PASS)
+        evidence(
+            each,
+            replace(FAULT, reason=f"Micro-batch {i} is missing.", cause=f"missing-{i}")
+            if i % 5 == 0
+            else PASS,
+        )
         for i, each in enumerate(demands[:-3])
     ]
     skip = Answer("skipped", "observed", "It needs 8 GPUs.", "conftest.py", 7)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
-from shardgate_compat.protocol import BadInput, Result
+from shardgate_compat.protocol import BadInput, Crash, Result
 from shardgate_matrix.audit.outcome import Audit, Finding, Row
 from shardgate_matrix.bump.results import BumpResult
 from tests.matrix.gate.helpers import (
@@ -31,7 +31,9 @@ from tests.matrix.gate.helpers import (
 from tests.matrix.support import seeded
 
 CELL, GPU = demand(), demand(profile="2xA100")
-EIGHT_TIMES = replace(FAULT, reason="The gradient is 8.00 times too large, the accumulation count.")
+EIGHT_TIMES = replace(
+    FAULT, reason="The gradient is 8.00 times too large, the accumulation count.", scale=8.0
+)
 EARLIER, OLD, FUTURE = (f"2026-{day}T00:00:00.000+00:00" for day in ("05-30", "04-30", "06-03"))
 
 
@@ -150,8 +152,8 @@ def test_a_waiver_covers_its_fault(reason):
     ("other", "changes"),
     [
         (EIGHT_TIMES, {}),
-        (replace(FAULT, reason=f"{FOUR_TIMES} It starts at step 2."), {}),
-        (replace(FAULT, reason=FOUR_TIMES.replace("large", "small")), {}),
+        (replace(FAULT, reason=f"{FOUR_TIMES} It starts at step 2.", starts_at=2), {}),
+        (replace(FAULT, reason=FOUR_TIMES.replace("large", "small"), scale=0.25), {}),
         (CRASH, {}),
         (replace(FAULT, check="optimizer"), {}),
         (replace(FAULT, subject="accelerate"), {}),
@@ -175,8 +177,64 @@ def test_a_waiver_covers_no_other(other, changes):
     assert judged.status == "fault" and judged.waivers[0].state != "in use"
 
 
+RAISED = replace(CRASH, reason="New words.", crash=Crash("TypeError", "no /a/b.py"))
+BY_CAUSE = {"fault": None, "cause": '"scale"', "scale": 4}
+
+
+@pytest.mark.parametrize(
+    ("found", "changes", "is_covered"),
+    [
+        (replace(FAULT, reason="Four times the float64 reference."), {}, True),
+        (replace(FAULT, reason="Eight times the float64 reference.", scale=8.0), {}, False),
+        (replace(FAULT, reason="Other words.", cause="values"), {}, False),
+        (RAISED, {"fault": '"Rank 0 raised TypeError: no /c/b.py."'}, True),
+        (RAISED, {"fault": '"Rank 0 raised KeyError: no /c/b.py."'}, False),
+        *(
+            (
+                replace(FAULT, cause="missing-rank", reason=f"The gradient lacks rank {rank}."),
+                {"fault": '"Rank 1 is missing from the gradient."'},
+                rank == 1,
+            )
+            for rank in (0, 1)
+        ),
+        (FAULT, BY_CAUSE, True),
+        (EIGHT_TIMES, BY_CAUSE, False),
+        (replace(FAULT, scale=1.09), {**BY_CAUSE, "scale": 1.01}, False),
+        (replace(FAULT, cause="stale"), {"fault": None, "cause": '"stale"'}, True),
+        (FAULT, {"fault": None, "cause": '"stale"'}, False),
+        *(
+            (RAISED, {"fault": None, "cause": '"crash"', "exception": f'"{text}"'}, is_covered)
+            for text, is_covered in [
+                ("TypeError", True),
+                ("TypeError: no /c/d.py", True),
+                ("TypeError: other words", False),
+                ("KeyError", False),
+            ]
+        ),
+    ],
+)
+def test_a_waiver_does_not_depend_on_todays_wording(found, changes, is_covered):
+    assert (verdict([CELL], [evidence(CELL, found)], waiver(**changes)).status == "pass") == is_covered
+
+
+def test_a_waiver_for_what_is_now_a_warning_blocks_nothing():
+    warning = replace(PASS, impact="cost", cause="offloaded", reason="It is offloaded.")
+    judged = verdict([CELL], [evidence(CELL, warning)], waiver(fault='"It is offloaded."'))
+    assert judged.status == "pass" and "only warns" in judged.waivers[0].remark
+
+
+def test_one_cause_in_many_runs_is_one_fault_whose_draft_covers_them_all():
+    runs = [FAULT, replace(FAULT, check="loss", reason="The loss."), replace(FAULT, model="gpt2")]
+    runs += [replace(FAULT, world=4, scale=8.0, reason="8.")]
+    found = [evidence(CELL, *runs)]
+    (fault,) = verdict([CELL], found).faults
+    assert verdict([CELL], found, fault.draft.replace('reason = ""', 'reason = "Known."')).status == "pass"
+
+
 def test_a_waiver_excuses_the_runs_that_its_crash_stopped_and_nothing_else():
-    dropped = replace(UNCHECKED, reason="Not run, because trainer did not get through its first run.")
+    dropped = replace(
+        UNCHECKED, reason="Not run, because trainer did not get through its first run.", cause="dropped"
+    )
     crash = waiver(fault='"Rank 0 raised TypeError: no /elsewhere/b.py"')
     assert verdict([CELL], [evidence(CELL, CRASH, dropped)], crash).status == "pass"
     for results in ([CRASH, UNCHECKED], [CRASH, replace(dropped, model="gpt2")], [FAULT, dropped], []):
@@ -239,6 +297,8 @@ def test_the_projects_own_tests_cannot_be_waived():
             for key in ("fault", "versions", "reason", "expires", "model")
         ),
         (waiver() + waiver(reason='" "'), ":16: tool.shardgate.gate.waivers.1.reason"),
+        (waiver(fault=None, cause='"scale"'), "waivers.0.scale is missing"),
+        (waiver(fault=None, cause='"crash"'), "waivers.0.exception is missing"),
         (waiver(versions='"transformers"'), "a package and a range"),
         (waiver(versions='">=5"'), "a package and a range"),
         (waiver(versions="[]"), "a package and a range"),

@@ -12,7 +12,7 @@ import pytest
 
 from shardgate_compat.hunt.messages import HUNTED, Answer, Script
 from shardgate_compat.hunt.settings import BUCKET, SETTINGS, STAGE, value_at
-from shardgate_compat.protocol import Job, Result, Setup
+from shardgate_compat.protocol import Crash, Job, Result, Setup
 from shardgate_compat.protocol.shapes import parse_shape
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.plan import make_plan
@@ -48,8 +48,10 @@ def drawn(where, count, seed=0):
     return [where.example(case) for case in itertools.islice(cases(where, seed), count)]
 
 
-def answer(status="pass", cause="", reason="Why.", **script):
-    return Answer(Result("gradients", "deepspeed", "m", 2, status, reason, cause=cause), Script(**script))
+def answer(status="pass", cause="", reason="Why.", crash=None, **script):
+    return Answer(
+        Result("gradients", "deepspeed", "m", 2, status, reason, cause=cause, crash=crash), Script(**script)
+    )
 
 
 def test_a_few_examples_take_every_path_and_repeat():
@@ -139,7 +141,7 @@ def test_only_verdicts_make_a_pass():
     assert hunt_of().status == hunt_of(refused).status == "unchecked"
     assert hunt_of(answer(), lost="It died.").status == "unchecked"
     assert hunt_of(answer(), only=("gradients,clipping",)).gaps == ["No example of clipping got a verdict."]
-    assert hunt_of(answer(), answer("unchecked", reason="shardgate itself failed: x")).status == "unchecked"
+    assert hunt_of(answer(), answer("unchecked", "internal")).status == "unchecked"
 
 
 def test_the_repeat_command_is_a_valid_check():
@@ -157,7 +159,7 @@ def test_the_repeat_command_is_a_valid_check():
 
 SCALED, CRASH = (
     answer("fault", "scale", error=3, scale=4),
-    answer("fault", "crash", "Rank 0 raised KeyError: 1."),
+    answer("fault", "crash", crash=Crash("KeyError", "1")),
 )
 
 

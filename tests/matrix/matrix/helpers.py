@@ -16,6 +16,7 @@ import json, os, sys, time, traceback
 
 def work(plan, events):
     from shardgate_compat.protocol import Finished, Judged, Result, Started, encode_event
+    from shardgate_compat.protocol.crash import read_crash
     import accelerate, transformers
 
     with open(os.environ["RUNS"], "a") as runs:
@@ -26,6 +27,7 @@ def work(plan, events):
         verdict = transformers.train()
     except Exception as error:
         verdict = dict(status="fault", cause="crash", reason=repr(error), stacks=traceback.format_exc())
+        verdict["crash"] = read_crash(type(error).__name__, str(error), verdict["stacks"])
     said = [Started({each.__name__: each.__version__ for each in (accelerate, transformers)}, "3")]
     for index, job in enumerate(json.load(open(plan))["jobs"]):
         for check in job["checks"]:

@@ -40,7 +40,7 @@ def follow(result: Result, simpler: Result) -> Result:
     if result.status != "fault" or simpler.status != "fault" or result.reason == simpler.reason:
         return result
     reason = f"It follows from the gradient with {simpler.variant}. {simpler.reason}"
-    return dataclasses.replace(result, cause=simpler.cause, reason=reason)
+    return dataclasses.replace(result, cause=simpler.cause, scale=simpler.scale, reason=reason)
 
 
 def by_stage(trial: PipelineTrial, seen: Comparison) -> torch.Tensor:

@@ -36,7 +36,14 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     fault = judge_gradient(trial.circumstances, expected, seen, previous, skipped=skipped)
     impact, effect = _effect(bench, steps)
     start = f" It starts at step {expected.number}." if wrong else ""
-    return dataclasses.replace(fault, reason=fault.reason + start, impact=impact, effect=effect, notes=notes)
+    return dataclasses.replace(
+        fault,
+        reason=fault.reason + start,
+        impact=impact,
+        effect=effect,
+        notes=notes,
+        starts_at=expected.number if wrong else 1,
+    )
 
 
 def _effect(bench: Bench, steps: list[Comparison]) -> tuple[Impact, str]:
@@ -59,7 +66,11 @@ def trace_to_gradient(bench: Bench, verdict: Verdict) -> Verdict:
     if first.status != "fault":
         return verdict
     return dataclasses.replace(
-        verdict, cause=first.cause, reason=f"It follows from the gradient. {first.reason}"
+        verdict,
+        cause=first.cause,
+        scale=first.scale,
+        starts_at=first.starts_at,
+        reason=f"It follows from the gradient. {first.reason}",
     )
 
 

@@ -78,9 +78,8 @@ def _status(status: str) -> str:
 
 def _waiver(use: WaiverUse) -> str:
     waiver = use.waiver
-    what = f"{waiver.subject}, {waiver.model}: {waiver.fault}"
     why = f"{use.remark} Until {waiver.expires}: {waiver.reason}"
-    return f"- **{use.state}**, {_code(waiver.place)}: {_text(what)} {_text(why)}"
+    return f"- **{use.state}**, {_code(waiver.place)}: {_text(waiver.title)} {_text(why)}"
 
 
 def _heading(titles: list[str]) -> list[str]:

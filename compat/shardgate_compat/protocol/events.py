@@ -1,0 +1,56 @@
+"""What a worker reports while it runs a plan."""
+
+from __future__ import annotations
+
+import json
+import typing
+from dataclasses import dataclass
+
+from shardgate_compat.protocol.data import from_data, to_data
+from shardgate_compat.protocol.results import Result
+
+
+@dataclass(frozen=True)
+class Started:
+    """The libraries are imported. ``versions`` are those of the modules that were imported."""
+
+    versions: dict[str, str]
+    python: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    #: An index into ``Plan.jobs``.
+    job: int
+    doing: str
+
+
+@dataclass(frozen=True)
+class Judged:
+    job: int
+    result: Result
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Bad input that only the worker can see, such as a model that its transformers does not know."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Every job ran. Without this event the worker died, and what has no result is unchecked."""
+
+
+Event = Started | Progress | Judged | Refused | Finished
+_EVENTS: dict[str, type[Event]] = {kind.__name__: kind for kind in typing.get_args(Event)}
+
+
+def encode_event(event: Event) -> str:
+    return json.dumps({"event": type(event).__name__, **to_data(event)}) + "\n"
+
+
+def decode_event(line: str) -> Event:
+    data = json.loads(line)
+    return from_data(_EVENTS[data["event"]], data)

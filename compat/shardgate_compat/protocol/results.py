@@ -1,0 +1,40 @@
+"""A verdict, labelled with the run that it is about."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardgate_compat.protocol.plan import Adjustment, Device, Precision
+from shardgate_compat.protocol.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class _Label:
+    check: str
+    subject: str
+    model: str
+    world: int
+
+
+@dataclass(frozen=True)
+class Result(Verdict, _Label):
+    """Its fields begin with the label's: ``Result(check, subject, model, world, status, reason)``."""
+
+    #: Which run of the check this is, such as "ragged label counts". Empty if the check has only one.
+    variant: str = ""
+    #: If the variant names a size, which differs between releases, what such variants have in common.
+    variant_kind: str = ""
+    adjustments: tuple[Adjustment, ...] = ()
+    shims: tuple[str, ...] = ()
+    #: The proof that the subject really ran as asked, such as "2 ranks, bf16, DeepSpeed ZeRO-2 ...".
+    engagement: str = ""
+    precision: Precision = "fp32"
+    device: Device = "cpu"
+    #: The releases that have it, if it is a known fault.
+    releases: str = ""
+
+    def __post_init__(self) -> None:
+        if self.status == "unchecked":
+            object.__setattr__(self, "impact", None)
+        elif self.status == "fault" and self.impact is None:
+            object.__setattr__(self, "impact", "result")
