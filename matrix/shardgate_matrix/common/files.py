@@ -43,7 +43,9 @@ def read_text(path: Path, *, limit: int) -> str:
 
 def require_at_most(limit: int, size: int, path: Path) -> None:
     if size > limit:
-        raise BadInput(f"{path}: is larger than the limit of {limit // 1024} KiB. Is it the right file?")
+        power = min((limit.bit_length() - 1) // 10, 3)
+        amount = f"{limit / 1024**power:g} {('bytes', 'KiB', 'MiB', 'GiB')[power]}"
+        raise BadInput(f"{path}: is larger than the limit of {amount}. Is it the right file?")
 
 
 def require_writable(path: Path) -> None:

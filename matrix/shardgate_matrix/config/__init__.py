@@ -9,10 +9,10 @@ from pathlib import Path
 from shardgate_matrix.config import accelerate_keys, deepspeed_keys
 from shardgate_matrix.config.accelerate import read_accelerate
 from shardgate_matrix.config.deepspeed import default_config, read_deepspeed
-from shardgate_matrix.config.document import Document, Place, Remarks, in_order
+from shardgate_matrix.config.document import Document, Remarks, in_order
 from shardgate_matrix.config.meaning import Config
 from shardgate_matrix.config.overrides import Override, apply_overrides, parse_overrides
-from shardgate_matrix.config.syntax import read_document
+from shardgate_matrix.config.recognition import read_config
 
 __all__ = ["Config", "load_config"]
 
@@ -30,7 +30,7 @@ def load_config(path: Path | None, settings: Sequence[str] = ()) -> Config:
     if path is None and not overrides:
         config = Config("ddp", None, names_backend=False)
     else:
-        document = _blank(overrides) if path is None else read_document(path, remarks)
+        document = _blank(overrides) if path is None else read_config(path, remarks)
         config = _interpret(document, overrides, remarks)
     remarks.raise_errors()
     return replace(
@@ -61,9 +61,5 @@ def _interpret(document: Document, overrides: list[Override], remarks: Remarks) 
         inner = [each for each in overrides if each.key[0] in deepspeed_keys.SCHEMA.keys]
         apply_overrides(document, [each for each in overrides if each not in inner])
         return read_accelerate(document, inner, remarks)
-    if not is_deepspeed:
-        # To DeepSpeed any JSON is a config of defaults, so a wrong file would pass.
-        problem = "holds no key of a DeepSpeed or accelerate config. Is it the right file?"
-        remarks.errors.append((Place(document.source), problem))
     apply_overrides(document, overrides)
     return read_deepspeed(document, remarks)

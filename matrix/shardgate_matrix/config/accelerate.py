@@ -16,8 +16,8 @@ from shardgate_matrix.config.deepspeed_keys import ZERO
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.meaning import Batch, Config
 from shardgate_matrix.config.overrides import Override, apply_overrides
+from shardgate_matrix.config.recognition import read_config
 from shardgate_matrix.config.schema import AUTO, validate
-from shardgate_matrix.config.syntax import read_document
 
 _DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
 _ON_ONE_NODE = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
@@ -149,7 +149,7 @@ def _follow(document: Document, remarks: Remarks) -> Document:
         remarks.error(document, key, problem)
     else:
         try:
-            return read_document(path, remarks)
+            return read_config(path, remarks)
         except BadInput as error:
             remarks.error(document, key, f"leads to {error}")
     return Document(name, {})

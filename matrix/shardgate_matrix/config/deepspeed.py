@@ -33,6 +33,9 @@ def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = Non
     """`ranks` is the job's process count, if an accelerate config gives one."""
     if isinstance(legacy := document.get(ZERO), bool):
         document.put((ZERO,), {"stage": int(legacy)})
+    for key in (tuple(path.split(".")) for path in keys.RETIRED):
+        if isinstance(section := document.get(*key[:-1]), dict) and key[-1] in section:
+            remarks.warn(document, key, "is refused by DeepSpeed 0.20, even if it is off. Leave it out.")
     validate(document, keys.SCHEMA, remarks)
     _respell(document, remarks)
     _fill_defaults(document, remarks)
@@ -178,9 +181,6 @@ def _take_out_features(document: Document, remarks: Remarks) -> None:
         value = document.get(*key)
         return value is not None and feature.is_on(value) and document.pop(*key) is not None
 
-    for path in keys.RETIRED:
-        if document.get(*path.split(".")) is not None:
-            remarks.warn(document, tuple(path.split(".")), "is refused by DeepSpeed 0.20, even if it is off.")
     for path, feature in keys.BEYOND_REACH.items():
         if take_out(key := tuple(path.split(".")), feature):
             remarks.gap(key, feature.name)
@@ -217,7 +217,7 @@ def _batch(document: Document, ranks: int | None, remarks: Remarks) -> Batch:
     if total and (total % product or (len(known) == 3 and total != product)):
         terms = " x ".join(f"{name} {value}" for name, value in known.items())
         wanted = "equal" if len(known) == 3 else "be a multiple of"
-        advice = 'Mend one of them, or write "auto".'
+        advice = 'Change one of them, or write "auto".'
         remarks.error(document, BATCH_KEYS[:1], f"is {total}. It must {wanted} {terms}. {advice}")
     elif total and micro and accumulate:
         ranks = ranks or total // product

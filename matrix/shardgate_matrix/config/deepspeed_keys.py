@@ -123,6 +123,7 @@ RETIRED = (
     *("amp", "compression_training", "curriculum_learning", "eigenvalue", "elasticity", "graph_harvesting"),
     *("nebula", "progressive_layer_drop", "quantize_training", "sparse_attention", "sparse_gradients"),
     *(f"{ZERO}.mics_shard_size", f"{ZERO}.mics_hierarchical_params_gather", f"{ZERO}.zeropp_loco_param"),
+    *("bf16.check_overflow", "bfloat16.check_overflow"),
 )
 
 _STAGE3_SIZES = (

@@ -15,7 +15,6 @@ import yaml
 from hjson.decoder import JSONObject, make_scanner
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document, Key, Place, Remarks, dotted
 
 MAX_BYTES = 64 * 1024
@@ -43,12 +42,11 @@ class _Section:
     bases: Sequence[_Section] = ()
 
 
-def read_document(path: Path, remarks: Remarks) -> Document:
+def parse_document(text: str, path: Path, remarks: Remarks) -> Document:
     """Broken syntax raises `BadInput`. A repeated key is added to `remarks`."""
-    text, source = read_text(path, limit=MAX_BYTES), str(path)
     suffix = path.suffix.lower()
     by_text = suffix not in (".json", ".hjson") and _LOOKS_LIKE_YAML.search(text) is not None
-    return _document(text, source, remarks, is_yaml=by_text or suffix in (".yaml", ".yml"))
+    return _document(text, str(path), remarks, is_yaml=by_text or suffix in (".yaml", ".yml"))
 
 
 def parse_value(text: str, source: str, remarks: Remarks) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.common.files import require_writable, write_atomic
+from shardgate_matrix.common.files import require_at_most, require_writable, write_atomic
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
@@ -51,3 +51,9 @@ def test_a_pipe_is_written_to_and_not_replaced():
 def test_a_bad_path_is_found_early(name, why):
     with pytest.raises(BadInput, match=why):
         require_writable(Path(name))
+
+
+@pytest.mark.parametrize(("limit", "words"), [(1 << 16, "64 KiB"), (1 << 28, "256 MiB"), (1 << 30, "1 GiB")])
+def test_a_limit_is_given_in_its_largest_unit(limit, words):
+    with pytest.raises(BadInput, match=f"limit of {words}"):
+        require_at_most(limit, limit + 1, Path("a"))

@@ -53,7 +53,7 @@ def test_all_errors_come_at_once_with_line_and_key():
         'ds.json:12: optimizer.type is the string "AdamWW", which DeepSpeed does not have. '
         "Did you mean AdamW?",
         "ds.json:13: train_batch_size is 10. It must be a multiple of gradient_accumulation_steps 4. "
-        'Mend one of them, or write "auto".',
+        'Change one of them, or write "auto".',
         "ds.json:2: warning: gradient_cliping is not a known key. DeepSpeed ignores it, and so does "
         "shardgate. "
         "Did you mean gradient_clipping?",
@@ -270,3 +270,11 @@ def test_any_values_are_refused_or_become_a_config_that_needs_no_more_changes(ch
     else:
         again = load(json.dumps(run, allow_nan=False))
         assert (again.deepspeed, again.gaps, again.adjustments) == (run, (), ())
+
+
+@pytest.mark.parametrize(
+    "content", [{"bf16": {"check_overflow": False}}, {"bfloat16": {"check_overflow": True}}, {"amp": None}]
+)
+def test_a_retired_key_gets_a_warning_under_any_spelling_and_value(content):
+    [warning] = load(content).warnings
+    assert "is refused by DeepSpeed 0.20" in warning

@@ -23,6 +23,8 @@ def test_every_key_of_deepspeeds_strict_sections_is_known():
     ):
         theirs = {name for key, field in model.model_fields.items() for name in (key, field.alias or key)}
         assert theirs - set(section.keys) == set()
+        retired = {key.rpartition(".")[2] for key in deepspeed_keys.RETIRED if "." in key}
+        assert set(section.keys) - theirs <= retired
 
 
 def test_every_key_of_accelerates_config_is_known():
@@ -46,7 +48,8 @@ def test_the_parameters_of_each_adam_are_those_of_its_class():
 def test_the_retired_keys_are_those_that_deepspeed_refuses():
     module = pytest.importorskip("deepspeed.runtime.config")
     zero = {f"zero_optimization.{key}" for key in module._REMOVED_ZERO_CONFIG_KEYS}
-    assert set(deepspeed_keys.RETIRED) == {*module._REMOVED_TOP_LEVEL_CONFIG_KEYS, *zero}
+    unknown = {"bf16.check_overflow", "bfloat16.check_overflow"}
+    assert set(deepspeed_keys.RETIRED) == {*module._REMOVED_TOP_LEVEL_CONFIG_KEYS, *zero, *unknown}
 
 
 def read_both_ways(folder, text):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.config import load_config
 from shardgate_matrix.config.document import Remarks
-from shardgate_matrix.config.syntax import MAX_BYTES, read_document
+from shardgate_matrix.config.syntax import MAX_BYTES, parse_document
 from tests.matrix.support import EXAMPLES, errors_of, load, seeded
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -141,8 +141,7 @@ _VALUES = st.recursive(
 @given(st.dictionaries(st.text(max_size=5), _VALUES, min_size=1, max_size=4))
 def test_json_reads_as_json_does_and_each_key_is_on_its_line(data):
     text = json.dumps(data, indent=1)
-    Path("a.json").write_text(text)
-    document = read_document(Path("a.json"), Remarks())
+    document = parse_document(text, Path("a.json"), Remarks())
     assert document.data == data
     for key, place in document.places.items():
         assert text.split("\n")[place.line - 1].lstrip().startswith(json.dumps(key[-1]) + ":")
