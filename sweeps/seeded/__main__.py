@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardgate_compat.protocol import Job, Plan
+from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_compat.ranks import Launcher
 from shardgate_compat.worker.main import import_libraries, prepare_environment
 from shardgate_matrix.check.options import Options
@@ -18,8 +19,6 @@ from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.request import make_request
 
 from .catchers import CATCHERS
-
-LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
 
 
 def job_of(fault, only: list[str]) -> Job:

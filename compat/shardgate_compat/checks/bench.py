@@ -13,12 +13,13 @@ from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
+from shardgate_compat.protocol.catalog import SUBJECTS, SubjectEntry
 from shardgate_compat.protocol.verdict import DROPPED, Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed
 from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.engagement import prove_engagement
 from shardgate_compat.subjects.recorder import run_trial
-from shardgate_compat.subjects.trial import Observation, Trial
+from shardgate_compat.subjects.trial import Observation, Trial, trainer_arguments
 
 Ranks = Sequence[Observation]
 T = TypeVar("T")
@@ -43,14 +44,18 @@ class Bench:
         self._runs: dict[tuple[str, int], Ranks | RanksFailed | Unchecked] = {}
 
     @property
+    def subject(self) -> SubjectEntry:
+        return SUBJECTS[self.job.subject]
+
+    @property
     def specimen(self) -> Specimen:
         return load_specimen(self.job.model, self.job.seed, self.plan.directory)
 
     @cached_property
     def truth(self) -> Truth:
-        trainer = self.job.setup.trainer if self.job.subject == "trainer" else {}
+        trainer = trainer_arguments(self.job)
         if trainer.get("neftune_noise_alpha"):
-            raise Unchecked("There is no truth for NEFTune, which adds random noise.")
+            raise Unchecked("There is no float64 reference for NEFTune, which adds random noise.")
         key = (self.job.model, self.job.seed, float(trainer.get("label_smoothing_factor", 0.0)))
         if key not in self._truths:
             self._truths[key] = Truth(self.specimen, smoothing=key[2])

@@ -47,7 +47,7 @@ class ExpectedStep(Expectation):
 
 def promises(trial: Trial) -> tuple[str, ...]:
     """The weightings that are right for this trial. With equal label counts they are all the same."""
-    if trial.job.subject != "trainer" or not trial.ragged:
+    if not trial.subject.token_mean or not trial.ragged:
         return (MEAN_OF_MEANS,)
     specimen = trial.specimen
     if not (specimen.task.causal and specimen.from_transformers):
@@ -59,8 +59,8 @@ def promises(trial: Trial) -> tuple[str, ...]:
 
 
 def _share(trial: Trial, micro_batches: int) -> float:
-    """In a short last window accelerate still divides by the accumulation count. Trainer does not."""
-    return micro_batches / trial.job.setup.accumulate if trial.job.subject == "accelerate" else 1.0
+    """What a step's weights add up to."""
+    return micro_batches / trial.job.setup.accumulate if trial.subject.underweights_last_window else 1.0
 
 
 def rehearse(truth: Truth, trial: Trial) -> None:

@@ -9,6 +9,8 @@ from shardgate_compat.protocol import Backend, Setup, extensions
 
 #: The built-in models, which need torch alone.
 MINIATURES = ("miniature", "idle-layer", "with-logits", "mlp")
+#: The libraries under test, each after those that it builds on.
+LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,23 @@ class SubjectEntry:
     #: Whether it runs on the backend that the config names.
     follows_backend: bool = False
     default_model: str = "miniature"
+    #: The subject that it is a variety of. That one's checks run on it too.
+    like: str = ""
+    #: The module with DeepSpeed's calls (``initialize``, ``zero``, ``pipe``), if it drives one directly.
+    engine: str = ""
+    #: Whether a config's optimizer is one of DeepSpeed's compiled kernels.
+    compiled_optimizers: bool = True
+    #: Whether it takes a bucket size with no DeepSpeed config.
+    takes_bucket: bool = False
+    #: Whether it is a Trainer: it takes ``trainer.*`` arguments, builds the optimizer and the schedule from
+    #: them, logs one loss a step, and saves tied weights only for transformers' own models.
+    is_trainer: bool = False
+    #: Whether it promises the mean over all of a step's tokens, not the mean of the micro-batches' means.
+    token_mean: bool = False
+    #: Whether it divides an epoch's short last window by the whole accumulation count.
+    underweights_last_window: bool = False
+    #: Whether it advances the script's scheduler once for each rank in every step.
+    schedules_per_rank: bool = False
 
 
 def always(setup: Setup) -> bool:
@@ -62,7 +81,8 @@ class CheckEntry:
     packages: tuple[str, ...] = ()
 
     def covers(self, subject: str) -> bool:
-        return not self.subjects or subject in self.subjects
+        like = SUBJECTS[subject].like if subject in SUBJECTS else ""
+        return not self.subjects or subject in self.subjects or like in self.subjects
 
 
 _ANY: tuple[Backend, ...] = ("ddp", "deepspeed", "fsdp")
@@ -72,9 +92,15 @@ _WITH_LOADER = ("accelerate", "trainer")
 
 SUBJECTS = {
     "reference": SubjectEntry(
-        "shardgate's own engine", "shardgate_compat.subjects.reference", ("deepspeed",)
+        "shardgate's own engine",
+        "shardgate_compat.subjects.reference",
+        ("deepspeed",),
+        engine="shardgate_engine",
+        compiled_optimizers=False,
     ),
-    "ddp": SubjectEntry("torch's DistributedDataParallel", "shardgate_compat.subjects.ddp", ("ddp",)),
+    "ddp": SubjectEntry(
+        "torch's DistributedDataParallel", "shardgate_compat.subjects.ddp", ("ddp",), takes_bucket=True
+    ),
     "fsdp2": SubjectEntry("torch's fully_shard", "shardgate_compat.subjects.fsdp2", ("fsdp",)),
     "accelerate": SubjectEntry(
         "a training loop under Accelerator",
@@ -82,6 +108,8 @@ SUBJECTS = {
         _ANY,
         packages=("accelerate",),
         follows_backend=True,
+        underweights_last_window=True,
+        schedules_per_rank=True,
     ),
     "trainer": SubjectEntry(
         "transformers' Trainer",
@@ -90,12 +118,15 @@ SUBJECTS = {
         packages=("transformers", "accelerate"),
         follows_backend=True,
         default_model="llama",
+        is_trainer=True,
+        token_mean=True,
     ),
     "deepspeed": SubjectEntry(
         "DeepSpeed, called directly",
         "shardgate_compat.subjects.deepspeed",
         ("deepspeed",),
         packages=("deepspeed",),
+        engine="deepspeed",
     ),
 }
 
@@ -293,8 +324,11 @@ CHECKS = {
     ),
 }
 
-SUBJECTS |= extensions.added(extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS)
-CHECKS |= extensions.added(extensions.CHECK_GROUP, CheckEntry, CHECKS)
+# Only Trainer can be taken after: the others have checks that call their library, and not their loop.
+SUBJECTS |= extensions.added(
+    extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS, {"trainer": SUBJECTS["trainer"]}
+)
+CHECKS |= extensions.added(extensions.CHECK_GROUP, CheckEntry, CHECKS, {})
 
 
 def packages_needed(

@@ -19,10 +19,11 @@ def declared() -> list[EntryPoint]:
     return [point for group in (SUBJECT_GROUP, CHECK_GROUP) for point in entry_points(group=group)]
 
 
-def added(group: str, kind: type[T], taken: Collection[str]) -> dict[str, T]:
+def added(group: str, kind: type[T], taken: Collection[str], bases: Mapping[str, T]) -> dict[str, T]:
     """The entries of this group. Each entry point names a dict with the fields of the dataclass `kind`.
 
-    It is a dict, so that the declaring module need not import the catalog that is loading it.
+    It is a dict, so that the declaring module need not import the catalog that is loading it. With
+    ``like``, which names one of `bases`, it has that entry's fields wherever it gives none.
     """
     found: dict[str, T] = {}
     for point in entry_points(group=group):
@@ -31,21 +32,28 @@ def added(group: str, kind: type[T], taken: Collection[str]) -> dict[str, T]:
                 raise ValueError("a name has only lower-case letters, digits, - and _")
             if point.name in (*taken, *found, "all", "config"):
                 raise ValueError("that name is taken")
-            found[point.name] = kind(**_fields(point.load(), kind))
+            found[point.name] = kind(**_fields(point.load(), kind, bases))
         except Exception as error:
             owner = point.dist.name if point.dist else "its package"
             why = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
             raise BadInput(
                 f"The entry point {point.name} = {point.value} in [{group}] of {owner} is broken: {why}. "
-                f"Mend or uninstall {owner}."
+                f"Fix or uninstall {owner}."
             ) from None
     return found
 
 
-def _fields(given: object, kind: Any) -> dict[str, Any]:
+def _fields(given: object, kind: Any, bases: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ValueError(f"it is a {type(given).__name__}, and must be a dict")
     known = {field.name: field for field in dataclasses.fields(kind)}
+    if bases and "like" in given:
+        if given["like"] not in list(bases):
+            raise ValueError(f"'like' is {given['like']!r}, and must be {' or '.join(bases)}")
+        base = vars(bases[given["like"]])
+        given = {**{name: base[name] for name in base.keys() - {"summary", "module"}}, **given}
+        if not _misfit(given["packages"], "tuple"):
+            given["packages"] = tuple(dict.fromkeys((*base["packages"], *given["packages"])))
     for name, field in known.items():
         if name not in given and field.default is dataclasses.MISSING:
             raise ValueError(f"it has no {name!r}")

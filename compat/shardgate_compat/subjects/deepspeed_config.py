@@ -99,7 +99,7 @@ def _optimizer(config: Config, trial: Trial, listed: list[Adjustment]) -> None:
     offloaded = (config["zero_optimization"].get("offload_optimizer") or {}).get("device", "none") != "none"
     if not recipe.optimizer_in_config:
         forced = trial.job.setup.deepspeed.get("zero_force_ds_cpu_optimizer", True)
-        if offloaded and forced and written is None and trial.job.subject != "reference":
+        if offloaded and forced and written is None and trial.subject.compiled_optimizers:
             detail = "false: DeepSpeed's CPU Adam, which would replace the script's, is not exercised"
             listed.append(Adjustment("zero_force_ds_cpu_optimizer", "changed", detail))
         return
@@ -107,7 +107,7 @@ def _optimizer(config: Config, trial: Trial, listed: list[Adjustment]) -> None:
         key: value for key, value in written.get("params", {}).items() if key in ("torch_adam", "adam_w_mode")
     }
     config["optimizer"] = {"type": written["type"], "params": recipe.options | switches}
-    if trial.job.subject == "reference" or trial.job.device == "cuda":
+    if not trial.subject.compiled_optimizers or trial.job.device == "cuda":
         return
     if recipe.optimizer in ("lamb", "lion") or (recipe.optimizer == "adagrad" and offloaded):
         raise Unchecked(

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from shardgate_compat.models.tasks import select
 from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment, BadInput
 from shardgate_compat.subjects import launch
@@ -35,7 +34,11 @@ class _Watcher(TrainerCallback):  # type: ignore[misc]
             self._recorder.end_step(logs.get("grad_norm"))
 
 
-class _ObservedTrainer(Trainer):  # type: ignore[misc]
+class _Observed:
+    """Goes before a Trainer among a class's bases."""
+
+    accelerator: Any
+    optimizer: Any
     recorder: Recorder
     groups: list[ParameterGroup] | None
 
@@ -44,18 +47,25 @@ class _ObservedTrainer(Trainer):  # type: ignore[misc]
             launch.attach(self.recorder, self.accelerator, model, self.optimizer, self.groups)
             self.groups = None
         self.recorder.feed(tuple(inputs.pop(_ROWS).tolist()))
-        return super().training_step(model, inputs, *args, **kwargs)
+        return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
 
 
-def train(trial: Trial, recorder: Recorder) -> None:
+def train(
+    trial: Trial, recorder: Recorder, kind: Any = Trainer, arguments: Any = TrainingArguments, **given: Any
+) -> None:
+    """`kind` and `arguments` may be subclasses. `given` goes to the constructor of `kind`."""
+    # Rows of plain tensors and torch's own collator, which a loader's spawned workers can unpickle.
+    columns = recorder.samples | {_ROWS: torch.arange(trial.size)}
+    rows = [{key: column[row] for key, column in columns.items()} for row in range(trial.size)]
     launch.set_launch_environment(trial, recorder)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = _ObservedTrainer(
+        trainer = type(kind.__name__, (_Observed, kind), {})(
             model=recorder.model,
-            args=_arguments(trial, recorder, folder),
-            train_dataset=list(range(trial.size)),
-            data_collator=lambda rows: select(recorder.samples, rows) | {_ROWS: torch.tensor(rows)},
+            args=_arguments(arguments, trial, recorder, folder),
+            train_dataset=rows,
+            data_collator=torch.utils.data.default_collate,
             callbacks=[_Watcher(recorder)],
+            **given,
         )
         trainer.recorder, trainer.groups = recorder, _groups(trainer, trial)
         if scaler := trainer.accelerator.scaler:
@@ -64,12 +74,12 @@ def train(trial: Trial, recorder: Recorder) -> None:
         trainer.train(resume_from_checkpoint=resumed)
 
 
-def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
+def _arguments(kind: Any, trial: Trial, recorder: Recorder, folder: str) -> Any:
     setup, recipe = trial.job.setup, trial.recipe
-    known = [field.name for field in dataclasses.fields(TrainingArguments)]
+    known = [field.name for field in dataclasses.fields(kind)]
     for name in setup.trainer.keys() - set(known):
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
-        raise BadInput(f"--set trainer.{name}: this release's TrainingArguments has no such argument.{hint}")
+        raise BadInput(f"--set trainer.{name}: this release's {kind.__name__} has no such argument.{hint}")
     beta1, beta2 = recipe.options.get("betas", (0.9, 0.999))
     ours = {
         "output_dir": folder,
@@ -113,7 +123,7 @@ def _arguments(trial: Trial, recorder: Recorder, folder: str) -> Any:
         {"seed": trial.job.seed, "dataloader_pin_memory": trial.job.device == "cuda"} | setup.trainer | ours
     )
     try:
-        return TrainingArguments(**arguments)
+        return kind(**arguments)
     except (TypeError, ValueError) as error:
         if any(name in str(error) or str(value) in str(error) for name, value in setup.trainer.items()):
             raise BadInput(f"--set trainer.*: {error}") from None

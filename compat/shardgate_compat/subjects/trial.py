@@ -15,7 +15,7 @@ from shardgate_compat.oracle.expectation import Arithmetic
 from shardgate_compat.oracle.locate import Circumstances
 from shardgate_compat.oracle.recipe import ParameterGroup, Recipe
 from shardgate_compat.protocol import Adjustment, Backend, Job, Setup
-from shardgate_compat.protocol.catalog import SUBJECTS
+from shardgate_compat.protocol.catalog import SUBJECTS, SubjectEntry
 
 #: How a script drives a DeepSpeed engine: `step` after every micro-batch; boundaries set by hand, as
 #: accelerate does; or that, with a loss that is already divided, as Trainer does.
@@ -60,6 +60,10 @@ class Trial:
     checkpoint: Break | None = None
     #: Whether each rank but the first builds other weights, as when the ranks have different seeds.
     own_weights: bool = False
+
+    @property
+    def subject(self) -> SubjectEntry:
+        return SUBJECTS[self.job.subject]
 
     @property
     def backend(self) -> Backend:
@@ -144,6 +148,11 @@ def arithmetic_of(setup: Setup, backend: Backend, device: str) -> Arithmetic:
 def written_scale(config: dict[str, Any]) -> float:
     fp16 = {key: value for key, value in config.get("fp16", {}).items() if value != "auto"}
     return float(fp16.get("loss_scale") or 2.0 ** min(fp16.get("initial_scale_power", 16), 64))
+
+
+def trainer_arguments(job: Job) -> dict[str, Any]:
+    """The user's, if the subject takes them."""
+    return job.setup.trainer if SUBJECTS[job.subject].is_trainer else {}
 
 
 def backend_of(job: Job) -> Backend:

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from shardgate_compat import protocol
 from shardgate_compat.protocol import BadInput, Event, Plan
+from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.ranks import Launcher
 from shardgate_compat.worker.preload import cell_environment, modules_for, preload
-
-_REPORTED = ("torch", "transformers", "accelerate", "deepspeed")
 
 
 def prepare_environment(device: str) -> None:
@@ -38,7 +37,7 @@ def import_libraries(plan: Plan) -> tuple[protocol.Started, dict[int, Verdict], 
             obstacles[index] = obstacle
     gc.freeze()
     gc.enable()
-    versions = {name: str(sys.modules[name].__version__) for name in _REPORTED if name in sys.modules}
+    versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
     modules = [
         name for index, job in enumerate(plan.jobs) if index not in obstacles for name in modules_for(job)
     ]

@@ -143,7 +143,7 @@ def _gaps_in_subjects(request: Request, subjects: list[str]) -> list[Adjustment]
     if request.subjects or not subjects:
         return []
     gaps = []
-    if "trainer" not in subjects:
+    if not any(SUBJECTS[name].is_trainer for name in subjects):
         gaps += _unused_trainer_arguments(request)
     if request.config.fsdp.get("fsdp_version") == 1 and "accelerate" not in subjects:
         detail = "Version 1 runs only under accelerate, which is not installed."
@@ -159,7 +159,9 @@ def _unused_trainer_arguments(request: Request) -> list[Adjustment]:
 def _misfits(request: Request, subjects: list[str]) -> list[Adjustment]:
     """Where a subject does not run the config as it is written."""
     config = request.config
-    changes = [] if "trainer" in subjects else _unused_trainer_arguments(request)
+    changes = (
+        [] if any(SUBJECTS[name].is_trainer for name in subjects) else _unused_trainer_arguments(request)
+    )
     others = [name for name in subjects if config.backend not in SUBJECTS[name].fits]
     if on_default := [name for name in others if "deepspeed" in SUBJECTS[name].fits]:
         detail = f"{listed(on_default)} ran ZeRO stage 2, for want of a DeepSpeed config."

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardgate_compat.protocol import BadInput, Result, Status, to_data
+from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.identity import Compared, by_run, compare, counterpart, is_gone
 from shardgate_matrix.check.report import Report, report_data
@@ -15,8 +16,6 @@ from shardgate_matrix.check.run import needs_for
 from shardgate_matrix.compare.attempts import Attempt, attempt, differences, with_requirements
 
 __all__ = ["Upgrade", "judge_upgrade", "run_upgrade", "upgrade_data"]
-
-_LIBRARIES = ("transformers", "accelerate", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def judge_upgrade(today: Attempt, candidate: Attempt, named: Sequence[str]) -> U
     notes = [
         f"No check that ran uses {name}."
         for name in named
-        if name in _LIBRARIES and report.versions and name not in report.versions
+        if name in LIBRARIES and report.versions and name not in report.versions
     ]
     if today.installed and candidate.installed and not moved:
         notes.append("The candidates have the same version numbers as today's.")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shardgate_compat import strategies
 from shardgate_compat.hunt.settings import BUCKET, STAGE
-from shardgate_compat.protocol.catalog import CHECKS
+from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.hunt.space import (
     CALLS,
     CLIPPING,
@@ -114,6 +114,6 @@ def _cases(draw: st.DrawFn, space: Space) -> Case:
         stages: tuple[int, ...] = strategies.STAGES[:2] if case[PIPELINE] else strategies.STAGES
         stages = (space.plainest(STAGE),) if STAGE in space.pinned else stages
         case |= draw(strategies.config_changes(setup.deepspeed, precision, sizes, space.near, stages))
-    elif job.subject == "ddp" and draw(st.booleans()):
+    elif SUBJECTS[job.subject].takes_bucket and draw(st.booleans()):
         case[BUCKET] = draw(strategies.bucket_sizes(sizes))
     return case

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.request import Request, make_request
 from shardgate_matrix.common.wording import describe, suggestion
@@ -24,7 +25,6 @@ from shardgate_matrix.project.keys import DAY, ITEMS, PYTHON, SCHEMA, TABLE
 __all__ = ["LIBRARIES", "NamedCell", "Project", "read_project"]
 
 #: The packages that are varied if the declaration names none and the project depends on them.
-LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
 
 #: These lists may be empty. An empty one of the others would quietly mean its default.
 _MAY_BE_EMPTY = ("select", "with", "set", "pytest", "inputs", "configs")

@@ -76,7 +76,7 @@ def trace_to_gradient(bench: Bench, verdict: Verdict) -> Verdict:
 
 def _notes(bench: Bench, trial: Trial, expected: ExpectedStep) -> tuple[str, ...]:
     notes = [bench.truth.own_loss] if bench.truth.own_loss else []
-    if trial.job.subject == "trainer" and trial.ragged and expected.promise != TOKEN_MEAN:
+    if trial.subject.token_mean and trial.ragged and expected.promise != TOKEN_MEAN:
         tokens = expected.under(TOKEN_MEAN).gradient
         gap = percent(float((expected.gradient - tokens).norm() / tokens.norm()))
         notes.append(

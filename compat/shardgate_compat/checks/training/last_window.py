@@ -25,7 +25,7 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     if (fed := samples.decide(bench, trial, ranks)).status != "pass":
         return fed
     verdict = gradients.decide(bench, trial, ranks)
-    if verdict.status == "pass" and trial.job.subject == "accelerate":
+    if verdict.status == "pass" and trial.subject.underweights_last_window:
         share = 1 - trial.shortfall / trial.job.setup.accumulate
         note = (
             "By design accelerate divides by the whole accumulation count in a short window too, so the "

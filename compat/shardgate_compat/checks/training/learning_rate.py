@@ -36,7 +36,7 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
             note = "Without warmup_max_lr, this release warms up to 0.001, not to the optimizer's rate."
             return dataclasses.replace(older, notes=(*older.notes, note))
     scripted = not (recipe.schedule_in_config or recipe.optimizer_in_config)
-    if verdict.status == "pass" and trial.job.subject == "accelerate" and scripted and world > 1:
+    if verdict.status == "pass" and trial.subject.schedules_per_rank and scripted and world > 1:
         note = (
             f"By design accelerate advances the scheduler once for each process, {world} times a step. "
             f"A schedule written in optimizer steps would end {world} times too soon."

@@ -53,15 +53,13 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
 
 def _reported(trial: Trial, steps: list[ExpectedStep]) -> Tensor:
     """Trainer logs one loss for a step. The other scripts see one for each micro-batch."""
-    seen = [
-        rank for step in steps for rank in (step.ranks[:1] if trial.job.subject == "trainer" else step.ranks)
-    ]
+    seen = [rank for step in steps for rank in (step.ranks[:1] if trial.subject.is_trainer else step.ranks)]
     return torch.tensor([loss for rank in seen for loss in rank.losses], dtype=torch.float64)
 
 
 def _true(trial: Trial, steps: list[ExpectedStep], promise: str) -> Tensor:
     losses = [torch.tensor([e.loss for e in step.exact], dtype=torch.float64) for step in steps]
-    if trial.job.subject != "trainer":
+    if not trial.subject.is_trainer:
         return torch.cat(losses)
     return torch.stack(
         [step.under(promise).weights.flatten().dot(x) for step, x in zip(steps, losses, strict=True)]

@@ -11,12 +11,12 @@ from shardgate_compat.checks.readings import expectations
 from shardgate_compat.checks.training import trials
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Verdict
-from shardgate_compat.subjects.trial import Trial
+from shardgate_compat.subjects.trial import Trial, trainer_arguments
 
 
 def check(bench: Bench) -> Iterator[Result]:
     yield bench.judge("ownership", trials.first_probe(bench), _moves)
-    if bench.job.subject != "trainer" or "optim" not in bench.job.setup.trainer:
+    if "optim" not in trainer_arguments(bench.job):
         yield bench.judge("ownership", trials.own_training(bench), _decays)
 
 

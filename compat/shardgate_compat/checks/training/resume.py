@@ -21,7 +21,7 @@ _SAVED_AFTER = 4
 
 def check(bench: Bench) -> Iterator[Result]:
     on = ""
-    if bench.job.subject == "trainer" and bench.job.model in MINIATURES:
+    if bench.subject.is_trainer and bench.job.model in MINIATURES:
         # By design, Trainer saves tied weights only for transformers' own models.
         bench, on = bench.beside(model="llama"), ", on llama"
     with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,7 @@ _TRAINER = ("linear", "cosine", "constant_with_warmup")
 def check(bench: Bench) -> Iterator[Result]:
     setup = dataclasses.replace(bench.job.setup, accumulate=min(2, bench.job.setup.accumulate))
     bare = {key: value for key, value in setup.deepspeed.items() if key not in ("optimizer", "scheduler")}
-    if bench.job.subject == "trainer":
+    if bench.subject.is_trainer:
         setups = {
             name: dataclasses.replace(
                 setup, deepspeed=bare, trainer=setup.trainer | {"lr_scheduler_type": name}

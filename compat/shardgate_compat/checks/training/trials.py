@@ -17,7 +17,7 @@ _CALLS: dict[Calls, str] = {
 def first_probe(bench: Bench) -> Trial:
     """The config as written. Three steps, because some faults start at the second, or after an idle layer."""
     # Trainer's promise for ragged counts is a separate one, and is checked apart.
-    ragged = bench.job.subject != "trainer"
+    ragged = not bench.subject.token_mean
     variant = "equal label counts" if not ragged and bench.specimen.task.per_token else "as written"
     return Trial(bench.job, bench.plan.directory, variant, probe_recipe(), steps=3, ragged=ragged)
 
@@ -33,11 +33,11 @@ def all_probes(bench: Bench) -> list[Trial]:
     first = first_probe(bench)
     probes = label_probes(bench)
     short = dataclasses.replace(first, steps=2)
-    if bench.job.subject in ("deepspeed", "reference") and bench.job.setup.accumulate > 1:
+    if bench.subject.engine and bench.job.setup.accumulate > 1:
         probes += [
             dataclasses.replace(short, variant=variant, calls=calls) for calls, variant in _CALLS.items()
         ]
-    if first.backend == "deepspeed" or bench.job.subject == "ddp":
+    if first.backend == "deepspeed" or bench.subject.takes_bucket:
         probes += [
             dataclasses.replace(
                 short, variant=f"bucket of {sizes['reduce_bucket_size']} elements", thresholds=sizes
@@ -49,12 +49,10 @@ def all_probes(bench: Bench) -> list[Trial]:
 
 def own_training(bench: Bench) -> Trial:
     """The config's own optimizer, clipping and schedule."""
-    job = bench.job
+    job, subject = bench.job, bench.subject
     config = job.setup.deepspeed if backend_of(job) == "deepspeed" else {}
-    scheduled = job.subject == "trainer" or (
-        job.subject not in ("deepspeed", "reference") and "optimizer" not in config
-    )
-    trainer = job.setup.trainer if job.subject == "trainer" else None
+    scheduled = subject.is_trainer or not (subject.engine or "optimizer" in config)
+    trainer = job.setup.trainer if subject.is_trainer else None
     recipe = own_recipe(config, trainer, "linear" if scheduled else "constant")
     return dataclasses.replace(first_probe(bench), variant=f"with {recipe.title}", recipe=recipe, steps=STEPS)
 
