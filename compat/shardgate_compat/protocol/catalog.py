@@ -325,6 +325,24 @@ CHECKS = {
 }
 
 # Only Trainer can be taken after: the others have checks that call their library, and not their loop.
+#: The subject of a user's own command, and what must hold for it. Each runs wherever it applies.
+COMMAND = "command"
+COMMAND_CHECKS = {
+    "gradients": "The optimizer gets the gradient of the step's samples, however they are split.",
+    "loss": "The loss that Trainer logs is the one that it trains on.",
+    "clipping": "The whole, unscaled gradient is clipped once a step, by its norm over all ranks.",
+    "optimizer": "Each step moves the weights as a float64 copy of the script's own optimizer does.",
+    "lr": "The schedule advances once a step, after the optimizer, alike on all ranks.",
+    "agreement": "All ranks start from the same weights, and have the same weights after each step.",
+    "ownership": "An optimizer holds each parameter that gets a gradient, once, and steps.",
+    "samples": "Ranks and loader workers see different samples, and an epoch trains each once.",
+    "shuffling": "A loader that shuffles does so anew in each epoch.",
+    "last-window": "An epoch's short last accumulation window is trained, and weighted rightly.",
+    "packing": "No token is influenced by another document in its row, by padding or by the future.",
+    "saved-weights": "What the script saves holds every trained tensor, whole, with its trained values.",
+    "resume": "A resumed run has the samples, rates and weights of the unbroken one.",
+}
+
 SUBJECTS |= extensions.added(
     extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS, {"trainer": SUBJECTS["trainer"]}
 )

@@ -32,6 +32,15 @@ class Judged:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """A check that does not apply to a command, as `resume` does not to one that saves nothing."""
+
+    job: int
+    check: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Refused:
     """Bad input that only the worker can see, such as a model that its transformers does not know."""
 
@@ -43,7 +52,7 @@ class Finished:
     """Every job ran. Without this event the worker died, and what has no result is unchecked."""
 
 
-Event = Started | Progress | Judged | Refused | Finished
+Event = Started | Progress | Judged | Skipped | Refused | Finished
 _EVENTS: dict[str, type[Event]] = {kind.__name__: kind for kind in typing.get_args(Event)}
 
 

@@ -52,6 +52,11 @@ class Job:
     setup: Setup = field(default_factory=Setup)
     device: Device = "cpu"
     seed: int = 0
+    #: For the subject "command": the user's command line, which `model` holds as text. A `world` of 0 leaves
+    #: the number of ranks to the command.
+    command: tuple[str, ...] = ()
+    #: The arguments that make that command resume from the checkpoint that it wrote.
+    resume: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
