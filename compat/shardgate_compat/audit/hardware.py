@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from shardgate_compat.audit.branches import Branches
 from shardgate_compat.audit.record import Profile
+from shardgate_compat.patches import when_imported
 
 __all__ = ["pretend"]
+
+#: Takes a question about a profile, and gives the answer.
+Ask = Callable[[Callable[[Profile], Any]], Any]
 
 #: Of the builds on PyPI and pytorch.org. A real GPU build keeps its own.
 _CUDA, _HIP, _NCCL, _CUDNN = "12.8", "6.4.0", (2, 27, 3), 91002
@@ -30,68 +30,39 @@ _PROPERTIES: dict[str, Callable[[Profile], Any]] = {
 }
 
 
-def pretend(branches: Branches) -> None:
-    """A suite that never imports torch does not pay for it."""
-    if "torch" in sys.modules:
-        _patch(sys.modules["torch"], branches)
-    else:
-        sys.meta_path.insert(0, _AfterImport(branches))
-
-
-class _AfterImport:
-    def __init__(self, branches: Branches) -> None:
-        self._branches, self._searching = branches, False
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                _patch(module, self._branches)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
+def pretend(ask: Ask) -> None:
+    """For one fixed profile, `ask` is ``lambda question: question(profile)``. It imports no torch."""
+    when_imported("torch", lambda torch: _patch(torch, ask))
 
 
 class _Properties:
     """Each is asked for when it is read, so that profiles part ways only over what the suite looks at."""
 
-    def __init__(self, branches: Branches) -> None:
-        self._branches = branches
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
 
     def __getattr__(self, name: str) -> Any:
         if name not in _PROPERTIES:
             raise AttributeError(f"shardgate does not know the device property {name}")
-        return self._branches.ask(_PROPERTIES[name])
+        return self._ask(_PROPERTIES[name])
 
 
-def _patch(torch: Any, branches: Branches) -> None:
+def _patch(torch: Any, ask: Ask) -> None:
     def answer(owner: Any, name: str, question: Callable[[Profile], Any]) -> None:
         """Only where this release of torch has that function."""
 
-        def ask(*_: Any, **__: Any) -> Any:
-            return branches.ask(question)
+        def query(*_: Any, **__: Any) -> Any:
+            return ask(question)
 
         if hasattr(owner, name):
-            ask.__name__ = ask.__qualname__ = name
-            setattr(owner, name, ask)
-
-    def backend() -> str:
-        return branches.ask(lambda profile: profile.gpu.backend)
+            query.__name__ = query.__qualname__ = name
+            setattr(owner, name, query)
 
     def has_gpu(profile: Profile) -> bool:
         return profile.count > 0
 
     cuda, accelerator = torch.cuda, getattr(torch, "accelerator", None)
-    _patch_versions(torch.version, backend)
+    _patch_versions(torch.version, ask)
     # cuda._is_compiled stays as it is: where it is true, torch imports what only a CUDA build has.
     for owner, name in (
         (cuda, "is_available"),
@@ -114,24 +85,24 @@ def _patch(torch: Any, branches: Branches) -> None:
     answer(torch.backends.cudnn, "version", lambda profile: _CUDNN if profile.count else None)
     answer(torch.backends.cuda, "is_flash_attention_available", has_gpu)
     answer(cuda, "is_tf32_supported", lambda profile: profile.gpu.bf16)
-    _patch_devices(torch, branches)
+    _patch_devices(torch, ask)
 
 
-def _patch_versions(version: Any, backend: Callable[[], str]) -> None:
+def _patch_versions(version: Any, ask: Ask) -> None:
     built = {"cuda": vars(version).pop("cuda", None), "hip": vars(version).pop("hip", None)}
 
     def read(name: str) -> str | None:
         if name not in built:
             raise AttributeError(name)
         wanted, usual = ("cuda", _CUDA) if name == "cuda" else ("rocm", _HIP)
-        return built[name] or usual if backend() == wanted else None
+        return built[name] or usual if ask(lambda profile: profile.gpu.backend) == wanted else None
 
     version.__getattr__ = read
 
 
-def _patch_devices(torch: Any, branches: Branches) -> None:
+def _patch_devices(torch: Any, ask: Ask) -> None:
     """The questions that raise without a GPU."""
-    cuda, ask = torch.cuda, branches.ask
+    cuda = torch.cuda
 
     def of_device(find: Callable[[], Any]) -> Callable[..., Any]:
         def query(device: Any = None, *_: Any, **__: Any) -> Any:
@@ -142,10 +113,10 @@ def _patch_devices(torch: Any, branches: Branches) -> None:
 
         return query
 
-    def is_bf16_supported(including_emulation: bool = True) -> bool:
+    def is_bf16_supported(including_emulation: bool = True) -> Any:
         return ask(lambda profile: profile.count > 0 and (profile.gpu.bf16 or including_emulation))
 
-    properties = _Properties(branches)
+    properties = _Properties(ask)
     cuda.is_bf16_supported = is_bf16_supported
     cuda.get_device_properties = of_device(lambda: properties)
     cuda.get_device_name = of_device(lambda: properties.name)

@@ -21,7 +21,7 @@ from shardgate_compat.audit.source import definition, name_of, parsed, unwrapped
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
 from shardgate_compat.audit.versions import assigned, is_outgrown, stale_reason
 from shardgate_compat.audit.walk import Decided, Walk
-from shardgate_compat.plugin.marker import read_marker, world_of
+from shardgate_compat.ranks_marker import read_marker, world_of
 
 __all__ = ["function_of", "place_of", "predict"]
 

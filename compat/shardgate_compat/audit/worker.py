@@ -161,7 +161,7 @@ def _preload(modules: Sequence[str]) -> None:
 def main(order_file: str) -> None:
     order = from_data(Order, json.loads(Path(order_file).read_text(encoding="utf-8")))
     branches = Branches(order.profiles)
-    pretend(branches)
+    pretend(branches.ask)
     # Collecting garbage takes a fifth of the imports' time, and copies a fork's memory.
     gc.disable()
     _preload(order.preload)

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from shardgate_compat.plugin.deferred import per_rank
-from shardgate_compat.plugin.marker import SIGNATURE, WORLD_PARAMETER, default_deadline, read_marker, world_of
+from shardgate_compat.ranks_marker import SIGNATURE, WORLD_PARAMETER, default_deadline, read_marker, world_of
 
 _RUNNER = "shardgate-ranks"
 

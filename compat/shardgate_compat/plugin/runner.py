@@ -13,9 +13,9 @@ import pytest
 
 from shardgate_compat.plugin import body, failures, importing, patches, preloading
 from shardgate_compat.plugin.deferred import Deferred
-from shardgate_compat.plugin.marker import Ranks, default_deadline, world_of
 from shardgate_compat.plugin.packing import pack
 from shardgate_compat.ranks import Launcher, LauncherError, RanksFailed
+from shardgate_compat.ranks_marker import Ranks, default_deadline, world_of
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a `ranks` marker asks for."""
+"""What a `ranks` marker asks for. The plugin obeys it, and the audit predicts from it."""
 
 from __future__ import annotations
 
