@@ -6,7 +6,6 @@ import ast
 import fnmatch
 import functools
 import re
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,16 @@ import pytest
 from shardgate_compat.audit.prediction import function_of
 from shardgate_compat.audit.reach import closure_of
 from shardgate_compat.audit.record import SHADOWED, Entry
-from shardgate_compat.audit.source import Function, definition, has_check, name_of, parsed, quoted, unwrapped
+from shardgate_compat.audit.source import (
+    Function,
+    definition,
+    has_check,
+    loaded,
+    name_of,
+    parsed,
+    quoted,
+    unwrapped,
+)
 
 __all__ = ["Inventory"]
 
@@ -28,16 +36,12 @@ class Inventory:
 
     def __init__(self, config: pytest.Config, items: Sequence[pytest.Item], files: Collection[Path]) -> None:
         self._config, self._files = config, files
-        self._imported = {
-            getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-        }
+        self._imported = {str(space.get("__file__")) for space in loaded().values()}
         #: The definitions that some collected test runs, and the names of the classes that it inherits from.
         self._live: set[ast.AST | None] = set()
         self._bases: set[str] = set()
         self._names = {(item.path, getattr(item, "originalname", item.name)) for item in items}
-        for function in {
-            getattr(each, "__func__", each) for each in map(function_of, items) if callable(each)
-        }:
+        for function in {id(each): each for item in items for each in unwrapped(function_of(item))}.values():
             self._add(function, 0)
         for owner in {getattr(item, "cls", None) for item in items}:
             self._bases.update(each.__name__ for each in getattr(owner, "__mro__", ()))

@@ -11,22 +11,29 @@ from types import SimpleNamespace
 from typing import Any
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+from _pytest.skipping import evaluate_condition, evaluate_skip_marks, evaluate_xfail_marks
 
 from shardgate_compat.audit.branches import Branches
+from shardgate_compat.audit.environment import conditions_in, with_variables
 from shardgate_compat.audit.reach import Reach
-from shardgate_compat.audit.record import ELSEWHERE, Entry
-from shardgate_compat.audit.sandbox import Sandbox, Undecided
-from shardgate_compat.audit.source import definition, name_of, parsed, unwrapped
+from shardgate_compat.audit.record import ELSEWHERE, XFAIL, Entry, expected_to_fail
+from shardgate_compat.audit.sandbox import Sandbox
+from shardgate_compat.audit.source import (
+    SKIPS_AT,
+    assigned,
+    definition,
+    first_lines,
+    name_of,
+    parsed,
+    unwrapped,
+)
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
-from shardgate_compat.audit.versions import assigned, is_outgrown, stale_reason
+from shardgate_compat.audit.versions import is_outgrown, stale_reason
 from shardgate_compat.audit.walk import Decided, Walk
 from shardgate_compat.ranks_marker import read_marker, world_of
 
 __all__ = ["function_of", "place_of", "predict"]
 
-#: The outcome of its condition at which each of these skips.
-_SKIPS_AT = {"skipif": True, "skipIf": True, "skipUnless": False}
 _SET_UP = (
     "setUpModule",
     "setup_module",
@@ -50,25 +57,41 @@ def function_of(item: Any) -> Any:
 
 def place_of(item: pytest.Item) -> tuple[str, int]:
     chain = unwrapped(function_of(item))
-    node = definition(chain[-1].__code__) if chain else None
-    return (chain[-1].__code__.co_filename, node.lineno) if node else (str(item.path), 1)
+    if chain and (node := definition(chain[-1].__code__)):
+        return chain[-1].__code__.co_filename, node.lineno
+    return str(item.path), first_lines(str(item.path)).get(getattr(item, "originalname", ""), 1)
 
 
 def predict(item: pytest.Item, branches: Branches, sandbox: Sandbox, reach: Reach) -> Entry:
     """The entry has an absolute path, and lacks the test's name."""
     test = _Test(item, World(sandbox), reach)
+    entry = Entry("", "runs", "", *place_of(item))
     try:
         test.check_marks(branches)
         if isinstance(item, pytest.Function):
             test.set_up()
             test.call()
     except Decided as decided:
-        # A test that passes without running may have skipped before that.
-        return test.walk.doubt or decided.entry if decided.entry.state == "hollow" else decided.entry
-    except (Exception, Undecided, pytest.fail.Exception) as error:
-        reason = f"it cannot be followed: {type(error).__name__}: {error}"
-        return Entry("", "unknown", reason.partition("\n")[0], *place_of(item))
-    return test.walk.doubt or Entry("", "runs", "", *place_of(item))
+        entry = decided.entry if decided.entry.state == "runs" else with_variables(decided.entry)
+    # A test that does not skip for certain may have skipped before that.
+    entry = entry if entry.state == "skipped" else test.walk.doubt or entry
+    return _with_xfail(item, entry) if entry.state in ("runs", "unknown") else entry
+
+
+def _with_xfail(item: pytest.Item, entry: Entry) -> Entry:
+    """A failure that is expected under a condition shows no more than a skip under that condition."""
+    marks = [] if item.config.option.runxfail else list(item.iter_markers("xfail"))
+    is_known = any(
+        getattr(each, "__unittest_expecting_failure__", False)
+        for each in (function_of(item), getattr(item, "cls", None))
+    )
+    for mark in marks:
+        conditions = (mark.kwargs["condition"],) if "condition" in mark.kwargs else mark.args
+        is_known |= not conditions
+        for holds, reason in (evaluate_condition(item, mark, each) for each in conditions):
+            if holds:
+                return Entry("", "skipped", expected_to_fail(reason), *place_of(item))
+    return entry._replace(cause=XFAIL) if is_known else entry
 
 
 def _is_stand_in(function: Any, item: Any) -> bool:
@@ -128,6 +151,12 @@ class _Test:
                 self._prepare(hook.function, {"item": known(item)})
             if getattr(self._owner, "is_dist_test", False):
                 self._prepare(getattr(item.instance, "__call__", None), {"request": self._request("")})  # noqa: B004
+        if isinstance(function, pytest.MarkDecorator):
+            reason = (
+                f"pytest.mark.{function.name} stands above a decorator that returns nothing, such as "
+                "parameterized.expand. So the mark is collected as a test, and the generated tests lack it"
+            )
+            raise Decided(Entry("", "hollow", reason, *place_of(item), ELSEWHERE))
         if (chain := unwrapped(function)) and _is_stand_in(chain[-1], item):
             reason = "a decorator replaces it with a function that does nothing"
             raise Decided(Entry("", "hollow", reason, *place_of(item), ELSEWHERE))
@@ -218,26 +247,48 @@ class _Test:
         return known(request)
 
     def _skip(self, reason: str) -> None:
-        cause = ""
+        entry = Entry("", "skipped", reason or "it skips with no reason", *place_of(self._item))
         if reason.startswith("got empty parameter set"):
-            cause = "empty-parameters"
-        elif stale := next((each[0] for each in self._conditions() if is_outgrown(*each)), None):
-            reason, cause = stale_reason(stale), "stale-version"
-        raise Decided(Entry("", "skipped", reason or "it skips with no reason", *place_of(self._item), cause))
+            raise Decided(entry._replace(cause="empty-parameters"))
+        decorators = list(self._decorators())
+        calls = (
+            (call, scope)
+            for node, scope in decorators
+            for call in ast.walk(node)
+            if isinstance(call, ast.Call)
+        )
+        written = [
+            (c.args[0], scope, SKIPS_AT[name_of(c)])
+            for c, scope in calls
+            if name_of(c) in SKIPS_AT and c.args
+        ]
+        if stale := next((each[0] for each in written if is_outgrown(*each)), None):
+            raise Decided(entry._replace(reason=stale_reason(stale), cause="stale-version"))
+        conditions = [
+            (node, scope.globals.get("__file__", ""))
+            for node, scope, at in written
+            if scope.truth(node) is at
+        ]
+        helpers = [
+            scope.peek(node.func if isinstance(node, ast.Call) else node) for node, scope in decorators
+        ]
+        helpers += (hook.function for hook in self._item.ihook.pytest_collection_modifyitems.get_hookimpls())
+        for code in (function.__code__ for helper in helpers for function in unwrapped(helper)[-1:]):
+            if node := definition(code):
+                conditions += ((each, code.co_filename) for each in conditions_in(node, reason))
+        raise Decided(with_variables(entry, conditions))
 
-    def _conditions(self) -> Iterator[tuple[ast.expr, Scope, bool]]:
-        """Those of the skip decorators on the test, its class and its module, as they are written."""
+    def _decorators(self) -> Iterator[tuple[ast.expr, Scope]]:
+        """Those on the test, its class and its module, as they are written."""
         if not (chain := unwrapped(function_of(self._item))) or not (node := definition(chain[-1].__code__)):
             return
-        scope, tree = Scope(self._world, chain[-1].__globals__, {}), parsed(chain[-1].__code__.co_filename)
+        space, tree = chain[-1].__globals__, parsed(chain[-1].__code__.co_filename)
         classes = (each for each in (tree.body if tree else ()) if isinstance(each, ast.ClassDef))
         written = [*node.decorator_list, ast.Name("pytestmark")]
         written += (mark for each in classes if node in each.body for mark in each.decorator_list)
         for decorator in written:
-            found = assigned(decorator.id, scope) if isinstance(decorator, ast.Name) else (decorator, scope)
-            for call in ast.walk(found[0]) if found else ():
-                if found and isinstance(call, ast.Call) and name_of(call) in _SKIPS_AT and call.args:
-                    yield call.args[0], found[1], _SKIPS_AT[name_of(call)]
+            found = (isinstance(decorator, ast.Name) and assigned(decorator.id, space)) or (decorator, space)
+            yield found[0], Scope(self._world, found[1], {})
 
 
 _IS_AVAILABLE = ast.parse("get_accelerator().is_available()", mode="eval").body

@@ -4,9 +4,21 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-__all__ = ["Entry", "Gpu", "Order", "Profile", "Record", "State", "decode", "encode"]
+__all__ = [
+    "Entry",
+    "Gpu",
+    "Order",
+    "Profile",
+    "Record",
+    "State",
+    "decode",
+    "encode",
+    "expected_to_fail",
+    "skips",
+]
 
 FORMAT = 1
 SUFFIX = ".audit"
@@ -48,6 +60,13 @@ class Order:
     deselected: bool = False
     #: Modules to import before the profiles part ways.
     preload: tuple[str, ...] = ()
+    #: The node ids at which an earlier attempt died. They are passed over, and unknown.
+    fatal: tuple[str, ...] = ()
+
+    @property
+    def position(self) -> Path:
+        """The file whose first line is the node id that the worker is at."""
+        return Path(self.folder, "position")
 
 
 class Entry(NamedTuple):
@@ -63,12 +82,16 @@ class Entry(NamedTuple):
     cause: str = ""
 
 
+#: It, one of its subtests, its set-up or its teardown failed.
 FAILED = "failed"
 #: It passed, and its body was seen not to return early.
 WATCHED = "watched"
 #: It passes without running, in a way that watching its body does not show.
 ELSEWHERE = "elsewhere"
+#: In a report, it ended as an expected failure. In a prediction, it is marked as one with no condition.
 XFAIL = "xfail"
+#: Some of its subtests skip, or may.
+SUBTESTS = "subtests"
 #: The module cannot be collected.
 ERROR = "error"
 #: A later definition has the same name.
@@ -86,12 +109,23 @@ class Record:
     dirty: bool = False
     #: A digest of the project's code, if shardgate started the run.
     code: str = ""
+    #: pytest's. A run can be red with no failed test.
+    exit_status: int = 0
     #: Only a prediction has the rest. These are faults of the source, found in `files`.
     flaws: tuple[Entry, ...] = ()
     files: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     #: The installed modules that were imported without a question about the GPUs.
     modules: tuple[str, ...] = ()
+
+
+def expected_to_fail(reason: str) -> str:
+    return f"it is expected to fail there: {reason}".removesuffix(": ")
+
+
+def skips(reason: str, count: int) -> str:
+    """The reason of a test that skipped `count` times, as its subtests can."""
+    return f"{reason} ({count} subtests)" if count > 1 else reason
 
 
 def encode(record: Record) -> str:
@@ -106,7 +140,7 @@ def decode(text: str) -> Record:
             lists = {name: tuple(map(_entry, data[name])) for name in ("entries", "flaws")}
             lists |= {name: tuple(data[name]) for name in ("files", "notes", "modules")}
             record = Record(**{**data, **lists})
-            if {type(record.job), type(record.commit), type(record.code)} != {str}:
+            if list(map(type, (record.job, record.commit, record.code, record.exit_status))) != _FACTS:
                 raise TypeError
             return record
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
@@ -115,7 +149,7 @@ def decode(text: str) -> Record:
 
 
 _STATES = get_args(State)
-_TYPES = [str, str, str, str, int, str]
+_FACTS, _TYPES = [str, str, str, int], [str, str, str, str, int, str]
 
 
 def _entry(fields: list[object]) -> Entry:

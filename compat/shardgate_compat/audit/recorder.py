@@ -13,16 +13,16 @@ from typing import Any
 import pytest
 
 from shardgate_compat.audit.prediction import function_of
-from shardgate_compat.audit.record import FAILED, SUFFIX, WATCHED, XFAIL, Entry, Record, encode
+from shardgate_compat.audit.record import FAILED, SUFFIX, WATCHED, XFAIL, Entry, Record, encode, skips
 from shardgate_compat.audit.reports import Paths, collector_entry, skip_entry
-from shardgate_compat.audit.source import definition, early_exit, unwrapped
+from shardgate_compat.audit.source import asserts_beside_subtests, definition, early_exit, unwrapped
 from shardgate_compat.audit.walk import hollow_reason
 
 __all__ = ["Recorder"]
 
 #: Events after which a test's body is taken to run in another process or thread.
 _PATIENCE = 50_000
-_ENDING = pytest.StashKey[list[Any]]()
+_ENDING, _ASSERTS = pytest.StashKey[list[Any]](), pytest.StashKey[bool]()
 
 
 class Recorder:
@@ -31,6 +31,9 @@ class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._paths = config, Paths(config)
         self._entries: dict[str, Entry] = {}
+        self._failed: set[str] = set()
+        #: For each subtest of a test that is under way, its skip or None.
+        self._subtests: dict[str, list[Entry | None]] = {}
         self._file: Path = config.invocation_params.dir / config.getoption("audit_record")
         self._writes = not hasattr(config, "workerinput") and not config.getoption("collectonly")
         if self._writes:
@@ -40,24 +43,28 @@ class Recorder:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 self._draft.touch()
                 self._draft.unlink()
+                # If this run dies, an earlier run's record must not speak for it.
+                self._file.unlink(missing_ok=True)
             except OSError as error:
                 raise pytest.UsageError(
                     f"--audit-record: {self._file} cannot be written: {error.strerror}."
                 ) from None
-            self._commit = self._git("rev-parse", "--verify", "HEAD")
-            self._dirty = bool(self._git("--no-optional-locks", "status", "-suno"))
+            self._commit = self._git("rev-parse", "--verify", "HEAD") or ""
+            self._dirty = bool(self._commit) and self._git("--no-optional-locks", "status", "-suno") != ""
 
     @property
     def _draft(self) -> Path:
         return self._file.with_name(f".{self._file.name}.{os.getpid()}.tmp")
 
-    def _git(self, *arguments: str) -> str:
+    def _git(self, *arguments: str) -> str | None:
+        """None if it fails."""
         try:
             command = ["git", "-C", self._paths.folder, *arguments]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-        except OSError:
-            return ""
-        return "" if done.returncode else os.fsdecode(done.stdout).strip()
+            return os.fsdecode(
+                subprocess.run(command, input=b"", capture_output=True, check=True).stdout
+            ).strip()
+        except (OSError, subprocess.CalledProcessError):
+            return None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -78,7 +85,9 @@ class Recorder:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         chain = unwrapped(function_of(item))
         item.stash[_ENDING] = []
-        if not chain or sys.getprofile() or not (node := definition(chain[-1].__code__)):
+        node = definition(chain[-1].__code__) if chain else None
+        item.stash[_ASSERTS] = bool(node and asserts_beside_subtests(node))
+        if not node or sys.getprofile():
             yield
             return
         frames = _catch(chain[-1].__code__)
@@ -94,36 +103,62 @@ class Recorder:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
         # xdist sends a report's attributes along.
-        (yield).get_result().shardgate_ending = item.stash.get(_ENDING, [])
+        report = (yield).get_result()
+        report.shardgate_ending = item.stash.get(_ENDING, [])
+        report.shardgate_asserts = item.stash.get(_ASSERTS, False)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         test = self._paths.test(report.nodeid)
-        if report.when == "teardown" or (report.when == "setup" and report.passed):
+        if report.failed and not hasattr(report, "wasxfail"):
+            self._failed.add(test)
+        if (
+            report.when == "teardown"
+            or report.outcome == "rerun"
+            or (report.when == "setup" and report.passed)
+        ):
             return
-        # A subtest, or an attempt that is repeated. The report that counts follows.
-        if hasattr(report, "context") or report.outcome == "rerun":
+        entry = self._entry(test, report)
+        if hasattr(report, "context"):  # A subtest. The test's own report follows.
+            skip = entry._replace(state="skipped", cause="") if report.skipped else None
+            self._subtests.setdefault(test, []).append(skip)
             return
+        subtests = self._subtests.pop(test, [])
+        if report.passed and None in subtests:
+            entry = Entry(test, "runs", cause=WATCHED)
+        elif (
+            report.passed
+            and (skipped := list(filter(None, subtests)))
+            and not getattr(report, "shardgate_asserts", False)
+        ):
+            entry = skipped[-1]._replace(reason=skips(skipped[-1].reason, len(skipped)))
+        self._add(entry)
+
+    def _entry(self, test: str, report: Any) -> Entry:
         if report.skipped and hasattr(report, "wasxfail"):
             reason = report.wasxfail.removeprefix("reason: ").removeprefix("[NOTRUN]").strip()
-            self._add(Entry(test, "runs" if report.when == "call" else "skipped", reason, cause=XFAIL))
-        elif report.skipped:
-            self._add(skip_entry(report, self._paths))
-        elif report.passed:
-            self._add(Entry(test, *(getattr(report, "shardgate_ending", None) or ["runs"])))
-        elif report.when == "setup":
-            self._add(Entry(test, "unknown", "it failed in its set-up"))
-        else:
-            self._add(Entry(test, "runs", cause=FAILED))
+            return Entry(test, "runs" if report.when == "call" else "skipped", reason, cause=XFAIL)
+        if report.skipped:
+            return skip_entry(report, self._paths)
+        if report.passed:
+            return Entry(test, *(getattr(report, "shardgate_ending", None) or ["runs"]))
+        return (
+            Entry(test, "unknown", "it failed in its set-up")
+            if report.when == "setup"
+            else Entry(test, "runs")
+        )
 
     def _add(self, entry: Entry) -> None:
         """A test that is run again has run, whatever it does the next time."""
-        if self._entries.get(entry.test, entry).state != "runs" or entry.test not in self._entries:
+        if (held := self._entries.get(entry.test)) is None or held.state != "runs":
             self._entries[entry.test] = entry
 
-    def pytest_sessionfinish(self) -> None:
+    def write(self, exit_status: int) -> None:
         if self._writes:
             job, code = self._config.getoption("audit_job") or "", self._config.getoption("audit_code") or ""
-            record = Record(tuple(self._entries.values()), job, self._commit, self._dirty, code)
+            entries = (
+                e._replace(cause=FAILED) if e.test in self._failed else e for e in self._entries.values()
+            )
+            record = Record(tuple(entries), job, self._commit, self._dirty, code, exit_status)
             self._draft.write_text(encode(record), encoding="utf-8")
             self._draft.replace(self._file)
 

@@ -6,24 +6,32 @@ import ast
 import functools
 import os
 import re
+import sys
 import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 __all__ = [
+    "SKIPS_AT",
     "Function",
+    "asserts_beside_subtests",
+    "assigned",
     "calls_in",
     "definition",
     "early_exit",
     "executed",
+    "first_lines",
+    "globals_of",
     "has_check",
     "is_about_machine",
     "is_failure",
     "is_idle",
     "is_query",
+    "is_subtest",
     "is_work",
+    "loaded",
     "name_of",
     "parsed",
     "quoted",
@@ -33,6 +41,8 @@ __all__ = [
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
+#: The outcome of its condition at which each of these skips.
+SKIPS_AT = {"skipif": True, "skipIf": True, "skipUnless": False}
 _CHECK = re.compile(r"assert|^_?(check|verify|compare|expect|raises|warns|fail$|deprecated_call)", re.I)
 _QUERY = re.compile(
     r"(^|_)(is|has|have|can|supports?|supported|available|version|count|capability|compatible|exists|which"
@@ -66,23 +76,61 @@ def _definitions(file: str) -> dict[int, Function]:
     return {min(each.lineno for each in (node, *node.decorator_list)): node for node in functions}
 
 
+@functools.cache
+def first_lines(file: str) -> dict[str, int]:
+    return {node.name: line for line, node in _definitions(file).items()}
+
+
 def definition(code: CodeType) -> Function | None:
     return None if code.co_name == "<lambda>" else _definitions(code.co_filename).get(code.co_firstlineno)
+
+
+def loaded() -> dict[str, dict[str, Any]]:
+    """The globals of each imported module. It runs no code, which asking a lazy module would."""
+    modules = ((name, each) for name, each in list(sys.modules.items()) if issubclass(type(each), ModuleType))
+    return {name: object.__getattribute__(each, "__dict__") for name, each in modules}
+
+
+@functools.cache
+def globals_of(file: str) -> dict[str, Any]:
+    """Of the module that was imported from it, or else only its ``__file__``."""
+    return next((space for space in loaded().values() if space.get("__file__") == file), {"__file__": file})
+
+
+def assigned(name: str, space: dict[str, Any], depth: int = 0) -> tuple[ast.expr, dict[str, Any]] | None:
+    """The expression that gives a global its value, and the globals of whichever module holds it."""
+    tree = parsed(space.get("__file__") or "")
+    for statement in reversed(tree.body) if tree and depth < 4 else ():
+        if isinstance(statement, ast.Assign) and name in map(name_of, statement.targets):
+            return statement.value, space
+        if isinstance(statement, ast.ImportFrom) and name in (alias.name for alias in statement.names):
+            package = (space.get("__package__") or "").rsplit(".", max(0, statement.level - 1))[0]
+            path = ".".join(filter(None, [package if statement.level else "", statement.module]))
+            if module := sys.modules.get(path):
+                return assigned(name, vars(module), depth + 1)
+    return None
 
 
 def unwrapped(function: Any) -> list[Any]:
     """The Python functions from the outermost wrapper to the test itself."""
     chain = []
     for _ in range(50):
-        function = getattr(function, "__func__", function)
-        if isinstance(getattr(function, "__code__", None), CodeType):
+        function = _attribute(function, "__func__", function)
+        if isinstance(_attribute(function, "__code__"), CodeType):
             chain.append(function)
-        inner = getattr(getattr(function, "hypothesis", None), "inner_test", None)
         # parameterized removes __wrapped__, and tells pytest the place by another name.
-        inner = inner or getattr(function, "__wrapped__", None) or getattr(function, "place_as", None)
-        if (function := inner) is None:
+        inner = _attribute(function, "__wrapped__", _attribute(function, "place_as"))
+        if (function := _attribute(_attribute(function, "hypothesis"), "inner_test", inner)) is None:
             break
     return chain
+
+
+def _attribute(owner: Any, name: str, default: Any = None) -> Any:
+    """A suite can put any object in the place of a test, even one whose attributes raise."""
+    try:
+        return getattr(owner, name)
+    except Exception:
+        return default
 
 
 @functools.cache
@@ -144,6 +192,17 @@ def is_work(node: ast.AST) -> bool:
     values = (each.value for each in executed(node) if isinstance(each, ast.Expr | ast.Return))
     calls = (value.value if isinstance(value, ast.Await) else value for value in values)
     return has_check(node) or any(isinstance(call, ast.Call) and not is_idle(call) for call in calls)
+
+
+def is_subtest(node: ast.AST) -> bool:
+    items = node.items if isinstance(node, ast.With | ast.AsyncWith) else ()
+    return any(name_of(item.context_expr).lower() in ("subtest", "test") for item in items)
+
+
+def asserts_beside_subtests(node: ast.AST) -> bool:
+    if isinstance(node, ast.Assert) or name_of(node).startswith("assert"):
+        return True
+    return not is_subtest(node) and any(map(asserts_beside_subtests, ast.iter_child_nodes(node)))
 
 
 def is_failure(statement: ast.stmt) -> bool:

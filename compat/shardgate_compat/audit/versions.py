@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from shardgate_compat.audit.source import name_of, parsed, quoted
+from shardgate_compat.audit.source import assigned, name_of, quoted
 from shardgate_compat.audit.values import Scope, Value
 
-__all__ = ["assigned", "is_outgrown", "stale_reason", "wrong_comparisons"]
+__all__ = ["is_outgrown", "stale_reason", "wrong_comparisons"]
 
 _RELEASE = re.compile(r"\d+(\.\d+)+")
 _MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
@@ -23,8 +21,9 @@ def is_outgrown(condition: ast.expr, scope: Scope, outcome: bool, depth: int = 0
     """Whether the condition has this outcome, and only an older release would change that."""
     if isinstance(condition, ast.UnaryOp) and isinstance(condition.op, ast.Not):
         return is_outgrown(condition.operand, scope, not outcome, depth)
-    if isinstance(condition, ast.Name) and depth < 4 and (found := assigned(condition.id, scope)):
-        return is_outgrown(*found, outcome, depth + 1)
+    is_global = isinstance(condition, ast.Name) and condition.id not in scope.names and depth < 4
+    if is_global and (found := assigned(name_of(condition), scope.globals)):
+        return is_outgrown(found[0], Scope(scope.world, found[1], {}), outcome, depth + 1)
     text = ast.unparse(condition).lower()
     if not isinstance(condition, ast.BoolOp) and "version" not in text:
         return False
@@ -49,20 +48,6 @@ def is_outgrown(condition: ast.expr, scope: Scope, outcome: bool, depth: int = 0
 
 def stale_reason(condition: ast.expr) -> str:
     return f"`{quoted(condition)}` lets it run only on an older release than is installed"
-
-
-def assigned(name: str, scope: Scope, depth: int = 0) -> tuple[ast.expr, Scope] | None:
-    """The expression that a module gives a global, in whichever module that is."""
-    tree = parsed(scope.globals.get("__file__") or "")
-    for statement in reversed(tree.body) if tree and name not in scope.names and depth < 4 else ():
-        if isinstance(statement, ast.Assign) and name in map(name_of, statement.targets):
-            return statement.value, replace(scope, names={})
-        if isinstance(statement, ast.ImportFrom) and name in (alias.name for alias in statement.names):
-            package = (scope.globals.get("__package__") or "").rsplit(".", max(0, statement.level - 1))[0]
-            path = ".".join(filter(None, [package if statement.level else "", statement.module]))
-            if module := sys.modules.get(path):
-                return assigned(name, Scope(scope.world, vars(module), {}), depth + 1)
-    return None
 
 
 def _oriented(node: ast.AST) -> tuple[ast.expr, type, ast.expr] | None:

@@ -27,9 +27,10 @@ from shardgate_compat.audit.flow import (
     statements_after,
 )
 from shardgate_compat.audit.reach import Reach, closure_of
-from shardgate_compat.audit.record import ELSEWHERE, XFAIL, Entry, State
+from shardgate_compat.audit.record import ELSEWHERE, SUBTESTS, Entry, State, skips
 from shardgate_compat.audit.source import (
     Function,
+    asserts_beside_subtests,
     calls_in,
     definition,
     executed,
@@ -37,6 +38,7 @@ from shardgate_compat.audit.source import (
     is_about_machine,
     is_failure,
     is_idle,
+    is_subtest,
     is_work,
     name_of,
     quoted,
@@ -99,6 +101,8 @@ class Walk:
         self._has_called = False
         #: The guard by which the test passed over its work, or may have.
         self._bypass: Entry | None = None
+        #: For each subtest so far, its skip or None.
+        self._subtests: list[Entry | None] = []
 
     def prepare(self, function: Any, positional: Sequence[Value], named: Mapping[str, Value]) -> Value:
         """Follow a fixture, a hook or a setUp. Returns what it gives."""
@@ -118,6 +122,11 @@ class Walk:
                 self._enter(each, positional, named, each is self._chain[0], "wrapper")
                 if self._bypass and self._chain[-1] not in self._entered:
                     self._end(self._bypass)
+        if (skipped := list(filter(None, self._subtests))) and not self.doubt:
+            node = definition(self._chain[-1].__code__)
+            runs = None in self._subtests or (node and asserts_beside_subtests(node))
+            entry = skipped[-1]._replace(reason=skips(skipped[-1].reason, len(skipped)))
+            raise Decided(entry._replace(state="runs", cause=SUBTESTS) if runs else entry)
 
     def _end(self, entry: Entry) -> None:
         if entry.state == "unknown":
@@ -219,7 +228,7 @@ class Walk:
         name, scope = name_of(call), frame.scope
         callee = self._callee(call, scope)
         if name == "skipTest" or callee is pytest.skip or callee is pytest.xfail or is_skip_exit(call):
-            self._skip(call, frame, XFAIL if callee is pytest.xfail else "")
+            self._skip(call, frame)
             return True
         if callee is pytest.importorskip:
             self._import_or_skip(call, frame)
@@ -258,8 +267,8 @@ class Walk:
     def _matters(self, node: ast.stmt, frame: _Frame) -> bool:
         return jumps(node) or (self._is_idle and is_work(node)) or self._can_skip(node, frame.scope)
 
-    def _skip(self, call: ast.expr, frame: _Frame, cause: str = "") -> None:
-        reason = ""
+    def _skip(self, call: ast.expr, frame: _Frame) -> None:
+        reason = cause = ""
         if not self._unless:
             if isinstance(call, ast.Call) and (given := [*call.args, *(k.value for k in call.keywords)]):
                 # torch exits with the code of a skip that also holds its message.
@@ -396,10 +405,21 @@ class Walk:
         if any("raises" in name for name in names):
             forget(node, frame.scope)  # A skip in there is what is being tested.
             return "next"
-        # A skip in a subtest skips only that.
-        return (
-            self._opaque(node, frame) if {"subtest", "test"} & set(names) else self._block(node.body, frame)
-        )
+        return self._subtest(node, frame) if is_subtest(node) else self._block(node.body, frame)
+
+    def _subtest(self, node: ast.With | ast.AsyncWith, frame: _Frame) -> _Flow:
+        """A skip in a subtest skips only that."""
+        doubt, calls, guards = self.doubt, len(self._stack), len(frame.guards)
+        try:
+            flow = self._block(node.body, frame)
+            self._subtests.append(None)
+        except Decided as decided:
+            flow = "next"
+            self._subtests.append(decided.entry)
+            del self._stack[calls:], frame.guards[guards:]
+        if self.doubt and not doubt:
+            self.doubt = self.doubt._replace(cause=SUBTESTS)
+        return "next" if flow == "raise" else flow
 
     def _try(self, node: ast.Try, frame: _Frame) -> _Flow:
         if not is_import_attempt(node) and any(gives_up(handler, node) for handler in node.handlers):

@@ -18,14 +18,15 @@ from typing import Any
 import pytest
 
 from shardgate_compat.audit.branches import Branches
+from shardgate_compat.audit.environment import with_variables
 from shardgate_compat.audit.hardware import pretend
 from shardgate_compat.audit.inventory import Inventory
 from shardgate_compat.audit.prediction import place_of, predict
 from shardgate_compat.audit.reach import Reach
 from shardgate_compat.audit.record import SUFFIX, Entry, Order, Record, encode
 from shardgate_compat.audit.reports import Paths, collector_entry
-from shardgate_compat.audit.sandbox import Sandbox
-from shardgate_compat.audit.source import parsed
+from shardgate_compat.audit.sandbox import Sandbox, Undecided
+from shardgate_compat.audit.source import globals_of, loaded, parsed
 from shardgate_compat.audit.values import Scope, World
 from shardgate_compat.audit.versions import wrong_comparisons
 from shardgate_compat.protocol import from_data
@@ -40,7 +41,10 @@ class _Predictor:
         self._modules: list[pytest.Module] = []
         self._visited: set[Path] = set()
         self._stopped: list[pytest.CollectReport] = []
-        self.record: Record | None = None
+        self._position = os.open(order.position, os.O_WRONLY | os.O_CREAT)
+
+    def _move(self, nodeid: str) -> None:
+        os.pwrite(self._position, nodeid.encode(errors="replace") + b"\n", 0)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -55,6 +59,13 @@ class _Predictor:
         if isinstance(collector, pytest.Module) and collector.path.name != "__init__.py":
             self._modules.append(collector)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        self._move(collector.nodeid if isinstance(collector, pytest.Module | pytest.Class) else "")
+        if collector.nodeid in self._order.fatal:
+            return pytest.CollectReport(collector.nodeid, "failed", "it ends the process that imports it", [])
+        return None
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items.append(item)
 
@@ -67,7 +78,7 @@ class _Predictor:
         if sys.exc_info()[0]:  # Such as a path that does not exist. pytest's own error follows.
             return
         paths = Paths(session.config)
-        entries = [collector_entry(report, paths) for report in self._stopped]
+        entries = [self._stopped_entry(report, paths) for report in self._stopped]
         stopped = {entry.test for entry in entries}
         modules = {
             each.path: each.obj
@@ -75,32 +86,49 @@ class _Predictor:
             if paths.file(each.path) not in stopped and hasattr(each, "_obj")
         }
         entries += self._predictions(session, paths)
+        self._move("")
         others = self._beside_tests() - {each.path for each in self._modules}
-        flaws = tuple(
-            flaw._replace(test=paths.file(flaw.file) + flaw.test, file=paths.file(flaw.file))
-            for flaw in self._flaws(session.config, modules, others)
-        )
+        inventory = Inventory(session.config, self._items, {*others, *(each.path for each in self._modules)})
+        flaws: list[Entry] = []
+        for file in sorted({*modules, *others}):
+            name = paths.file(file)
+            try:
+                found = self._flaws(inventory, file, modules.get(file))
+                flaws += (flaw._replace(test=name + flaw.test, file=name) for flaw in found)
+            except Exception as error:
+                entries.append(Entry(f"{name}::", "unknown", _unfollowed(error), name, 1))
         notes = (
             f"The suite asks {tool}, which sees this machine and not the profile."
             for tool in self._sandbox.tools
         )
-        self.record = Record(
+        record = Record(
             tuple(entries),
-            flaws=flaws,
+            flaws=tuple(flaws),
             files=tuple(map(paths.file, {*modules, *others})),
             notes=tuple(notes),
             modules=self._neutral_modules(),
         )
         # What is left is pytest's summary and every library's clean-up, and neither is of use.
-        _finish(self._order, self._branches, self.record)
+        _finish(self._order, self._branches, record)
+
+    def _stopped_entry(self, report: pytest.CollectReport, paths: Paths) -> Entry:
+        entry = collector_entry(report, paths)
+        named = with_variables(entry._replace(file=str(Path(paths.folder, entry.file))))
+        return named._replace(file=entry.file) if report.skipped else entry
 
     def _predictions(self, session: pytest.Session, paths: Paths) -> Iterator[Entry]:
         reach, selected = Reach(paths.folder, {str(item.path) for item in self._items}), set(session.items)
         for item in dict.fromkeys([*self._items, *session.items]):
-            if item in selected or self._order.deselected:
-                entry = predict(item, self._branches, self._sandbox, reach)
-            else:
-                entry = Entry("", "absent", "the job's options deselect it", *place_of(item))
+            self._move(item.nodeid)
+            try:
+                if item.nodeid in self._order.fatal:
+                    entry = Entry("", "unknown", "one of its conditions ends the process", *place_of(item))
+                elif item in selected or self._order.deselected:
+                    entry = predict(item, self._branches, self._sandbox, reach)
+                else:
+                    entry = Entry("", "absent", "the job's options deselect it", *place_of(item))
+            except (Exception, Undecided, pytest.fail.Exception) as error:
+                entry = Entry("", "unknown", _unfollowed(error), *place_of(item))
             test = paths.file(item.path) + "".join(item.nodeid.partition("::")[1:])
             yield entry._replace(test=test, file=paths.file(entry.file))
 
@@ -114,33 +142,24 @@ class _Predictor:
             if folders.intersection(file.parents) or named.intersection(file.parts[-3:-1])
         }
 
-    def _flaws(self, config: pytest.Config, modules: dict[Path, Any], others: set[Path]) -> Iterator[Entry]:
-        inventory = Inventory(
-            config, self._items, {*modules, *others, *(each.path for each in self._modules)}
-        )
-        loaded = {_file_of(module): module for module in list(sys.modules.values())}
-        for file in sorted({*modules, *others}):
-            module = modules.get(file) or loaded.get(str(file))
-            yield from inventory.in_module(file, module) if file in modules else inventory.in_other_file(file)
-            if module and (tree := parsed(str(file))):
-                for line, reason in wrong_comparisons(tree, Scope(World(self._sandbox), vars(module), {})):
-                    yield Entry("", "runs", reason, str(file), line, "version-comparison")
+    def _flaws(self, inventory: Inventory, file: Path, module: Any) -> Iterator[Entry]:
+        yield from inventory.in_module(file, module) if module else inventory.in_other_file(file)
+        space = vars(module) if module else globals_of(str(file))
+        if "__name__" in space and (tree := parsed(str(file))):
+            for line, reason in wrong_comparisons(tree, Scope(World(self._sandbox), space, {})):
+                yield Entry("", "runs", reason, str(file), line, "version-comparison")
 
     def _neutral_modules(self) -> tuple[str, ...]:
         """Importing a module imports its package, so a package that asks rules out all that is in it."""
         askers = tuple(f"{name}." for name in self._branches.askers)
-        return tuple(
-            name
-            for name, module in list(sys.modules.items())
-            if "site-packages" in _file_of(module) and not f"{name}.".startswith(askers)
+        installed = (
+            name for name, space in loaded().items() if "site-packages" in str(space.get("__file__"))
         )
+        return tuple(name for name in installed if not f"{name}.".startswith(askers))
 
 
-def _file_of(module: object) -> str:
-    try:
-        return str(object.__getattribute__(module, "__dict__").get("__file__"))
-    except AttributeError:
-        return ""
+def _unfollowed(error: BaseException) -> str:
+    return f"it cannot be followed: {type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _finish(order: Order, branches: Branches, record: Record) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations  # An old pytest, which lacks some of these types, must still start.
 
+import contextlib
 import os
+from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from shardgate_compat.plugin.deferred import per_rank
 from shardgate_compat.ranks_marker import SIGNATURE, WORLD_PARAMETER, default_deadline, read_marker, world_of
 
-_RUNNER = "shardgate-ranks"
+_RUNNER, _RECORDER = "shardgate-ranks", "shardgate-audit"
 
 _REMARKS = {
     ("ranks_fallback", "cpu"): "asked for GPUs and ran on CPU ranks.",
@@ -45,7 +48,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("audit_record"):
         from shardgate_compat.audit.recorder import Recorder
 
-        config.pluginmanager.register(Recorder(config), "shardgate-audit")
+        config.pluginmanager.register(Recorder(config), _RECORDER)
 
 
 @pytest.hookimpl(trylast=True)
@@ -66,6 +69,21 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             runner = Runner(item.session)
             item.config.pluginmanager.register(runner, _RUNNER)
         runner.prepare(item, ranks)
+
+
+# The outermost, because any other plugin may still change the exit status.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> Generator[None, Any, None]:
+    outcome = yield
+    status = int(pytest.ExitCode.INTERNAL_ERROR if outcome.excinfo else session.exitstatus)
+    plugins = session.config.pluginmanager
+    if recorder := plugins.get_plugin(_RECORDER):
+        recorder.write(status)
+    # JUnit has no place for the status of a run that is red with no failed test. Others skip a comment.
+    for plugin in plugins.get_plugins() if status else ():
+        if type(plugin).__name__ == "LogXML" and (report := Path(plugin.logfile)).is_file():  # type: ignore[attr-defined]
+            with contextlib.suppress(OSError), report.open("a", encoding="utf-8") as stream:
+                stream.write(f"<!-- pytest exit status {status} -->")
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

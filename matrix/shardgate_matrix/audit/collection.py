@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import math
 import re
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shardgate_compat.audit.record import SUFFIX, Order, Profile, Record, decode
+from shardgate_compat.audit.record import SUFFIX, Order, Profile, Record, decode, encode
 from shardgate_compat.protocol import BadInput, to_data
-from shardgate_matrix.audit.reports import record_options
+from shardgate_matrix.audit.names import file_of
+from shardgate_matrix.audit.reports import code_of, record_file
 from shardgate_matrix.audit.settings import Job, Place
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell, run_python
 from shardgate_matrix.cells.sources import has_gpu
+from shardgate_matrix.common.files import write_atomic
 from shardgate_matrix.common.wording import listed, shortened, suggestion
 from shardgate_matrix.matrix.cell_list import list_cells
 from shardgate_matrix.matrix.machine import gpus_of, mismatch
-from shardgate_matrix.matrix.suite import plugin_options, run_suite
+from shardgate_matrix.matrix.suite import no_verdict, plugin_options, run_pytest
 from shardgate_matrix.matrix.tasks import needs_in
 from shardgate_matrix.project import Project
 
@@ -27,13 +33,19 @@ __all__ = ["Collector"]
 _BAD_ARGUMENTS = re.compile(
     r"(unrecognized arguments|file or directory not found|not found|Wrong expression).*"
 )
+#: How many tests or modules may end the process before the collection is given up.
+_MOST_FATAL = 5
+_PROGRESS_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Collector:
     project: Project | None
+    #: For each pytest process, in seconds.
     deadline: float
     progress: Callable[[str], None]
+    #: When the whole audit must end, by `time.monotonic`.
+    end: float = math.inf
     _cells: dict[Place, Cell | str] = field(default_factory=dict)
 
     def predict_jobs(self, jobs: Sequence[Job]) -> dict[str, Record | str]:
@@ -60,45 +72,72 @@ class Collector:
         """As `job` would, on each of these profiles. With `seconds`, there is one attempt of that length."""
         if isinstance(cell := self._cell(job.cell), str):
             return [cell] * len(profiles)
-        found: dict[int, Record | str] = {}
-        waiting, size = list(range(len(profiles))), len(profiles)
-        while waiting:
-            asked = waiting[:size]
-            with tempfile.TemporaryDirectory(prefix="shardgate-") as folder:
-                order = Order(
-                    tuple(profiles[i] for i in asked), job.arguments, folder, deselected, tuple(preload)
-                )
-                records, failure = self._attempt(cell, job, order, seconds or self.deadline)
-            found |= {asked[index]: record for index, record in records.items()}
-            if seconds or size == 1:
-                found |= {index: failure for index in asked if index not in found}
-            # What a fork did not give is asked of a fresh process.
-            waiting, size = [index for index in waiting if index not in found], 1
-        return [found[index] for index in range(len(profiles))]
+        order = Order(tuple(profiles), job.arguments, "", deselected, tuple(preload))
+        records, failure, fatal = self._attempt(cell, job, order, seconds or self.deadline)
 
-    def _attempt(self, cell: Cell, job: Job, order: Order, deadline: float) -> tuple[dict[int, Record], str]:
-        file = Path(order.folder, "order.json")
-        data = {**to_data(order), "arguments": [*plugin_options(cell), *order.arguments]}
-        file.write_text(json.dumps(data), encoding="utf-8")
+        def alone(profile: Profile) -> Record | str:
+            """What a fork did not give is asked of a fresh process, without the tests that end it."""
+            own, found, why, last = replace(order, profiles=(profile,)), records, failure, fatal
+            if order.profiles != own.profiles:
+                found, why, last = self._attempt(cell, job, own, self.deadline)
+            while not found and last and last not in own.fatal and len(own.fatal) < _MOST_FATAL:
+                own = replace(own, fatal=(*own.fatal, last))
+                found, why, last = self._attempt(cell, job, own, self.deadline)
+            return found.get(0, why)
+
+        is_final = seconds or time.monotonic() >= self.end
+        return [records.get(i) or (failure if is_final else alone(each)) for i, each in enumerate(profiles)]
+
+    def _attempt(
+        self, cell: Cell, job: Job, order: Order, seconds: float
+    ) -> tuple[dict[int, Record], str, str]:
+        """The records by profile, why others are missing, and the node id at which the process died."""
         # Ids that come from a set must be the same in every process, and real GPUs must stay out of it.
         hidden = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "") if has_gpu() else {}
         variables = {"PYTHONHASHSEED": "0", **hidden, **dict(job.variables)}
-        command = ["-m", "shardgate_compat.audit.worker", str(file)]
-        status, log = run_python(cell, command, deadline=deadline, variables=variables)
-        texts = {int(each.stem): each.read_text(encoding="utf-8") for each in file.parent.glob(f"*{SUFFIX}")}
-        records = {text: decode(text) for text in set(texts.values())}
-        if not texts and (
-            wrong := _BAD_ARGUMENTS.search("".join(re.findall(r"(?:ERROR|error): .*\n?", log)))
-        ):
+        with tempfile.TemporaryDirectory(prefix="shardgate-") as folder:
+            order = replace(order, folder=folder, arguments=(*plugin_options(cell), *order.arguments))
+            file = Path(folder, "order.json")
+            file.write_text(json.dumps(to_data(order)), encoding="utf-8")
+            order.position.touch()
+            with self._reporting(order):
+                command = ["-m", "shardgate_compat.audit.worker", str(file)]
+                status, log = run_python(cell, command, deadline=self._left(seconds), variables=variables)
+            texts = {
+                int(each.stem): each.read_text(encoding="utf-8") for each in file.parent.glob(f"*{SUFFIX}")
+            }
+            position = _position(order)
+        errors = "" if texts else "".join(re.findall(r"(?:ERROR|error): .*\n?", log))
+        if wrong := _BAD_ARGUMENTS.search(errors):
             raise BadInput(f"pytest refuses the arguments of the job {job.name}: {shortened(wrong[0], 300)}")
-        if status is None:
-            failure = f"pytest was stopped after {deadline:g} seconds. pytest-deadline sets the limit."
-        else:
-            last = " ".join(line.strip() for line in log.splitlines()[-3:])
-            failure = (
-                f"pytest stopped before it had collected the suite. Its last output: {shortened(last, 400)}"
-            )
-        return {index: records[text] for index, text in texts.items()}, failure
+        decoded = {text: decode(text) for text in set(texts.values())}
+        failure = (f"At {shortened(position, 200)}, " if position else "") + self._why(status, log, seconds)
+        return {i: decoded[text] for i, text in texts.items()}, failure, "" if status is None else position
+
+    def _left(self, seconds: float) -> float:
+        return max(0, min(seconds, self.end - time.monotonic()))
+
+    def _why(self, status: int | None, log: str, seconds: float) -> str:
+        is_late = status is None and time.monotonic() >= self.end
+        return "pytest was stopped by --deadline." if is_late else no_verdict(status, log, seconds)
+
+    @contextlib.contextmanager
+    def _reporting(self, order: Order) -> Iterator[None]:
+        done = threading.Event()
+
+        def report() -> None:
+            last = ""
+            while not done.wait(_PROGRESS_SECONDS):
+                if (file := file_of(_position(order))) not in ("", last):
+                    self.progress(f"Reading {(last := file)}")
+
+        thread = threading.Thread(target=report, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def run(self, job: Job) -> str:
         """Run the job here, and leave its record in the evidence folder. Returns what stood in the way."""
@@ -108,9 +147,27 @@ class Collector:
         if job.profile.count and (why := mismatch(job.profile.name, gpus_of(cell) if has_gpu() else ())):
             return why
         self.progress(f"Running the job {job.name}")
-        arguments = [*job.arguments, *record_options(self.project, job.name, str(job.cell))]
-        result = run_suite(cell, arguments, self.deadline, job.profile.name, dict(job.variables))
-        return result.reason
+        file, code = record_file(self.project, job), code_of(self.project)
+        arguments = [
+            *job.arguments,
+            f"--audit-record={file}",
+            f"--audit-job={job.name}",
+            f"--audit-code={code}",
+        ]
+        try:
+            file.unlink(missing_ok=True)
+            status, log = run_pytest(
+                cell, arguments, self._left(self.deadline), job.profile.name, dict(job.variables)
+            )
+            if status is None or not file.exists():
+                file.unlink(missing_ok=True)
+                return self._why(status, log, self.deadline)
+            # The process can still fail after pytest's last hook.
+            if status and not (record := decode(file.read_text(encoding="utf-8"))).exit_status:
+                write_atomic(file, encode(replace(record, exit_status=status)))
+        except OSError as error:
+            return f"pytest could not be run: {error}."
+        return self._why(status, log, self.deadline) if status not in (0, 1) else ""
 
     def _cell(self, place: Place) -> Cell | str:
         if place not in self._cells:
@@ -140,3 +197,7 @@ class Collector:
         return prepare_cell(
             [*requirements, *shared], python=python, needs=needs, progress=self.progress, as_of=as_of
         )
+
+
+def _position(order: Order) -> str:
+    return order.position.read_text(encoding="utf-8", errors="replace").partition("\n")[0]

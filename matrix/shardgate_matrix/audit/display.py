@@ -45,6 +45,7 @@ def render_audit(audit: Audit, width: int, *, everything: bool = False) -> list[
             section(
                 "Where a run differs from the prediction", some(_differences(audit.disagreements)), width
             ),
+            section("Blocks the gate", [f"{each.title}: {each.report}" for each in audit.failures], width),
             section("Notes", audit.notes, width),
             section("Not checked", some(audit.gaps), width, "unchecked"),
             wrapped(_verdict(audit, len(new)), width, style=audit.status),

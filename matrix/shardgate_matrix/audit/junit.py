@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from xml.parsers import expat
 
-from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry
+from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, skips
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.files import require_at_most
 
@@ -18,13 +18,15 @@ Case = tuple[str, str, Entry]
 MAX_BYTES, MAX_DEPTH = 1 << 30, 64
 #: Of a skip's text, which holds its place.
 _MOST_TEXT = 2000
+_INTERRUPTED = 2
 
 _PASSED, _FAILED = Entry("", "runs"), Entry("", "runs", cause=FAILED)
 _PLACE = re.compile(r"(.+?):(\d+): ")
 _COLLECTOR_SKIP = re.compile(r"""\(['"](.+?)['"], (\d+), ['"](?:Skipped: )?(.*?)(?:['"]\))?$""", re.DOTALL)
 
 
-def read_junit(path: Path) -> list[Case]:
+def read_junit(path: Path) -> tuple[list[Case], int]:
+    """Its cases, and pytest's exit status as far as the file shows it."""
     reader = _Reader(path)
     try:
         with path.open("rb") as file:
@@ -43,21 +45,22 @@ def read_junit(path: Path) -> list[Case]:
         raise BadInput(f"{path}: cannot be read: {error}. Save it as UTF-8.") from None
     if not reader.cases:
         raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
-    return reader.cases
+    return reader.cases, reader.exit_status
 
 
 class _Reader:
     def __init__(self, path: Path) -> None:
         self.cases: list[Case] = []
+        self.exit_status = 0
         self._path, self._depth = path, 0
         self._case: dict[str, str] | None = None
-        self._entry = _PASSED
-        self._text = ""
+        self._entry, self._text, self._skips, self._has_failed = _PASSED, "", 0, False
         self._shared: dict[Entry, Entry] = {}
         self.parser = expat.ParserCreate()
         self.parser.buffer_text = True
         self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end
         self.parser.StartDoctypeDeclHandler = self._refuse_doctype
+        self.parser.CommentHandler = self._comment
 
     def _refuse(self, problem: str) -> BadInput:
         return BadInput(f"{self._path}:{self.parser.CurrentLineNumber}: {problem}")
@@ -65,36 +68,37 @@ class _Reader:
     def _refuse_doctype(self, *_: object) -> None:
         raise self._refuse("has a DOCTYPE, which can declare entities. No test runner writes one.")
 
+    def _comment(self, text: str) -> None:
+        if found := re.fullmatch(r" pytest exit status (-?[0-9]{1,9}) ", text):
+            self.exit_status = int(found[1]) or self.exit_status
+
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         self._depth += 1
         if self._depth == 1 and tag not in ("testsuites", "testsuite"):
             raise self._refuse("is no JUnit report. It starts with neither <testsuites> nor <testsuite>.")
         if self._depth > MAX_DEPTH:
             raise self._refuse(f"is nested more than {MAX_DEPTH} levels deep.")
+        message = attributes.get("message", "")
+        if tag == "error" and message == "internal error":
+            raise self._refuse("is of a run in which pytest itself crashed. Run it again.")
+        counts = (attributes.get(name, "") for name in ("failures", "errors") if tag.startswith("testsuite"))
+        if tag in ("failure", "error") or any(count.strip("0 ") for count in counts):
+            self.exit_status, self._has_failed = self.exit_status or 1, True
         if tag == "testcase":
-            self._case, self._entry = attributes, _PASSED
+            self._case, self._entry, self._skips, self._has_failed = attributes, _PASSED, 0, False
             if attributes.get("status", "").lower() in ("notrun", "skipped", "disabled"):
                 self._entry = Entry("", "skipped", f"its status is {attributes['status']}")
-        elif self._case is None or self._entry.cause == FAILED:
-            return
-        elif tag == "skipped":
-            self._entry, self._text = _skipped(attributes), ""
+        elif tag == "skipped" and not self._has_failed:
+            self._entry, self._text, self._skips = _skipped(attributes), "", self._skips + 1
             self.parser.CharacterDataHandler = self._gather
-        elif tag == "failure":
+        elif tag == "error" and message == "collection failure":
+            self._entry = Entry("", "unknown", "it could not be collected", cause=ERROR)
+        elif tag == "error" and message.startswith("failed on setup"):
+            self._entry = Entry("", "unknown", "it failed in its set-up", cause=FAILED)
+        elif tag == "error" and message.startswith("failed on teardown"):
+            self._entry = self._entry._replace(cause=FAILED)
+        elif tag in ("failure", "error"):
             self._entry = _FAILED
-        elif tag == "error":
-            message = attributes.get("message", "")
-            if message == "internal error":
-                raise self._refuse("is of a run in which pytest itself crashed. Run it again.")
-            if message == "collection failure":
-                self._entry = Entry("", "unknown", "it could not be collected", cause=ERROR)
-            elif message.startswith("failed on setup"):
-                self._entry = Entry("", "unknown", "it failed in its set-up")
-            elif message.startswith("failed on teardown"):
-                # That says nothing of the test itself. If it failed too, it has another case.
-                return
-            else:
-                self._entry = _FAILED
 
     def _gather(self, text: str) -> None:
         if len(self._text) < _MOST_TEXT:
@@ -105,23 +109,26 @@ class _Reader:
         if tag == "skipped" and self.parser.CharacterDataHandler:
             self.parser.CharacterDataHandler = None
             entry = _placed(self._entry, self._text.strip())
+            entry = entry._replace(reason=skips(entry.reason, self._skips))
             self._entry = self._shared.setdefault(entry, entry)
         elif tag == "testcase" and self._case is not None:
             # pytest leaves a case with no name for the test that it was in when it was interrupted.
             if name := self._case.get("name"):
                 self.cases.append((self._case.get("classname", ""), name, self._entry))
+            else:
+                self.exit_status = _INTERRUPTED
             self._case = None
 
 
 def _skipped(attributes: dict[str, str]) -> Entry:
     message = attributes.get("message", "")
     if message == "xfail-marked test passes unexpectedly":
-        return Entry("", "runs", cause=XFAIL)
+        return _PASSED
     if attributes.get("type") != "pytest.xfail":
         return Entry("", "skipped", message)
     if message.startswith("[NOTRUN]"):
         return Entry("", "skipped", message.removeprefix("[NOTRUN]").strip(), cause=XFAIL)
-    return Entry("", "runs", cause=XFAIL)
+    return Entry("", "runs", message, cause=XFAIL)
 
 
 def _placed(entry: Entry, text: str) -> Entry:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shardgate_compat.audit.record import State
 from shardgate_compat.protocol import Status, to_data
+from shardgate_matrix.common.wording import counted
 
 __all__ = [
     "KINDS",
@@ -125,11 +126,18 @@ class Disagreement:
 
 @dataclass(frozen=True)
 class Failure:
-    """The tests that failed in one report. They have run, so they are no finding, but they block the gate."""
+    """A run that was red. A test that failed has run, so it is no finding, but it blocks the gate."""
 
     job: str
     report: str
     tests: tuple[str, ...]
+    exit_status: int = 1
+
+    @property
+    def title(self) -> str:
+        if self.tests:
+            return f"{counted(len(self.tests), 'test')} failed in the job {self.job}"
+        return f"pytest exited with status {self.exit_status} in the job {self.job}, though no test failed"
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,14 @@ __all__ = [
     "code_of",
     "evidence_reports",
     "read_report",
-    "record_options",
+    "record_file",
     "reports_in",
 ]
 
 #: The column of the reports that name no job.
 UNNAMED = "reports"
 MAX_RECORD_BYTES = 1 << 30
+_JUNIT_DOUBT = "JUnit XML does not say whether the run had uncommitted changes; pytest --audit-record does"
 _PROFILE = re.compile(r"(?<![a-z0-9])(cpu|[1-9][0-9]*x[a-z]+[0-9]+[a-z]*)(?![a-z0-9])", re.IGNORECASE)
 
 
@@ -43,6 +44,8 @@ class Report:
     #: The name of a job, or of a column of its own.
     job: str
     content: Record | list[Case]
+    #: pytest's, as far as the report shows it.
+    exit_status: int
 
     def entries(self, names: Names) -> Iterator[tuple[str, Entry]]:
         if isinstance(self.content, Record):
@@ -55,6 +58,8 @@ class Checkout:
     """The working directory's. Each fact is looked up when it is first needed."""
 
     project: Project | None
+    #: Whether a report must be known to be of a clean checkout of this commit.
+    same_commit: bool = False
 
     @functools.cached_property
     def commit(self) -> str:
@@ -82,6 +87,15 @@ class Checkout:
             return f"it is of commit {commits[0][:12]}"
         return "tracked files differ from its commit" if dirty or self.dirty else ""
 
+    def refusal(self, report: Report) -> str:
+        """Why same-commit refuses a report of this code. It never hides a run that failed."""
+        if not self.same_commit or report.exit_status:
+            return ""
+        if not isinstance(record := report.content, Record):
+            return f"same-commit demands a clean checkout. {_JUNIT_DOUBT}"
+        is_same = record.commit and record.commit == self.commit and not (record.dirty or self.dirty)
+        return "" if is_same else "it is not from a clean checkout of this commit, as same-commit demands"
+
 
 def code_of(project: Project) -> str:
     """A change to what is accepted leaves it as it is, and so does a new baseline."""
@@ -90,10 +104,8 @@ def code_of(project: Project) -> str:
     return digest([project_digest(project, ignored), audit.get("jobs"), project.pytest])
 
 
-def record_options(project: Project, job: str, cell: str) -> list[str]:
-    """The arguments with which pytest leaves its record in the evidence folder."""
-    file = project.evidence.absolute() / f"{job}.{digest(cell)[:8]}{SUFFIX}"
-    return [f"--audit-record={file}", f"--audit-job={job}", f"--audit-code={code_of(project)}"]
+def record_file(project: Project, job: Job) -> Path:
+    return project.evidence.absolute() / f"{job.name}.{digest(str(job.cell))[:8]}{SUFFIX}"
 
 
 def reports_in(folder: Path) -> list[Path]:
@@ -104,7 +116,7 @@ def read_report(path: Path, jobs: Sequence[Job], job: str = "") -> Report:
     """`job` overrules what the report and its name say."""
     content: Record | list[Case]
     if path.suffix != SUFFIX:
-        content = read_junit(path)
+        content, status = read_junit(path)
     else:
         try:
             content = decode(read_text(path, limit=MAX_RECORD_BYTES))
@@ -112,8 +124,8 @@ def read_report(path: Path, jobs: Sequence[Job], job: str = "") -> Report:
             raise BadInput(f"{path}: {error}.") from None
         if not content.entries:
             raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
-        job = job or content.job
-    return Report(path, _job_called(job, jobs) if job else _job_in(path, jobs), content)
+        job, status = job or content.job, content.exit_status
+    return Report(path, _job_called(job, jobs) if job else _job_in(path, jobs), content, status)
 
 
 def _job_called(name: str, jobs: Sequence[Job]) -> str:
@@ -150,8 +162,11 @@ def evidence_reports(
         except BadInput as error:
             gaps.append(str(error))
             continue
-        if why := checkout.staleness(report):
+        if why := checkout.staleness(report) or checkout.refusal(report):
             stale.setdefault(why, []).append(str(path))
         else:
             fresh.append(report)
-    return fresh, gaps, [f"Left out, because {why}: {listed(paths)}." for why, paths in stale.items()]
+    notes = [f"Left out {listed(paths)}, because {why}." for why, paths in stale.items()]
+    if junit := [report.path for report in fresh if not isinstance(report.content, Record)]:
+        notes.append(f"Only the file name ties {listed(junit)} to this commit. {_JUNIT_DOUBT}.")
+    return fresh, gaps, notes

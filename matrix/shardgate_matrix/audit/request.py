@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from shardgate_matrix.project.toml import read_toml
 
 __all__ = ["Asked", "open_suite"]
 
+_WEEK = 7 * 24 * 3600
 _ROOT_MARKS = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
 
 
@@ -38,11 +40,16 @@ class Asked:
     write_baseline: bool = False
     run: bool = False
     advise: bool | None = None
+    deadline: float | None = None
 
 
 @contextlib.contextmanager
 def open_suite(asked: Asked) -> Iterator[Scope]:
     """For the length of the block, the working directory is the one that pytest is started in."""
+    if asked.deadline is not None and not 0 < asked.deadline <= _WEEK:
+        raise BadInput(
+            f"--deadline: is {asked.deadline:g}. It must be a number of seconds above 0, up to a week."
+        )
     here, target = Path.cwd(), Path(os.path.realpath(asked.path or "."))
     if not os.path.exists(target):  # noqa: PTH110 (pathlib raises for a name that is too long)
         raise BadInput(f"{shortened(str(asked.path), 200)}: there is no such file or folder.")
@@ -71,6 +78,7 @@ def open_suite(asked: Asked) -> Iterator[Scope]:
             run=asked.run,
             advise=asked.advise,
             write_baseline=asked.write_baseline,
+            deadline=asked.deadline or math.inf,
         )
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import datetime
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardgate_compat.audit.record import FAILED, Entry, Record
+from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, Record
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.advice import advise, candidates, is_curable
 from shardgate_matrix.audit.collection import Collector
@@ -43,9 +44,12 @@ class Scope:
     #: Whether to run the jobs that have no report, and whether every job must have one.
     run: bool = False
     prove: bool = False
+    same_commit: bool = False
     #: None gives the search for advice a limited time.
     advise: bool | None = None
     write_baseline: bool = False
+    #: For the whole audit, in seconds.
+    deadline: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -55,17 +59,21 @@ class _Remarks:
     failures: list[Failure] = field(default_factory=list)
 
 
-def audit_project(project: Project, *, run: bool, progress: Callable[[str], None]) -> Audit:
-    """What the gate asks for. The package's docstring has the contract."""
-    return audit_suite(Scope(read_settings(project), project, run=run, prove=True, advise=False), progress)
+def audit_project(
+    project: Project, *, run: bool, progress: Callable[[str], None], same_commit: bool = False
+) -> Audit:
+    """The gate's audit, in which a job with no report and a test that is only predicted to run are gaps."""
+    scope = Scope(read_settings(project), project, run=run, prove=True, same_commit=same_commit, advise=False)
+    return audit_suite(scope, progress)
 
 
 def audit_suite(scope: Scope, progress: Callable[[str], None]) -> Audit:
-    settings, remarks, checkout = scope.settings, _Remarks(), Checkout(scope.project)
+    settings, remarks, checkout = scope.settings, _Remarks(), Checkout(scope.project, scope.same_commit)
     baseline = (
         read_baseline(settings.baseline) if settings.baseline and not scope.write_baseline else Baseline()
     )
-    collector = Collector(scope.project, settings.deadline, progress)
+    limit = settings.deadline if math.isinf(scope.deadline) else scope.deadline
+    collector = Collector(scope.project, limit, progress, time.monotonic() + scope.deadline)
     reports = _reports(scope, collector, checkout, remarks)
     if scope.prove and not reports:
         columns = tuple(Column(job.name, job.profile.name, str(job.cell)) for job in settings.jobs)
@@ -192,8 +200,9 @@ def _sources(
 ) -> Iterator[Source]:
     def entries(report: Report) -> list[tuple[str, Entry]]:
         named = list(report.entries(names))
-        if failed := tuple(test for test, entry in named if entry.cause == FAILED):
-            remarks.failures.append(Failure(report.job, str(report.path), failed))
+        failed = tuple(dict.fromkeys(test for test, entry in named if entry.cause in (FAILED, ERROR)))
+        if failed or report.exit_status:
+            remarks.failures.append(Failure(report.job, str(report.path), failed, report.exit_status or 1))
         return named
 
     columns = {job.name: Column(job.name, job.profile.name, str(job.cell)) for job in jobs}
@@ -243,7 +252,10 @@ def _judged(
     remarks: _Remarks,
 ) -> list[Finding]:
     before = best_of(entry for report in scope.previous for entry in report.entries(names))
-    ran = {*baseline.ran, *(test for test, entry in before.items() if entry.state == "runs")}
+    ran = {
+        *baseline.ran,
+        *(test for test, entry in before.items() if entry.state == "runs" and entry.cause != XFAIL),
+    }
     marked, gone = against_release(findings, sorted(test for test in ran if _is_in(scope.path, test)), table)
     if gone and not remarks.gaps:
         remarks.notes.append(

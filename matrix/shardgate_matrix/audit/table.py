@@ -6,7 +6,16 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from shardgate_compat.audit.record import ELSEWHERE, ERROR, FAILED, WATCHED, XFAIL, Entry
+from shardgate_compat.audit.record import (
+    ELSEWHERE,
+    ERROR,
+    FAILED,
+    SUBTESTS,
+    WATCHED,
+    XFAIL,
+    Entry,
+    expected_to_fail,
+)
 from shardgate_matrix.audit.names import file_of, holders_of
 from shardgate_matrix.audit.outcome import Answer, Basis, Column, Disagreement, Row
 
@@ -50,6 +59,8 @@ def best_of(entries: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
 
 
 def _rank(entry: Entry) -> int:
+    if entry.state == "runs" and entry.cause == XFAIL:
+        return 2 * _RANK["skipped"] + 1
     # A bare pass must not hide that the same run's record saw an early return.
     return 2 * _RANK[entry.state] - (5 if entry.state == "runs" and not entry.cause else 0)
 
@@ -68,7 +79,7 @@ def tabulate(sources: Sequence[Source], inventory: dict[str, Entry]) -> Table:
     for test in tests:
         if test in holders:
             continue
-        guesses = [_lookup(source.predicted, test) for source in sources]
+        guesses = _guarded([_lookup(source.predicted, test) for source in sources], inventory.get(test))
         found = [
             _settle(test, source, guess, guesses, table)
             for source, guess in zip(sources, guesses, strict=True)
@@ -108,6 +119,16 @@ def _holders(file: str) -> tuple[str, ...]:
     return (file, *holders_of(file))
 
 
+def _guarded(guesses: list[Entry | None], whole: Entry | None) -> list[Entry | None]:
+    """An xfail mark that the test lacks in another job, or with a GPU, was put there under a condition."""
+    if not any(each and each.state == "runs" and each.cause != XFAIL for each in (*guesses, whole)):
+        return guesses
+    reason = expected_to_fail("it is marked xfail only in this job")
+    return [
+        e._replace(state="skipped", reason=reason, cause="") if e and e.cause == XFAIL else e for e in guesses
+    ]
+
+
 def _settle(
     test: str, source: Source, guess: Entry | None, guesses: Sequence[Entry | None], table: Table
 ) -> tuple[Entry, Basis]:
@@ -117,18 +138,18 @@ def _settle(
     if seen is None:
         is_expected = guess is not None and (guess.state in ("absent", "skipped") or guess.cause == ERROR)
         return (guess, "predicted") if guess and is_expected else (_NOT_REPORTED, "observed")
-    if source.predicted is None and guesses:
-        # A report of no job is of some job: what all of those would do, it did.
-        others = [each for each in guesses if each and each.state != "absent"]
-        if others and all(_hides(seen, each) for each in others):
-            return others[0], "predicted"
+    # A report of no job is of some job: what all of those would do, it did.
+    likely = [e for e in (guesses if source.predicted is None else [guess]) if e and e.state != "absent"]
+    if likely and all(_hides(seen, each) for each in likely):
+        return likely[0], "predicted"
+    seen = _explained(seen, likely)
     if guess is None:
         return seen, "observed"
-    if _hides(seen, guess):
-        return guess, "predicted"
     if seen.state == guess.state:
         # The collection knows the cause, and names the place as it is here.
-        is_same = seen.state == "skipped" and (seen.reason == guess.reason or not seen.file or guess.cause)
+        is_same = seen.state == "skipped" and (
+            guess.reason.startswith(seen.reason) or not seen.file or guess.cause
+        )
         return guess if is_same else seen, "observed"
     if "unknown" not in (seen.state, guess.state):
         both = _answer(*guess[1:5], "predicted"), _answer(*seen[1:5], "observed")
@@ -137,12 +158,29 @@ def _settle(
 
 
 def _hides(seen: Entry, guess: Entry) -> bool:
-    """Whether the report shows a run exactly as it would show what was predicted."""
-    if seen.state != "runs" or seen.cause == FAILED:
-        return False
-    if guess.state == "hollow":
-        return seen.cause != WATCHED or guess.cause == ELSEWHERE
-    return guess.state == "skipped" and guess.cause == seen.cause == XFAIL
+    """Whether the report shows a pass exactly as it would show one with no work done."""
+    is_pass = seen.state == "runs" and seen.cause not in (FAILED, XFAIL)
+    return is_pass and guess.state == "hollow" and (seen.cause != WATCHED or guess.cause == ELSEWHERE)
+
+
+def _explained(seen: Entry, guesses: Sequence[Entry]) -> Entry:
+    """A report does not say whether an xfail had a condition, and JUnit leaves out the subtests that pass."""
+    is_xfail = seen.state == "runs" and seen.cause == XFAIL
+    if is_xfail and guesses and all(each.cause == XFAIL for each in guesses):
+        return seen
+    for guess in guesses if is_xfail or seen.state == "skipped" else ():
+        if guess.cause != SUBTESTS or seen.test:  # Only a record's entry has a name, and a record is exact.
+            continue
+        if (guess.state, guess.reason) == ("runs", seen.reason):
+            return guess
+        if guess.state == "unknown":
+            reason = (
+                "JUnit does not show whether other subtests ran beside a skipped one; --audit-record does"
+            )
+            return guess._replace(reason=reason)
+    if is_xfail:
+        return seen._replace(state="skipped" if guesses else "unknown", reason=expected_to_fail(seen.reason))
+    return seen
 
 
 @functools.lru_cache(maxsize=4096)

@@ -44,6 +44,10 @@ def command(
     advise: Annotated[
         bool | None, Option(help="Try every profile, or none. Default: as many as a short time allows.")
     ] = None,
+    deadline: Annotated[
+        float | None,
+        Option("--deadline", metavar="SECONDS", help="Stop then. What is not finished counts as unchecked."),
+    ] = None,
     everything: Annotated[bool, Option("--all", help="List every test and every finding.")] = False,
     json_file: shared.JsonFile = None,
 ) -> int:
@@ -60,7 +64,7 @@ def command(
     stream = shared.prepare_json(json_file, None)
     lists = (profiles or (), reports or (), previous or (), requirements or ())
     with (
-        open_suite(Asked(path, *lists, python, baseline, write_baseline, run, advise)) as scope,
+        open_suite(Asked(path, *lists, python, baseline, write_baseline, run, advise, deadline)) as scope,
         progress_line() as progress,
     ):
         audit = audit_suite(scope, progress)

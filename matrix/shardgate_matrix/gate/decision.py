@@ -117,14 +117,14 @@ def _audit_blockers(audit: Audit) -> Iterator[Blocker]:
         if cause.standing == "new":
             profiles = listed(filter(None, (each.smallest_profile for each in cause.findings)), "or")
             remarks = dict.fromkeys(filter(None, (each.remark for each in cause.findings)))
-            mend = f"Add a job on {profiles}, mend the test" if profiles else "Mend the test, delete it"
+            fix = f"Add a job on {profiles}, fix the test" if profiles else "Fix the test, delete it"
             yield Blocker(
                 "audit",
                 "fault",
                 f"{counted(len(cause.findings), 'test')}: {KINDS[cause.kind]}",
                 cause.reason,
                 " ".join(
-                    [*remarks, f"{mend}, or accept it in [tool.shardgate.audit] with a reason and an expiry."]
+                    [*remarks, f"{fix}, or accept it in [tool.shardgate.audit] with a reason and an expiry."]
                 ),
                 tuple(f"{each.test} ({each.file}:{each.line})" for each in cause.findings),
             )
@@ -132,9 +132,9 @@ def _audit_blockers(audit: Audit) -> Iterator[Blocker]:
         yield Blocker(
             "audit",
             "fault",
-            f"{counted(len(failure.tests), 'test')} failed in the job {failure.job}",
+            failure.title,
             f"{failure.report} says so.",
-            "Mend that, or delete the report and run the job again.",
+            "Fix that, or delete the report and run the job again.",
             failure.tests,
         )
     for gap in audit.gaps:

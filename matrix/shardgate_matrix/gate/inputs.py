@@ -43,7 +43,8 @@ def run_gate(
     if "audit" in policy.require:
         from shardgate_matrix.audit.run import audit_project
 
-        gathered = replace(gathered, audit=audit_project(project, run=run, progress=progress))
+        audit = audit_project(project, run=run, progress=progress, same_commit=policy.same_commit)
+        gathered = replace(gathered, audit=audit)
     if "matrix" in policy.require:
         listing = list_cells(project, until)
         notes = (f"Releases after {until:%Y-%m-%d %H:%M} UTC are left out.",) if until else ()

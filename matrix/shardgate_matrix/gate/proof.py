@@ -137,9 +137,7 @@ def _holes(demand: Demand, evidence: Evidence, remedy: str) -> Iterator[Gap]:
         yield Gap("The evidence is stale, from before a change to the cell's environment.", remedy)
     reasons = (r.reason for r in results if r.status not in ("pass", "fault") and not _is_dropped(r, results))
     for reason in dict.fromkeys(reasons):
-        yield Gap(
-            reason or "No reason was given.", f"Mend that, or take it out of [tool.shardgate]. {remedy}"
-        )
+        yield Gap(reason or "No reason was given.", f"Fix that, or take it out of [tool.shardgate]. {remedy}")
     absent = demand.runs - {(each.check, each.subject, each.model, each.world) for each in results}
     if absent or not results:
         checks = listed(sorted(check for check, *_ in absent)) or "any check"

@@ -13,7 +13,7 @@ from shardgate_matrix.cells import Cell, run_python
 from shardgate_matrix.common.wording import counted, listed, shortened
 from shardgate_matrix.matrix.tasks import PYTEST
 
-__all__ = ["plugin_options", "run_suite", "suite_not_run"]
+__all__ = ["no_verdict", "plugin_options", "run_pytest", "run_suite", "suite_not_run"]
 
 _TESTS_FAILED, _INTERRUPTED, _NONE_COLLECTED = 1, 2, 5
 
@@ -27,58 +27,61 @@ def plugin_options(cell: Cell) -> list[str]:
     return [] if "shardgate" in cell.versions else ["-p", "shardgate_compat.plugin.hooks"]
 
 
-def run_suite(
-    cell: Cell,
-    arguments: Sequence[str],
-    deadline: float,
-    profile: str,
-    extra: Mapping[str, str] | None = None,
-) -> Result:
-    """It passes only if pytest both exits with 0 and reports a test that ran. `extra` is more variables."""
+def run_pytest(
+    cell: Cell, arguments: Sequence[str], deadline: float, profile: str, extra: Mapping[str, str]
+) -> tuple[int | None, str]:
+    """Its exit status (None if it was stopped) and last output. `extra` is more environment variables."""
+    variables = {**({"CUDA_VISIBLE_DEVICES": ""} if profile == "cpu" else {}), **extra}
+    # Environments run side by side, and must not share pytest's memory of what failed last.
+    with tempfile.TemporaryDirectory(prefix="shardgate-") as cache:
+        command = ["-m", "pytest", *plugin_options(cell), *arguments, "-o", f"cache_dir={cache}"]
+        return run_python(cell, command, deadline=deadline, variables=variables)
+
+
+def no_verdict(status: int | None, log: str, deadline: float) -> str:
+    if status is None:
+        return f"pytest was stopped after {deadline:g} seconds. pytest-deadline sets the limit."
+    return f"pytest exited with status {status} and no verdict. Its last output: {_last(log)}"
+
+
+def run_suite(cell: Cell, arguments: Sequence[str], deadline: float, profile: str) -> Result:
+    """It passes only if pytest both exits with 0 and reports a test that ran."""
     if "pytest" not in cell.versions:
         return suite_not_run("pytest is not installed in this environment.", profile)
-    plugin = plugin_options(cell)
-    variables = {**({"CUDA_VISIBLE_DEVICES": ""} if profile == "cpu" else {}), **(extra or {})}
     try:
         with tempfile.TemporaryDirectory(prefix="shardgate-") as folder:
             report = Path(folder, "junit.xml")
-            # Cells run side by side, and must not share pytest's memory of what failed last.
-            own = [f"--junitxml={report}", "-o", f"cache_dir={folder}/cache"]
-            status, log = run_python(
-                cell, ["-m", "pytest", *plugin, *arguments, *own], deadline=deadline, variables=variables
-            )
-            cases = _cases(report)
+            status, log = run_pytest(cell, [*arguments, f"--junitxml={report}"], deadline, profile, {})
+            failed, passed, skipped = _outcomes(report)
     except OSError as error:
         return suite_not_run(f"pytest could not use its temporary folder ({error}).", profile)
     blank = replace(suite_not_run("", profile), stacks=log)
-    failed = [name for name, outcome in cases if outcome == "failed"]
-    passed, skipped = (sum(outcome == wanted for _, outcome in cases) for wanted in ("passed", "skipped"))
     if failed and status in (0, _TESTS_FAILED, _INTERRUPTED):
         names = listed([*map(shortened, failed[:3]), *([f"{len(failed) - 3} more"] if failed[3:] else [])])
-        return replace(
-            blank, status="fault", cause="tests", reason=f"{counted(len(failed), 'test')} failed: {names}."
-        )
-    if status == 0 and passed:
+        reason = f"{counted(len(failed), 'test')} failed: {names}."
+    elif status == _TESTS_FAILED and passed + skipped:
+        reason = f"pytest exited with status 1, though no test failed. Its last output: {_last(log)}"
+    elif status == 0 and passed:
         return replace(blank, status="pass", stacks="", engagement=f"{passed} passed, {skipped} skipped")
-    if status is None:
-        reason = f"pytest was stopped after {deadline:g} seconds. pytest-deadline sets the limit."
-    elif status == _NONE_COLLECTED or (status == 0 and cases):
-        reason = f"No test ran: {len(cases)} collected, {skipped} skipped."
+    elif status == _NONE_COLLECTED or (status == 0 and skipped):
+        return replace(blank, reason=f"No test ran: {skipped} collected, {skipped} skipped.")
     else:
-        last = shortened(log.rpartition("\n")[2].strip(), 300)
-        reason = f"pytest exited with status {status} and no verdict. Its last output: {last}"
-    return replace(blank, reason=reason)
+        return replace(blank, reason=no_verdict(status, log, deadline))
+    return replace(blank, status="fault", cause="tests", reason=reason)
 
 
-def _cases(report: Path) -> list[tuple[str, str]]:
-    """The name and outcome of each test. Nothing if pytest did not get as far as its report."""
+def _last(log: str) -> str:
+    return shortened(" ".join(line.strip() for line in log.splitlines()[-3:]), 400)
+
+
+def _outcomes(report: Path) -> tuple[list[str], int, int]:
+    """The tests that failed, and how many passed and skipped. Nothing if pytest wrote no report."""
     try:
-        cases = ElementTree.parse(report).iter("testcase")
+        suite = next(ElementTree.parse(report).iter("testsuite"))
     except (FileNotFoundError, ElementTree.ParseError):
-        return []
-    found = []
-    for case in cases:
-        tags = {child.tag for child in case}
-        outcome = "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
-        found.append((".".join(filter(None, [case.get("classname"), case.get("name")])), outcome))
-    return found
+        return [], 0, 0
+    failed = (case for case in suite.iter("testcase") if {each.tag for each in case} & {"failure", "error"})
+    names = (".".join(filter(None, [case.get("classname"), case.get("name")])) for case in failed)
+    # Only the totals count a subtest that passed beside one that skipped.
+    total, skipped = int(suite.attrib["tests"]), int(suite.attrib["skipped"])
+    return list(dict.fromkeys(names)), total - skipped, skipped

@@ -18,6 +18,12 @@ def write(files):
         Path(name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
 
 
+def load_only_our_plugin(monkeypatch):
+    """Loading every installed plugin would take most of a small suite's time."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    write({"pytest.ini": "[pytest]\naddopts = -p shardgate"})
+
+
 def audit(*arguments):
     """What --json gives, with the exit status and the text beside it."""
     data, text = io.StringIO(), io.StringIO()
@@ -35,6 +41,7 @@ def states(report):
 
 
 def run_pytest(*arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    outer = {name for name in os.environ if name.startswith("PYTEST_")} - {"PYTEST_DISABLE_PLUGIN_AUTOLOAD"}
+    environment = {name: value for name, value in os.environ.items() if name not in outer}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", *arguments]
     return subprocess.run(command, env=environment | variables, capture_output=True).returncode

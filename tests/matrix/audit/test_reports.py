@@ -179,4 +179,4 @@ def test_a_damaged_report_is_an_error(text, words):
 )
 def test_a_report_reads_however_it_was_saved(content):
     Path("run.xml").write_bytes(content)
-    assert [(case[1], case[2].state) for case in read_junit(Path("run.xml"))] == [("test_é", "runs")]
+    assert [(case[1], case[2].state) for case in read_junit(Path("run.xml"))[0]] == [("test_é", "runs")]
