@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shardgate_matrix.audit.outcome import KINDS, Answer, Audit, Cause, Disagreement
-from shardgate_matrix.check.display import section, stacked, wrapped
-from shardgate_matrix.check.table import aligned
+from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, Style, safe
 from shardgate_matrix.common.wording import counted, listed, shortened
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from shardgate_compat.protocol import Status
 from shardgate_matrix.bump.results import BumpReport, BumpResult
-from shardgate_matrix.check.display import section, stacked, wrapped
+from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
 
 __all__ = ["render_reasons", "render_report", "render_results"]

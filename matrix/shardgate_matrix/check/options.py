@@ -31,3 +31,5 @@ class Options:
     seed: int = 0
     #: None leaves it to `Plan`.
     deadline: float | None = None
+    #: Whether warnings count as faults.
+    strict: bool = False

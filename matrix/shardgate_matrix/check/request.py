@@ -136,4 +136,4 @@ def _command(options: Options) -> str:
         if value != getattr(default, name):
             for each in value if isinstance(value, tuple) else (value,):
                 words += [flag, str(each)]
-    return shlex.join(words)
+    return shlex.join(words + ["--strict"] * options.strict)

@@ -7,8 +7,11 @@ from collections.abc import Callable
 
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol import Event, Plan, Progress
+from shardgate_compat.protocol import BadInput, Event, Plan, Progress
+from shardgate_compat.protocol.verdict import UNKNOWN_MODEL
 from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
+from shardgate_matrix.check.findings import enforced
+from shardgate_matrix.check.known import with_known
 from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
@@ -46,7 +49,10 @@ def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> R
         return Report(request, planned, planned.results, notes=cell.notes)
     progress("Importing the libraries")
     outcome = run_plan(cell, planned.plan, _narrator(planned.plan, progress))
-    results = (*outcome.results, *planned.results)
+    if outcome.results and all(result.cause == UNKNOWN_MODEL for result in outcome.results):
+        raise BadInput("\n".join(dict.fromkeys(result.reason for result in outcome.results)))
+    known = (with_known(result, outcome.versions, request.config) for result in outcome.results)
+    results = (*(enforced(result, request.options) for result in known), *planned.results)
     return Report(request, planned, results, outcome.versions, outcome.python, cell.notes)
 
 

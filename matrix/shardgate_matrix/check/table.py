@@ -6,69 +6,60 @@ from collections.abc import Sequence
 
 from shardgate_compat.protocol import Result
 from shardgate_matrix.check.report import worst
-from shardgate_matrix.common.terminal import Line, Style, safe
+from shardgate_matrix.common.layout import aligned, length, stacked
+from shardgate_matrix.common.terminal import Line
 
-__all__ = ["aligned", "results_table"]
+__all__ = ["LABELS", "WORDS", "mark", "results_table", "rows_of"]
 
-#: A heading, and below it a cell for each row.
-_Column = list[tuple[str, Style]]
+LABELS = ("subject", "model", "ranks")
+WORDS = {"pass": "pass", "fault": "FAULT", "unchecked": "unchecked", "warning": "warning", "quiet": "-"}
 
-_GAP = 2
-_WORDS = {"pass": "pass", "fault": "FAULT", "unchecked": "unchecked"}
+
+def rows_of(results: Sequence[Result]) -> dict[tuple[str, str, str], list[Result]]:
+    rows: dict[tuple[str, str, str], list[Result]] = {}
+    for result in results:
+        if result.subject:
+            rows.setdefault((result.subject, result.model, str(result.world)), []).append(result)
+    return rows
+
+
+def mark(results: Sequence[Result], *checks: str) -> str:
+    """The worst that these checks found, as a key of `WORDS`."""
+    if not (found := [result for result in results if result.check in checks]):
+        return "quiet"
+    return "warning" if worst(found) == "pass" and any(result.impact for result in found) else worst(found)
 
 
 def results_table(results: Sequence[Result], width: int) -> list[Line]:
     """If the table is too wide, checks that passed everywhere share a column, and the rest go in bands."""
-    rows: dict[tuple[str, str, int], list[Result]] = {}
-    for result in results:
-        rows.setdefault((result.subject, result.model, result.world), []).append(result)
-    if not rows:
+    if not (rows := rows_of(results)):
         return []
 
-    def column(heading: str, checks: Sequence[str]) -> _Column:
-        cells: _Column = [(heading, "heading")]
-        for row in rows.values():
-            found = [result for result in row if result.check in checks]
-            cells.append((_WORDS[worst(found)], worst(found)) if found else ("-", "quiet"))
-        return cells
+    def table(columns: dict[str, list[str]]) -> list[Line]:
+        lines: list[Line] = [[(title, "heading") for title in (*LABELS, *columns)]]
+        for labels, own in rows.items():
+            marks = (mark(own, *checks) for checks in columns.values())
+            lines.append(
+                [*((_tail(each, width * 3 // 8), "") for each in labels), *((WORDS[m], m) for m in marks)]
+            )
+        return aligned(lines)
 
-    labels: list[_Column] = [
-        [(heading, "heading"), *((_tail(safe(str(row[index])), width * 3 // 8), "") for row in rows)]
-        for index, heading in enumerate(("subject", "model", "ranks"))
-    ]
-    checks = list(dict.fromkeys(result.check for result in results))
-    columns = [column(check, [check]) for check in checks]
-    clean = [check for check in checks if worst(r for r in results if r.check == check) == "pass"]
-    if _width(labels + columns) > width and len(clean) > 1:
-        columns = [column(check, [check]) for check in checks if check not in clean]
-        columns.append(column(f"{len(clean)} others" if columns else f"all {len(clean)} checks", clean))
-    bands: list[list[_Column]] = []
-    for each in columns:
-        if not bands or _width([*bands[-1], each]) > width:
-            bands.append(list(labels))
-        bands[-1].append(each)
-    return [line for band in bands for line in ([], *_lines(band))][1:]
+    def fits(columns: dict[str, list[str]]) -> bool:
+        return max(map(length, table(columns))) <= width
 
-
-def aligned(rows: Sequence[Line]) -> list[Line]:
-    """Rows with the same number of pieces, padded into columns."""
-    return _lines([list(column) for column in zip(*rows, strict=True)])
+    columns = {result.check: [result.check] for result in results}
+    clean = [check for check in columns if mark(results, check) == "pass"]
+    if len(clean) > 1 and not fits(columns):
+        columns = {check: [check] for check in columns if check not in clean}
+        columns[f"{len(clean)} others" if columns else f"all {len(clean)} checks"] = clean
+    bands: list[dict[str, list[str]]] = []
+    for title, checks in columns.items():
+        if not bands or not fits({**bands[-1], title: checks}):
+            bands.append({})
+        bands[-1][title] = checks
+    return stacked(map(table, bands))
 
 
 def _tail(text: str, limit: int) -> str:
     """The end of a path or hub id is what tells two apart."""
     return text if len(text) <= limit else "..." + text[3 - limit :]
-
-
-def _width(columns: list[_Column]) -> int:
-    return sum(max(len(text) for text, _ in column) + _GAP for column in columns) - _GAP
-
-
-def _lines(columns: list[_Column]) -> list[Line]:
-    widths = [_width([column]) + _GAP for column in columns]
-    lines: list[Line] = []
-    for row in zip(*columns, strict=True):
-        lines.append([])
-        for (text, style), width in zip(row, widths, strict=True):
-            lines[-1] += [(text, style), (" " * (width - len(text)), "")]
-    return lines

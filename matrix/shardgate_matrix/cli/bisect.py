@@ -1,5 +1,6 @@
 """``shardgate bisect``."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,6 +20,8 @@ def command(
         bool, Option("--all", help="Run every release in between, and list each change.")
     ] = False,
     json_file: shared.JsonFile = None,
+    markdown: shared.Markdown = None,
+    verbose: shared.Verbose = False,
 ) -> int:
     """Find the release of a package that brought a fault in.
 
@@ -26,14 +29,20 @@ def command(
     """
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
-    from shardgate_matrix.common.terminal import progress_line, width_of
+    from shardgate_matrix.common.terminal import progress_line
     from shardgate_matrix.compare.bisect import run_bisect
     from shardgate_matrix.compare.display import render_bisection
     from shardgate_matrix.compare.history import bisection_data
+    from shardgate_matrix.compare.markdown import bisection_markdown
 
     request = make_request(options)
-    stream = shared.prepare_json(json_file, config)
+    files = shared.prepare_files(config, json=json_file, markdown=markdown)
     with progress_line() as progress:
         found = run_bisect(request, package, good, bad, scan=scan, progress=progress)
-    shared.deliver(render_bisection(found, width_of(stream)), stream, json_file, bisection_data(found))
+    shared.publish(
+        partial(render_bisection, found, verbose=verbose),
+        files,
+        bisection_data(found),
+        markdown=partial(bisection_markdown, found),
+    )
     return EXIT_STATUS[found.status]

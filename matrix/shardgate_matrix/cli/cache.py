@@ -30,7 +30,7 @@ def command(
     from shardgate_matrix.cells.prune import cached_cells
     from shardgate_matrix.cells.prune import prune as remove_unused
     from shardgate_matrix.cells.prune import usage as usage_of
-    from shardgate_matrix.check.table import aligned
+    from shardgate_matrix.common.layout import aligned
     from shardgate_matrix.common.wording import counted
     from shardgate_matrix.project import LIBRARIES
 

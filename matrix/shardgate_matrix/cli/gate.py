@@ -17,9 +17,9 @@ def command(
     ] = True,
     until: shared.Until = None,
     json_file: shared.JsonFile = None,
-    html: report.Html = None,
-    markdown: report.Markdown = None,
-    junit: report.Junit = None,
+    html: shared.Html = None,
+    markdown: shared.Markdown = None,
+    junit: shared.Junit = None,
 ) -> int:
     """Say whether this may be released, from the matrix, the audit and the version check.
 
@@ -28,8 +28,8 @@ def command(
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.gate.display import render_verdict
 
-    files = report.prepare(json=json_file, html=html, markdown=markdown, junit=junit)
-    stream = sys.stderr if report.STDOUT in files.values() else sys.stdout
+    files = shared.prepare_files(json=json_file, html=html, markdown=markdown, junit=junit)
+    stream = sys.stderr if shared.STDOUT in files.values() else sys.stdout
     verdict = report.verdict_of(place, run=run, version=version, until=until)
     try:
         show(render_verdict(verdict, width_of(stream)), stream)

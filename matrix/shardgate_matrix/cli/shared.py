@@ -3,8 +3,9 @@
 import functools
 import inspect
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -15,7 +16,7 @@ from shardgate_compat.protocol import BadInput, Plan
 from shardgate_compat.protocol.catalog import CHECKS, MINIATURES, SUBJECTS
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
 from shardgate_matrix.common.files import require_writable, write_atomic
-from shardgate_matrix.common.terminal import Line, emit, show
+from shardgate_matrix.common.terminal import Line, emit, show, width_of
 from shardgate_matrix.common.wording import shortened
 
 
@@ -78,8 +79,16 @@ Deadline = Annotated[
     _option("--deadline", "SECONDS", f"When a launch of ranks counts as hung. Default: {Plan.deadline:g}."),
 ]
 JsonFile = Annotated[Path | None, _option("--json", "FILE", "Also write the results as JSON. - is stdout.")]
+Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Write a page that needs no network.")]
+Markdown = Annotated[
+    Path | None,
+    Option("--markdown", metavar="FILE", help="Write Markdown for a pull request or a job summary."),
+]
+Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.")]
+Strict = Annotated[bool, Option("--strict", help="Count warnings as faults.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show all that ran and was changed, and whole stacks.")]
 
-_STDOUT = Path("-")
+STDOUT = Path("-")
 
 #: How each field of `Options` is typed, but for the config: commands differ in how they take that.
 _CHECK_OPTIONS: dict[str, Any] = {
@@ -95,6 +104,7 @@ _CHECK_OPTIONS: dict[str, Any] = {
     "python": Python,
     "seed": Seed,
     "deadline": Deadline,
+    "strict": Strict,
 }
 
 
@@ -126,31 +136,70 @@ def takes_check_options(command: Callable[..., int]) -> Callable[..., int]:
     return run
 
 
+def prepare_files(config: Path | None = None, **asked: Path | None) -> dict[str, Path]:
+    """The file of each format that has one. A bad one is refused now, and not after the run."""
+    files = {name: path for name, path in asked.items() if path is not None}
+    owners: dict[str, str] = {}
+    for name, path in files.items():
+        if path != STDOUT:
+            require_writable(path)
+        if config is not None and path.exists() and config.exists() and path.samefile(config):
+            raise BadInput(f"--{name}: {path} is the config. Name another file.")
+        if path.name == "pyproject.toml":
+            raise BadInput(f"--{name}: {path} is a project's own file. Name another.")
+        if (owner := owners.setdefault(os.path.realpath(path), name)) != name:
+            raise BadInput(f"--{owner} and --{name} both name {path}. Give each a file of its own.")
+    return files
+
+
+def text_stream(files: Mapping[str, Path]) -> TextIO:
+    return sys.stderr if STDOUT in files.values() else sys.stdout
+
+
+def write_files(files: Mapping[str, Path], text_of: Callable[[str], str]) -> None:
+    """No file is lost because another cannot be written."""
+    errors = []
+    for name, path in files.items():
+        try:
+            emit(text_of(name), sys.stdout) if path == STDOUT else write_atomic(path, text_of(name))
+        except BadInput as error:
+            errors.append(str(error))
+    if errors:
+        raise BadInput("\n".join(errors))
+
+
+def publish(
+    render: Callable[[int], Iterable[Line]],
+    files: Mapping[str, Path],
+    data: dict[str, Any],
+    **formats: Callable[[], str],
+) -> None:
+    """Give the results as text of the right width, and as files. Neither is lost because the other fails."""
+    stream = text_stream(files)
+    try:
+        show(render(width_of(stream)), stream)
+    finally:
+        write_files(files, lambda name: _json(data) if name == "json" else formats[name]())
+
+
 def prepare_json(path: Path | None, config: Path | None) -> TextIO:
-    """Refuse a bad ``--json`` before the run. Returns the stream that is left for the text."""
-    if path == _STDOUT:
-        return sys.stderr
-    if path is not None:
-        require_writable(path)
-        if config is not None and path.exists() and path.samefile(config):
-            raise BadInput(f"--json: {path} is the config. Name another file.")
-    return sys.stdout
+    """For a command whose only file is ``--json``. Returns the stream that is left for the text."""
+    return text_stream(prepare_files(config, json=path))
 
 
 def write_json(path: Path | None, data: dict[str, Any]) -> None:
-    text = json.dumps(data, indent=2, allow_nan=False) + "\n"
-    if path == _STDOUT:
-        emit(text, sys.stdout)
-    elif path is not None:
-        write_atomic(path, text)
+    write_files({"json": path} if path else {}, lambda _: _json(data))
 
 
 def deliver(lines: Iterable[Line], stream: TextIO, path: Path | None, data: dict[str, Any]) -> None:
-    """Give the results as text and as JSON. Neither is lost because the other cannot be written."""
     try:
         show(lines, stream)
     finally:
         write_json(path, data)
+
+
+def _json(data: dict[str, Any]) -> str:
+    return json.dumps(data, indent=2, allow_nan=False) + "\n"
 
 
 def moment_of(text: str | None) -> datetime | None:

@@ -1,5 +1,6 @@
 """``shardgate upgrade``."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,12 @@ _Config = Annotated[
 
 @shared.takes_check_options
 def command(
-    options: Options, candidates: _Candidates, config: _Config = None, json_file: shared.JsonFile = None
+    options: Options,
+    candidates: _Candidates,
+    config: _Config = None,
+    json_file: shared.JsonFile = None,
+    markdown: shared.Markdown = None,
+    verbose: shared.Verbose = False,
 ) -> int:
     """Compare today's versions with candidates: new, fixed and unchanged faults.
 
@@ -32,13 +38,19 @@ def command(
     """
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
-    from shardgate_matrix.common.terminal import progress_line, width_of
+    from shardgate_matrix.common.terminal import progress_line
     from shardgate_matrix.compare.display import render_upgrade
+    from shardgate_matrix.compare.markdown import upgrade_markdown
     from shardgate_matrix.compare.upgrade import run_upgrade, upgrade_data
 
     request = make_request(options)
-    stream = shared.prepare_json(json_file, config)
+    files = shared.prepare_files(config, json=json_file, markdown=markdown)
     with progress_line() as progress:
         upgrade = run_upgrade(request, candidates, progress)
-    shared.deliver(render_upgrade(upgrade, width_of(stream)), stream, json_file, upgrade_data(upgrade))
+    shared.publish(
+        partial(render_upgrade, upgrade, verbose=verbose),
+        files,
+        upgrade_data(upgrade),
+        markdown=partial(upgrade_markdown, upgrade),
+    )
     return EXIT_STATUS[upgrade.status]

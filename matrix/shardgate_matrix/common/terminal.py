@@ -2,27 +2,51 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Literal, TextIO
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+from rich.theme import Theme
 
 from shardgate_compat.protocol import BadInput
 
-__all__ = ["Line", "Style", "emit", "progress_line", "safe", "say", "show", "width_of"]
+__all__ = ["Line", "Style", "emit", "progress_line", "safe", "safe_lines", "say", "show", "width_of"]
 
-Style = Literal["", "heading", "quiet", "pass", "fault", "unchecked"]
-#: Pieces of text, each with its style.
+#: "heading", "quiet", a status, "warning", or any style of rich's.
+Style = str
+#: Pieces of text, each with its style. They are never read as markup.
 Line = list[tuple[str, Style]]
 
-_COLOURS = {"heading": "1", "quiet": "2", "pass": "32", "fault": "1;31", "unchecked": "33"}
+THEME = Theme(
+    {
+        "heading": "bold",
+        "quiet": "dim",
+        "pass": "green",
+        "fault": "bold red",
+        "unchecked": "yellow",
+        "warning": "yellow",
+    }
+)
 
 
 def safe(text: str) -> str:
     """`text` on one line, with whatever a terminal would obey or hide written as an escape."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def safe_lines(text: str) -> str:
+    """As `safe`, but with its line breaks."""
+    return "\n".join(map(safe, text.split("\n")))
+
+
+def text_of(line: Line) -> Text:
+    return Text.assemble(*((safe(text), style) for text, style in line))
 
 
 def width_of(stream: TextIO) -> int:
@@ -33,11 +57,15 @@ def width_of(stream: TextIO) -> int:
 def show(lines: Iterable[Line], stream: TextIO) -> None:
     """Print lines, in colour only on a terminal."""
     colour = _is_capable(stream) and not os.environ.get("NO_COLOR")
-
-    def paint(text: str, style: Style) -> str:
-        return f"\x1b[{_COLOURS[style]}m{safe(text)}\x1b[0m" if colour and style else safe(text)
-
-    emit("".join("".join(paint(*piece) for piece in line).rstrip() + "\n" for line in lines), stream)
+    console = Console(
+        file=io.StringIO(), theme=THEME, color_system="standard" if colour else None, force_terminal=colour
+    )
+    texts = list(map(text_of, lines))
+    for text in texts:
+        text.rstrip()
+    with console.capture() as captured:
+        console.print(*texts, sep="\n", end="\n" if texts else "", soft_wrap=True)
+    emit(captured.get(), stream)
 
 
 def emit(text: str, stream: TextIO) -> None:
@@ -64,7 +92,6 @@ def progress_line() -> Iterator[Callable[[str], None]]:
     if not _is_capable(sys.stderr):
         yield say
         return
-    from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-__all__ = ["counted", "describe", "listed", "shortened", "suggestion"]
+__all__ = ["counted", "describe", "listed", "shortened", "some", "suggestion"]
 
 
 def counted(count: int, noun: str) -> str:
@@ -18,6 +18,12 @@ def listed(items: Iterable[object], last: str = "and") -> str:
     """ "a, b and c", without repeats."""
     words = list(dict.fromkeys(map(str, items)))
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def some(items: Iterable[str], most: int = 3) -> str:
+    """ "a, b, c and 4 more"."""
+    words = list(dict.fromkeys(items))
+    return listed([*words[:most], f"{len(words) - most} more"] if len(words) > most + 1 else words)
 
 
 def shortened(text: str, limit: int = 80) -> str:

@@ -13,14 +13,14 @@ from shardgate_compat.protocol import BadInput, Result
 from shardgate_compat.protocol.catalog import CHECKS, packages_needed
 from shardgate_matrix.cells.interpreters import check_supported, environment_at, is_version
 from shardgate_matrix.cells.wants import parse_wants
-from shardgate_matrix.check.display import place
+from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import compare, stopped
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for, not_run
 from shardgate_matrix.common.wording import listed, shortened
 from shardgate_matrix.compare.attempts import Attempt, attempt, with_requirements
 from shardgate_matrix.compare.boundaries import Side, Trail, boundaries, narrow, trails
-from shardgate_matrix.compare.history import Bisection, Step
+from shardgate_matrix.compare.history import Bisection, Candidate
 from shardgate_matrix.index.releases import IndexUnavailable, Release, list_releases
 
 __all__ = ["run_bisect"]
@@ -52,7 +52,7 @@ class _Runs:
 
     def outcome(self, trail: Trail | None = None) -> Bisection:
         good, bad = self.releases[0].version, self.releases[-1].version
-        steps = [Step(release, self.done.get(release.version)) for release in self.releases]
+        steps = [Candidate(release, self.done.get(release.version)) for release in self.releases]
         steps.sort(key=lambda step: step.release.version)
         report = self.done[bad].report
         others = [r for r in report.results if r.status == "fault" and trail and r.cause != trail.fault.cause]

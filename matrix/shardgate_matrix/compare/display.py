@@ -2,78 +2,109 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import get_args
 
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result
-from shardgate_matrix.check.display import fault_blocks, fine_print, place, section, stacked, wrapped
+from shardgate_matrix.check.display import finding_blocks, fine_print
+from shardgate_matrix.check.findings import account, causes, place
+from shardgate_matrix.check.identity import Change, clusters, same_cause
 from shardgate_matrix.check.report import worst
+from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, Style
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.compare.history import Bisection
 from shardgate_matrix.compare.upgrade import Upgrade
 
-__all__ = ["render_bisection", "render_upgrade"]
-
-_SIDES: dict[str, tuple[str, Style]] = {
+SIDES: dict[str, tuple[str, Style]] = {
     "good": ("good", "pass"),
     "bad": ("BAD", "fault"),
     "unknown": ("stepped over", "unchecked"),
 }
 
 
-def render_upgrade(upgrade: Upgrade, width: int) -> list[Line]:
-    compared = upgrade.compared
-    new = [each for each in compared if each.change == "new"]
-    fixed = [each.before for each in compared if each.change == "fixed" and each.before]
-    same = [each.result for each in compared if each.change == "unchanged" and each.result.status == "fault"]
-    unseen = [result for result in upgrade.today.results if result.status == "unchecked"]
-    doubtful = [each.before for each in new if each.before and each.before.status == "unchecked"]
-    counts = Counter(each.result.status for each in compared)
-    tally = f"{len(new)} new, {len(fixed)} fixed, {len(same)} unchanged"
-    if counts["unchecked"]:
-        tally += f", {counts['unchecked']} could not be checked"
+def render_upgrade(upgrade: Upgrade, width: int, *, verbose: bool = False) -> list[Line]:
+    shown = [*upgrade.warnings, *upgrade.faults("new")]
+    return stacked(
+        [
+            *fine_print(upgrade.candidate, width, verbose=verbose),
+            section("Versions that change", [moves(upgrade.moved)], width),
+            *(section(title, items, width) for title, items in upgrade_lists(upgrade).items()),
+            *finding_blocks(upgrade.candidate, shown, width, verbose=verbose),
+            [[(upgrade.status.upper(), upgrade.status), (f": {upgrade_summary(upgrade)}", "")]],
+        ]
+    )
+
+
+def upgrade_summary(upgrade: Upgrade) -> str:
+    new, fixed, same = (len(causes(upgrade.faults(change), "fault")) for change in get_args(Change))
+    parts = [f"{counted(new, 'new fault')}, {fixed} fixed, {same} unchanged"]
+    if gaps := {result.reason for result in upgrade.candidate.results if result.status == "unchecked"}:
+        parts.append(f"{counted(len(gaps), 'thing')} could not be checked")
     if not upgrade.has_baseline:
-        tally += ", and today's versions could not be checked"
-    blocks: list[list[Line]] = [
-        *fine_print(upgrade.candidate, width),
-        section("Versions that change", [_moves(upgrade.moved)], width),
-        section("Fixed", _summaries(fixed), width, "pass"),
-        section("Unchanged faults", _summaries(same), width),
-        section("Faults of today that may still be there", _summaries(upgrade.hidden), width, "unchecked"),
-        section(
-            "Not checked today, so any fault there counts as new",
-            _summaries(doubtful if upgrade.has_baseline else unseen),
-            width,
-            "unchecked",
-        ),
-        [[("New", "fault")]] if new else [],
-        *fault_blocks(upgrade.candidate, [each.result for each in new], width),
-        [[(upgrade.status.upper(), upgrade.status), (f": {tally}.", "")]],
+        parts.append("and today's versions could not be checked")
+    return f"{', '.join(parts)}."
+
+
+def upgrade_lists(upgrade: Upgrade) -> dict[str, list[str]]:
+    """All but the new faults, by title."""
+    before = [each.before for each in upgrade.compared if each.change == "new" and each.before]
+    unseen = [
+        r for r in (before if upgrade.has_baseline else upgrade.today.results) if r.status == "unchecked"
     ]
-    return stacked(blocks)
+    return {
+        "Fixed": summaries(upgrade.faults("fixed")),
+        "Unchanged faults": summaries(upgrade.faults("unchanged")),
+        "Faults of today that may still be there": summaries(upgrade.hidden),
+        "Not checked today, so any fault there counts as new": summaries(unseen),
+    }
 
 
-def render_bisection(found: Bisection, width: int) -> list[Line]:
-    blocks = [_releases(found, width)]
-    blocks.append(section("Warnings", found.report.request.config.warnings, width, "unchecked"))
-    blocks.append(section(f"Other faults in {found.bad}, not followed", _summaries(found.others), width))
+def render_bisection(found: Bisection, width: int, *, verbose: bool = False) -> list[Line]:
+    style = "heading" if found.first_bad and not found.is_scan else found.status
+    return stacked(
+        [
+            _releases(found, width),
+            section("Warnings on the config", found.report.request.config.warnings, width, "warning"),
+            *(section(title, items, width) for title, items in bisection_lists(found).items()),
+            *finding_blocks(found.report, found.culprits, width, verbose=verbose),
+            wrapped(bisection_answer(found), width, style=style),
+        ]
+    )
+
+
+def bisection_answer(found: Bisection) -> str:
     if found.obstacle:
-        return stacked([*blocks, wrapped(f"UNCHECKED: {found.obstacle}", width, style="unchecked")])
-    if found.is_scan:
-        return stacked([*blocks, *_scan(found, width)])
-    assert found.trail and found.last_good and found.first_bad
-    fault = found.trail.result_in(found.report.results)
-    blocks += fault_blocks(found.report, [fault or found.trail.fault], width)
-    caveats = _caveats(found, found.last_good, found.first_bad)
-    if found.good < found.bad:
-        answer = f"The first bad release of {found.package} is {found.first_bad}, after {found.last_good}."
-    else:
-        answer = f"The fault is gone in {found.package} {found.last_good}, after {found.first_bad}."
-    lines = [line for caveat in caveats for line in wrapped(caveat, width)]
-    return stacked([*blocks, [*lines, *wrapped(answer, width, style="heading")]])
+        return f"UNCHECKED: {found.obstacle}"
+    if not found.is_scan:
+        if found.good < found.bad:
+            return f"The first bad release of {found.package} is {found.first_bad}, after {found.last_good}."
+        return f"The fault is gone in {found.package} {found.last_good}, after {found.first_bad}."
+    places = [found.steps[each.after].release.version for each in found.boundaries]
+    answer = f"{counted(len(places), 'change')}, in {listed(places)}" if places else "no change"
+    if skipped := [
+        step.release.version for step in found.steps if worst(found.results_of(step)) == "unchecked"
+    ]:
+        answer += f". No verdict on {listed(skipped)}"
+    return f"{found.status.upper()}: {answer}."
+
+
+def bisection_lists(found: Bisection) -> dict[str, list[str]]:
+    """What else was seen, by title."""
+    lists = {f"Other faults in {found.bad}, not followed": summaries(found.others)}
+    for each in found.boundaries:
+        before, after = (found.steps[position].release.version for position in (each.before, each.after))
+        ended = "No longer seen" if each.new else "Fixed"
+        lists[f"From {before} to {after}"] = [
+            *(f"New in {summary}" for summary in summaries(each.new)),
+            *(f"{ended} in {summary}" for summary in summaries(each.ended)),
+            *_caveats(found, before, after),
+        ]
+    if found.last_good and found.first_bad and not found.is_scan:
+        lists["Bear in mind"] = _caveats(found, found.last_good, found.first_bad)
+    return lists
 
 
 def _releases(found: Bisection, width: int) -> list[Line]:
@@ -83,37 +114,10 @@ def _releases(found: Bisection, width: int) -> list[Line]:
     title = f"{found.package}, {counted(len(found.steps), 'release')}"
     if found.trail:
         title += f", following {place(found.trail.fault, variant=not found.is_scan)}"
-    lines = wrapped(title, width, style="heading")
-    left = max(len(version) for version, _, _ in rows) + 4
-    middle = max(len(_SIDES[side][0]) for _, side, _ in rows) + 2
-    for version, side, reason in rows:
-        word, style = _SIDES[side]
-        first, *rest = wrapped(reason, max(20, width - left - middle)) or [[]]
-        lines.append(
-            [(f"  {version}".ljust(left), ""), (word, style), (" " * (middle - len(word)), ""), *first]
-        )
-        lines += ([(" " * (left + middle), ""), *line] for line in rest)
-    return lines
-
-
-def _scan(found: Bisection, width: int) -> list[list[Line]]:
-    blocks = []
-    for each in found.boundaries:
-        before, after = (found.steps[position].release.version for position in (each.before, each.after))
-        ended = "No longer seen" if each.new else "Fixed"
-        items = [
-            *(f"New in {summary}" for summary in _summaries(each.new)),
-            *(f"{ended} in {summary}" for summary in _summaries(each.ended)),
-            *_caveats(found, before, after),
-        ]
-        blocks.append(section(f"From {before} to {after}", items, width))
-    places = [found.steps[each.after].release.version for each in found.boundaries]
-    answer = f"{counted(len(places), 'change')}, in {listed(places)}" if places else "no change"
-    if skipped := [
-        step.release.version for step in found.steps if worst(found.results_of(step)) == "unchecked"
-    ]:
-        answer += f". No verdict on {listed(skipped)}"
-    return [*blocks, wrapped(f"{found.status.upper()}: {answer}.", width, style=found.status)]
+    table: list[Line] = [
+        [(f"  {version}", ""), SIDES[side], (" ".join(why.split()), "")] for version, side, why in rows
+    ]
+    return [*wrapped(title, width, style="heading"), *aligned(table, width)]
 
 
 def _caveats(found: Bisection, one: Version, other: Version) -> list[str]:
@@ -121,24 +125,20 @@ def _caveats(found: Bisection, one: Version, other: Version) -> list[str]:
     if skipped := found.between(one, other):
         caveats.append(f"The change may have come in {listed(skipped, 'or')}, which gave no verdict.")
     if moved := found.moved(min(one, other), max(one, other)):
-        caveats.append(f"These had to move too, and may be the cause: {_moves(moved)}.")
+        caveats.append(f"These had to move too, and may be the cause: {moves(moved)}.")
     if any(result.intermittent for step in found.steps for result in found.results_of(step)):
         caveats.append("A fault was intermittent, so a release that passed may have it too.")
     return caveats
 
 
-def _moves(moved: dict[str, tuple[str, str]]) -> str:
+def moves(moved: dict[str, tuple[str, str]]) -> str:
     return ", ".join(f"{name} from {before} to {after}" for name, (before, after) in moved.items())
 
 
-def _summaries(results: Iterable[Result]) -> list[str]:
-    """One item for each cause in each subject, model and world size."""
-    groups: dict[Sequence[object], list[Result]] = {}
-    for result in results:
-        key = result.subject, result.model, result.world, result.cause or result.reason
-        groups.setdefault(key, []).append(result)
-    summaries = []
-    for first, *rest in groups.values():
-        more = f" and {counted(len(rest), 'other run')}" if rest else ""
-        summaries.append(f"{place(first)}{more}. {first.reason}")
-    return summaries
+def summaries(results: Iterable[Result]) -> list[str]:
+    """One item for each cause."""
+    items = []
+    for first, *rest in clusters(results, same_cause):
+        also = account([first, *rest]).get("Also in")
+        items.append(f"{place(first)}. {first.reason}" + (f" Also in {also}" if also else ""))
+    return items

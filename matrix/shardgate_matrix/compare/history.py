@@ -13,13 +13,13 @@ from shardgate_matrix.compare.attempts import Attempt, differences
 from shardgate_matrix.compare.boundaries import Boundary, Side, Trail
 from shardgate_matrix.index.releases import Release
 
-__all__ = ["Bisection", "Step", "bisection_data"]
+__all__ = ["Bisection", "Candidate", "bisection_data"]
 
 _SIDES: dict[Status, Side] = {"pass": "good", "fault": "bad", "unchecked": "unknown"}
 
 
 @dataclass(frozen=True)
-class Step:
+class Candidate:
     release: Release
     #: None if it was not run.
     attempt: Attempt | None
@@ -31,7 +31,7 @@ class Bisection:
     good: Version
     bad: Version
     #: Every release from one end to the other, oldest first.
-    steps: tuple[Step, ...]
+    steps: tuple[Candidate, ...]
     #: Of the first bad release, or else of the bad end.
     report: Report
     trail: Trail | None = None
@@ -51,14 +51,21 @@ class Bisection:
             return "fault" if self.first_bad else "unchecked"
         return worst(result for step in self.steps for result in self.results_of(step))
 
-    def results_of(self, step: Step) -> list[Result]:
+    @property
+    def culprits(self) -> list[Result]:
+        """The fault that was followed, as the first bad release has it. A scan has its boundaries instead."""
+        if self.is_scan or not (self.trail and self.first_bad):
+            return []
+        return [self.trail.result_in(self.report.results) or self.trail.fault]
+
+    def results_of(self, step: Candidate) -> list[Result]:
         """Those that bear on the search: of the check that is followed, if one is."""
         results = step.attempt.report.results if step.attempt else ()
         if self.trail is None:
             return list(results)
         return [result for result in results if _check_of(result) == _check_of(self.trail.fault)]
 
-    def verdict(self, step: Step) -> tuple[Side, str] | None:
+    def verdict(self, step: Candidate) -> tuple[Side, str] | None:
         """The side that a release is on, and why. None for one that the search did not need."""
         if step.attempt is None:
             return ("unknown", step.release.unusable) if step.release.unusable else None

@@ -9,7 +9,7 @@ from typing import Any
 from shardgate_compat.protocol import BadInput, Result, Status, to_data
 from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.cells.wants import parse_wants
-from shardgate_matrix.check.identity import Compared, by_run, compare, counterpart, is_gone
+from shardgate_matrix.check.identity import Change, Compared, by_run, compare, counterpart, is_gone
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
@@ -33,6 +33,19 @@ class Upgrade:
             return "fault"
         is_whole = self.compared and all(each.result.status != "unchecked" for each in self.compared)
         return "pass" if is_whole and self.has_baseline else "unchecked"
+
+    def faults(self, change: Change) -> list[Result]:
+        """The candidate's, or today's where they are fixed."""
+        sides = (
+            each.before if change == "fixed" else each.result
+            for each in self.compared
+            if each.change == change
+        )
+        return [result for result in sides if result and result.status == "fault"]
+
+    @property
+    def warnings(self) -> list[Result]:
+        return [result for result in self.candidate.results if result.status == "pass" and result.impact]
 
     @property
     def has_baseline(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from shardgate_matrix.audit.outcome import KINDS, Audit
 from shardgate_matrix.bump.results import BumpReport, BumpResult
+from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
 from shardgate_matrix.gate.policy import PARTS, Part, Policy
@@ -197,6 +198,8 @@ def _summary(part: Part, gathered: Gathered, cells: Sequence[CellVerdict]) -> st
 def _notes(gathered: Gathered, proofs: Sequence[Proof]) -> Iterator[str]:
     yield from gathered.notes
     used = [evidence for proof in proofs for evidence in proof.evidence]
+    for first, *_ in causes((result for each in used for result in each.results), "pass"):
+        yield f"Warning in {place(first)}. {first.reason} {first.fix or ''}".strip()
     if commits := {each.commit[:12] for each in used if each.commit not in ("", gathered.checkout.commit)}:
         yield f"Some evidence is from commit {listed(sorted(commits))}. Nothing that it rests on has changed."
     if idle := len(gathered.folder.files) - len(used):

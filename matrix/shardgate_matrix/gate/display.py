@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from shardgate_matrix.check.display import section, stacked, wrapped
-from shardgate_matrix.check.table import aligned
+from shardgate_matrix.check.findings import account, links_of
+from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, safe
 from shardgate_matrix.gate.verdict import Blocker, Verdict, WaiverUse
 
@@ -48,6 +48,9 @@ def _blocker(blocker: Blocker, width: int) -> list[Line]:
         *wrapped(f"{blocker.part}: {blocker.title}", width, rest="  ", style=blocker.status),
         *wrapped(blocker.reason, width, "  ", "  "),
     ]
+    results = blocker.fault.results if blocker.fault else []
+    for label, text in (*account(results).items(), *(("Reported", link) for link in links_of(results))):
+        lines += wrapped(f"{label}: {text}", width, "  ", "    ")
     lines += ([(f"    {each}", "")] for each in (*details, *([f"and {more} more"] if more > 0 else [])))
     lines += wrapped(blocker.remedy, width, "  ", "  ")
     if fault := blocker.fault:

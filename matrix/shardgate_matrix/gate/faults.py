@@ -65,14 +65,14 @@ def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waive
         advice = "Fix the tests, or mark them xfail. No waiver covers them."
     else:
         passing = listed([*dict.fromkeys(_passing_neighbours(fault, proofs))][-3:], "or")
-        advice = f"It passes with {passing}." if passing else "`shardgate bisect` finds where it starts."
+        advice = f"It passes with {passing}." if passing else ""
         advice += " Keep the versions that have it out of your dependencies and the matrix, or waive it."
     return Blocker(
         "matrix",
         "fault",
         f"Fault {fault.number}: {fault.where}",
         fault.first.result.reason,
-        " ".join([*dict.fromkeys([*objections, *bounds.values()]), advice]),
+        " ".join([*dict.fromkeys([*objections, *bounds.values()]), advice.strip()]),
         tuple(f"{cell} on {profile}" for cell, profile in fault.cells),
         fault,
     )

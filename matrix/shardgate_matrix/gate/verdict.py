@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from shardgate_compat.protocol import Status
+from shardgate_compat.protocol import Result, Status
 from shardgate_matrix.audit.outcome import Audit
 from shardgate_matrix.bump.results import BumpReport
-from shardgate_matrix.check.display import place
+from shardgate_matrix.check.findings import place
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.gate.policy import Part
 from shardgate_matrix.gate.waivers import Sighting, Waiver
@@ -30,7 +30,7 @@ class Checkout:
 
 @dataclass(frozen=True)
 class Fault:
-    """One diagnosis of one subject and model, in however many cells and checks."""
+    """One cause, in however many environments, models and checks."""
 
     number: int
     sightings: tuple[Sighting, ...]
@@ -43,6 +43,11 @@ class Fault:
     def first(self) -> Sighting:
         """The one that stands for all."""
         return self.sightings[0]
+
+    @property
+    def results(self) -> list[Result]:
+        """Of shardgate's checks. The project's own tests have no size, impact or known fix."""
+        return [each.result for each in self.sightings if each.result.subject]
 
     @property
     def where(self) -> str:

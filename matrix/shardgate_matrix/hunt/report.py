@@ -10,10 +10,11 @@ from typing import Any
 
 from shardgate_compat.hunt.settings import STAGE
 from shardgate_compat.protocol import Result, to_data
-from shardgate_matrix.check.display import fault_blocks, section, stacked, wrapped
+from shardgate_matrix.check.display import finding_blocks, finding_body
 from shardgate_matrix.check.identity import gist
-from shardgate_matrix.check.report import Report, report_data
+from shardgate_matrix.check.report import report_data
 from shardgate_matrix.check.request import repeat_command
+from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.hunt.run import Hunt, trigger_of
@@ -43,7 +44,7 @@ def render_hunt(hunt: Hunt, width: int) -> list[Line]:
             section("Refused as unsupported", _reasons([r for r in unjudged if r.cause == REFUSED]), width),
             section("Examples with no verdict", _reasons([r for r in unjudged if r.cause != REFUSED]), width),
             section("Not checked", hunt.gaps, width, "unchecked"),
-            *fault_blocks(report, report.results, width),
+            *finding_blocks(report, report.results, width),
             *(_cause(hunt, *pair, width) for pair in zip(hunt.found.groups, hunt.scripts, strict=True)),
             [_verdict(hunt)],
         ]
@@ -56,7 +57,7 @@ def hunt_data(hunt: Hunt) -> dict[str, Any]:
     causes = [
         to_data(group.smallest.answer.result)
         | {
-            "repeat": repeat_command(_alone(hunt, group.smallest).request.options, [_result(group.smallest)]),
+            "repeat": _repeat(hunt, group.smallest),
             "case": dict(group.smallest.case),
             "shrunk": group.smallest.shrunk,
             "examples": group.count,
@@ -114,12 +115,8 @@ def _reasons(results: list[Result]) -> list[str]:
     return [f"{own[0].subject}, {counted(len(own), 'example')}: {own[0].reason}" for own in alike.values()]
 
 
-def _result(failure: Failure) -> Result:
-    return failure.answer.result
-
-
-def _alone(hunt: Hunt, failure: Failure) -> Report:
-    """The report of a ``shardgate check`` with this failure's case as its options."""
+def _repeat(hunt: Hunt, failure: Failure) -> str:
+    """The ``shardgate check`` that has this failure's case as its options."""
     request, space = hunt.report.request, failure.space
     setup = space.example(failure.case).job.setup
     keys: dict[str, Any] = {}
@@ -137,13 +134,12 @@ def _alone(hunt: Hunt, failure: Failure) -> Report:
         precision=setup.precision,
         settings=(*request.options.settings, *settings),
     )
-    return dataclasses.replace(hunt.report, request=dataclasses.replace(request, options=options))
+    return repeat_command(options, [failure.answer.result])
 
 
 def _cause(hunt: Hunt, group: Group, saved: Saved, width: int) -> list[Line]:
     failure = group.smallest
-    result = _result(failure)
-    (block,) = fault_blocks(_alone(hunt, failure), [result], width)
+    result = failure.answer.result
     model = "its own model" if PIPELINE in failure.case else result.model
     title = f"FAULT in {result.subject}, {model}, {counted(result.world, 'rank')}: {result.check}"
     size = "Smallest case" if failure.shrunk else "Case (the time ended before it was fully shrunk)"
@@ -154,7 +150,7 @@ def _cause(hunt: Hunt, group: Group, saved: Saved, width: int) -> list[Line]:
     return [
         *wrapped(title, width, rest="  ", style="fault"),
         *(line for text in facts for line in wrapped(text, width, "  ", "    ")),
-        *(line for line in block if line[0][1] != "fault"),
+        *finding_body([result], _repeat(hunt, failure), width),
         script,
         *wrapped(saved.detail, width, "    ", "    ", "" if saved.confirmed else "unchecked"),
     ]

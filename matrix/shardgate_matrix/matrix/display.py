@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result
-from shardgate_matrix.check.display import place, section, stacked, wrapped
+from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import same_fault
-from shardgate_matrix.check.table import aligned
+from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, Style, safe
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.matrix.cell_list import Listing

@@ -78,7 +78,11 @@ def read_project(document: Document) -> Project:
         worlds=tuple(map(str, lists["worlds"])),
         only=lists["only"],
         settings=lists["set"],
-        **{name: table[name] for name in ("accumulate", "precision", "seed", "deadline") if name in table},
+        **{
+            name: table[name]
+            for name in ("accumulate", "precision", "seed", "deadline", "strict")
+            if name in table
+        },
     )
     requests, config_errors = reader.requests(options, lists["configs"])
     project = Project(

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
-from shardgate_matrix.config.schema import ANY_SECTION, TEXT, Kind, Section, number, one_of, whole
+from shardgate_matrix.config.schema import ANY_SECTION, FLAG, TEXT, Kind, Section, number, one_of, whole
 from shardgate_matrix.project.choices import REQUIREMENT
 
 __all__ = ["DAY", "ITEMS", "PYTHON", "SCHEMA", "TABLE"]
@@ -66,5 +66,6 @@ SCHEMA = Section(
         "deadline": number(1, MAX_DEADLINE),
         "pytest-deadline": number(1, MAX_DEADLINE),
         "evidence": _PATH,
+        "strict": FLAG,
     }
 )

@@ -40,9 +40,9 @@ def report_of(*results, config=None, **options):
     return Report(request, planned, (*results, *planned.results), {"torch": "2.3.0"}, "3.10.0")
 
 
-def text_of(report, width=80, stream=None):
+def text_of(report, width=80, stream=None, verbose=False):
     stream = stream or io.StringIO()
-    show(render(report, width), stream)
+    show(render(report, width, verbose=verbose), stream)
     return stream.getvalue()
 
 
@@ -81,11 +81,21 @@ def test_json_has_the_fixed_fields_and_no_nan():
 
 
 def test_a_fault_says_what_how_much_what_hides_it_and_how_to_repeat_it():
-    assert text_of(report_of(FAULT, seed=3)).split("\n\n")[-2].splitlines() == [
+    fault = replace(
+        FAULT,
+        fix="Do this.",
+        releases="transformers 5",
+        links=("https://example.org/1",),
+        tensors=(TensorError("w", 3, 4e-6),),
+    )
+    assert text_of(report_of(fault, seed=3)).split("\n\n")[-2].splitlines() == [
         "FAULT in trainer, llama, 2 ranks: gradients",
         "  Gradients are 4.00 times too large.",
-        "  Size: error 3, tolerance 4e-06, scale 4.000",
-        "  Adam hides it.",
+        "  Size: 300% off. Rounding explains up to 0.0004%.",
+        "  Impact: Adam hides it.",
+        "  Fix: Do this.",
+        "  Known in: transformers 5.",
+        "  Reported: https://example.org/1",
         "  Repeat: shardgate check --via trainer --model llama --world 2 --only gradients --seed 3",
     ]
 
@@ -95,17 +105,19 @@ def test_faults_with_one_cause_share_a_paragraph_and_others_do_not():
         replace(FAULT, check="loss", reason="The loss is too large."),
         replace(FAULT, subject="accelerate"),
     ]
-    crashes = [replace(FAULT, cause="crash", reason=f"Crash {n}.", stacks="rank 0") for n in (1, 2)]
+    crashes = [replace(FAULT, cause="crash", reason=f"Crash {n}.", stacks="rank 0") for n in "AB"]
     other = replace(FAULT, cause="mean-of-means", reason="A mean of means.")
     text = text_of(report_of(FAULT, *same, other, *crashes))
     assert text.count("FAULT in") == 4 and text.count(FAULT.reason) == 1
-    assert "The same fault in loss" in text and "--via trainer,accelerate" in text
+    assert "Also in: loss and accelerate" in text and "--via trainer,accelerate" in text
 
 
 def test_the_fine_print_stands_once():
     change = Adjustment("fp16.loss_scale", "capped", "To 256.")
     result = replace(PASS, notes=("By design.",), adjustments=(change,))
-    text = text_of(report_of(result, replace(result, check="loss"), replace(result, subject="accelerate")))
+    text = text_of(
+        report_of(result, replace(result, check="loss"), replace(result, subject="accelerate")), verbose=True
+    )
     for words in ("By design.", "To 256.", "2 ranks, ZeRO-2", "no shm", "cannot see CUDA kernels"):
         assert text.count(words) == 1
 
@@ -119,7 +131,7 @@ def test_a_cell_shows_its_worst_variant():
 def test_25_checks_fit_80_columns_and_no_fault_is_folded_away(failing):
     model = "some-organisation/a-model-with-a-very-long-name-7b-instruct"
     results = [replace(FAULT if n < failing else PASS, check=f"check-{n:02}", model=model) for n in range(25)]
-    table = text_of(report_of(*results)).split("What ran")[0]
+    table = text_of(report_of(*results)).split("Ran: ")[0]
     assert max(map(len, table.splitlines())) <= 80
     assert table.count("FAULT") == failing and all(f"check-{n:02}" in table for n in range(failing))
 

@@ -14,10 +14,10 @@ from markdown_it import MarkdownIt
 
 from shardgate_compat.protocol import TensorError
 from shardgate_matrix.common.terminal import safe, show
+from shardgate_matrix.formats.plots import error_plot, weight_table
 from shardgate_matrix.gate.display import render_verdict
 from shardgate_matrix.gate.formats import FORMATS
 from shardgate_matrix.gate.formats.pivot import pivot
-from shardgate_matrix.gate.formats.plots import error_plot, weight_table
 from tests.matrix.gate.helpers import (
     BUMP,
     FAULT,
@@ -131,7 +131,7 @@ def test_every_format_gives_the_same_verdict(judged, word, counts):
 def test_a_large_report_fits_a_comment_and_says_what_it_leaves_out():
     judged = large_verdict()
     text = FORMATS["markdown"](replace(judged, blockers=judged.blockers * 9, notes=("a" * 5000,) * 99))
-    assert len(text) < 65_536 and text.count("more are in the HTML report") == 2
+    assert len(text) < 65_536 and text.count("more are left out here") == 2
     grid = pivot(judged.cells)
     assert (grid.across, grid.down, len(grid.rows)) == ("accelerate", ("transformers",), 20)
     assert [key for key, _ in grid.rows][9:11] == [("4.9.0",), ("4.10.0",)]

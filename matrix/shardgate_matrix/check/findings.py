@@ -1,0 +1,116 @@
+"""What is said of a finding, in the same words in a terminal, Markdown, a page and JUnit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import percent
+from shardgate_matrix.check.identity import by_cause, stopped
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.common.wording import counted, some
+
+__all__ = ["account", "causes", "enforced", "links_of", "place", "row", "tally"]
+
+#: Checks of a number that is only logged.
+_LOGGED = ("loss", "reported-norm", "gather-metrics")
+_IMPACTS = {
+    "result": "It changes the model that you get, or what is saved or reported of it.",
+    "masked": "It barely changes the model that you get: your optimizer and clipping cancel most of it.",
+    "cost": "It costs time or memory, and does not change the model that you get.",
+    "design": "It is documented, or your own code's choice, but may not be what you expect.",
+}
+_NO_FIX = "None is known. `shardgate bisect` finds the release that brought it, if an earlier one is right."
+
+
+def enforced(result: Result, options: Options) -> Result:
+    """A warning is a fault under ``--strict``, and so is a cost that its check was named to look for."""
+    named = [word.strip() for value in options.only for word in value.split(",")]
+    if result.impact and (options.strict or (result.impact == "cost" and result.check in named)):
+        return replace(result, status="fault")
+    return result
+
+
+def causes(results: Iterable[Result], status: str) -> list[list[Result]]:
+    """A group for each fault, or with the status "pass" for each warning."""
+    return by_cause(result for result in results if result.status == status)
+
+
+def row(result: Result) -> str:
+    return f"{result.subject}, {result.model}, {counted(result.world, 'rank')}"
+
+
+def place(result: Result, *, variant: bool = True) -> str:
+    check = f"{result.check} ({result.variant})" if variant and result.variant else result.check
+    return f"{row(result)}: {check}" + (f", at {result.place}" if result.place else "")
+
+
+def account(group: Sequence[Result]) -> dict[str, str]:
+    """What follows the first reason, by label: its size, whether it matters, the fix, and who has it."""
+    if not group:
+        return {}
+    first = group[0]
+    parts = {
+        "Size": _size(first),
+        "Also in": _others(group),
+        "Impact": _impact(group),
+        "Fix": next(
+            (each.fix for each in group if each.fix), _NO_FIX if first.impact in ("result", "masked") else ""
+        ),
+        "Known in": next((f"{each.releases}." for each in group if each.releases), ""),
+    }
+    return {label: text for label, text in parts.items() if text}
+
+
+def links_of(group: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(link for result in group for link in result.links))
+
+
+def tally(results: Sequence[Result]) -> str:
+    """Findings by cause, and passes by check or model: never runs."""
+    faults, warnings = (len(causes(results, status)) for status in ("fault", "pass"))
+    gaps = len({result.reason for result in results if result.status == "unchecked"})
+    ran = [result for result in results if result.subject]
+    # Subjects have default models of their own, which are not the user's to count.
+    has_models = len({(each.subject, each.model) for each in ran}) > len({each.subject for each in ran})
+    noun = "model" if has_models else "check"
+    every = {getattr(each, noun) for each in ran}
+    failed = {getattr(each, noun) for each in ran if each.status != "pass"}
+    passed = f"{len(every - failed)} of " * bool(failed) + counted(len(every), noun)
+    parts = [
+        faults and counted(faults, "fault"),
+        gaps and f"{counted(gaps, 'thing')} could not be checked",
+        warnings and counted(warnings, "warning"),
+        f"{passed} passed" if ran else "nothing ran",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _size(result: Result) -> str:
+    if not result.error or result.tolerance is None:
+        return ""
+    if result.tensors:
+        return f"{percent(result.error)} off. Rounding explains up to {percent(result.tolerance)}."
+    return f"an error of {result.error:.3g}, where {result.tolerance:.3g} is allowed."
+
+
+def _others(group: Sequence[Result]) -> str:
+    first = group[0]
+    names = [
+        *(each.check for each in group if each.check != first.check),
+        *(each.subject for each in group if each.subject != first.subject),
+        *(each.model for each in group if each.model != first.model),
+        *(f"on {counted(each.world, 'rank')}" for each in group if each.world != first.world),
+    ]
+    return f"{some(names, 8)}." if names else ""
+
+
+def _impact(group: Sequence[Result]) -> str:
+    if stopped(group[0]):
+        return "The run stops, so you get no model."
+    logged = [each.check for each in group if each.check in _LOGGED and each.impact == "result"]
+    rest = [each for each in group if each.check not in logged]
+    usual = _IMPACTS[rest[0].impact or "result"] if rest else ""
+    said = next((each.effect for each in group if each.effect), usual)
+    return f"{said} {'The numbers that you log are wrong.' * bool(logged)}".strip()

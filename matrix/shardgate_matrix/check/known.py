@@ -1,0 +1,88 @@
+"""Adds to a finding what is known of it: the fix, the reports and the releases. It changes no verdict."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import Any
+
+import yaml
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from shardgate_compat.protocol import Result, from_data
+from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.config import Config
+
+__all__ = ["KnownFault", "known_faults", "with_known"]
+
+
+@dataclass(frozen=True)
+class KnownFault:
+    """An entry of known_faults.yaml, whose head says what the fields mean."""
+
+    what: str
+    package: str
+    versions: str
+    checks: tuple[str, ...]
+    releases: str
+    fixed_in: str = ""
+    fix: str = ""
+    links: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()
+    subjects: tuple[str, ...] = ()
+    models: tuple[str, ...] = ("*",)
+    stages: tuple[int, ...] = ()
+    offload: bool = False
+    precision: str = ""
+    message: str = ""
+
+    def explains(self, result: Result, version: str, zero: Mapping[str, Any]) -> bool:
+        try:
+            release = Version(Version(version).public)
+        except InvalidVersion:
+            return False
+        return (
+            SpecifierSet(self.versions).contains(release, prereleases=True)
+            and result.check in self.checks
+            and (result.cause in self.causes if self.causes else not stopped(result))
+            and result.subject in (self.subjects or (result.subject,))
+            # shardgate's own engine shares no code with any library.
+            and result.subject != "reference"
+            and any(fnmatchcase(result.model.lower(), pattern) for pattern in self.models)
+            and (not self.stages or zero.get("stage") in self.stages)
+            and (not self.offload or (zero.get("offload_optimizer") or {}).get("device", "none") != "none")
+            and self.precision in ("", result.precision)
+            and self.message in (result.crash.message if result.crash else "")
+        )
+
+    @property
+    def advice(self) -> str:
+        return " ".join(
+            filter(None, [self.fixed_in and f"Upgrade to {self.package} {self.fixed_in}.", self.fix])
+        )
+
+
+@functools.cache
+def known_faults() -> tuple[KnownFault, ...]:
+    text = files(__package__).joinpath("known_faults.yaml").read_text(encoding="utf-8")
+    return tuple(from_data(KnownFault, entry) for entry in yaml.safe_load(text))
+
+
+def with_known(result: Result, versions: Mapping[str, str], config: Config) -> Result:
+    """`versions` are those of the libraries that ran. The check's own fix comes before the table's."""
+    zero = (
+        {"stage": 0, **config.deepspeed.get("zero_optimization", {})} if config.backend == "deepspeed" else {}
+    )
+    for known in known_faults() if result.impact else ():
+        if known.explains(result, versions.get(known.package, ""), zero):
+            return replace(
+                result,
+                fix=result.fix or known.advice or None,
+                links=tuple(dict.fromkeys((*result.links, *known.links))),
+                releases=f"{known.package} {known.releases}",
+            )
+    return result

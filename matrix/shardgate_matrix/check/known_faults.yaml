@@ -1,0 +1,266 @@
+# Faults that were reproduced in real releases. The first entry that fits a finding adds its fix, links and
+# releases to it. No entry decides a verdict. `python docs/tables.py` writes docs/faults.md from this file.
+#
+# An entry fits if its `package` ran at one of its `versions`, and the finding is of one of its `checks`.
+# These narrow it further: `causes` (default: any but a crash), `subjects`, `models` (lower-case patterns),
+# `stages` (of ZeRO, in the config), `offload`, `precision`, and `message` (a part of the exception's).
+# `releases` says where it was seen. Ranges were sampled, not run release by release.
+
+- what: GKD's gradients are too large by about the accumulation count.
+  package: trl
+  versions: "==1.6.*"
+  checks: &gradient [gradients, loss, clipping, optimizer]
+  subjects: [command]
+  models: ["*gkd*"]
+  releases: 1.6.0
+  fixed_in: 1.7.0
+  links: [https://github.com/huggingface/trl/issues/6006]
+- what: GRPO keeps the tokens of masked completions in its divisor.
+  package: trl
+  versions: "==1.8.*"
+  checks: [gradients, loss]
+  subjects: [command]
+  models: ["*grpo*"]
+  releases: 1.8.0
+  fixed_in: 1.9.0
+  links: [https://github.com/huggingface/trl/issues/6439]
+- what: Under ZeRO-3 the saved adapter holds no tensors.
+  package: trl
+  versions: "==1.3.*"
+  checks: [saved-weights]
+  releases: 1.3.0, with transformers 4.57.6
+  fixed_in: 1.20.0
+  fix: Upgrade transformers too, to 5.27.1.
+  links: [https://github.com/huggingface/trl/issues/4416]
+- what: With `static_graph` and accumulation, gradients are never reduced over the ranks.
+  package: lightning
+  versions: "==2.5.*"
+  checks: [gradients, agreement]
+  subjects: [command]
+  releases: 2.5.6
+  fixed_in: 2.6.6
+  links: [https://github.com/Lightning-AI/pytorch-lightning/issues/20704]
+
+- what: Trainer weights a mixture of experts' balancing loss too much, by the accumulation count times the ranks.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: *gradient
+  causes: [auxiliary-loss]
+  releases: 5.27.1
+  fix: Divide `router_aux_loss_coef` by the accumulation count times the number of ranks.
+  links: [https://github.com/huggingface/transformers/issues/48690]
+- what: Trainer's gradients and loss are too large by the accumulation count times the ranks, for a head that takes `**kwargs` and returns a plain mean, such as BERT's or T5's.
+  package: transformers
+  versions: ">=5.0.0,!=5.5.3"
+  checks: *gradient
+  causes: [scale]
+  subjects: [trainer, command]
+  models: ["*for[!c]*", "*forconditional*", "*bert*", "*t5*", "*.py*", "*:*"]
+  releases: from 5.0.0, and again from 5.5.4; 4.57.6 and 5.5.3 are right
+  fix: If the model's forward returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
+  links: [https://github.com/huggingface/transformers/issues/47688]
+- what: A resumed run puts every expert back to its initial values.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [resume]
+  causes: [resume-weights]
+  subjects: [trainer, command]
+  models: ["*moe*", "*mixtral*"]
+  releases: 5.27.1
+  links: [https://github.com/huggingface/transformers/issues/48805]
+- what: With an attention mask of all ones, packed documents attend to each other.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [packing]
+  releases: 5.27.1
+  fix: Pass `position_ids` and no `attention_mask`.
+  links: [https://github.com/huggingface/transformers/issues/46634]
+- what: An unmasked first label is counted, though it is never predicted.
+  package: transformers
+  versions: ">=4.48.3"
+  checks: [first-label]
+  causes: [first-label]
+  releases: from 4.48.3; Llama is right from 5.10.1, and GPT-2 is not
+  fix: Set each row's first label to -100.
+  links: [https://github.com/huggingface/transformers/issues/46204]
+- what: transformers crashes on `keep_torch_compile` with an accelerate that its metadata allows.
+  package: accelerate
+  versions: "<1.3.0"
+  checks: [together, gradients, loss, clipping, optimizer, lr, agreement, ownership, samples]
+  causes: [crash]
+  message: keep_torch_compile
+  releases: 1.2.1, with transformers 4.52.1 or later
+  fixed_in: 1.3.0
+- what: Under expert parallelism the routers' gradients are wrong, though the ranks agree.
+  package: transformers
+  versions: "==5.17.*"
+  checks: [gradients]
+  causes: [values, partial-scale]
+  subjects: [command]
+  releases: 5.17.0
+  fixed_in: 5.18.0
+  links: [https://github.com/huggingface/transformers/issues/48687]
+- what: Trainer's accumulation is a mean of means.
+  package: transformers
+  versions: "<4.46"
+  checks: *gradient
+  causes: [mean-of-means]
+  subjects: &trainers [trainer, command]
+  releases: 4.45.2
+  fixed_in: 4.46.3
+- what: Trainer's gradients are too large by the accumulation count.
+  package: transformers
+  versions: ">=4.47.0,<=4.48.0,!=4.47.1"
+  checks: *gradient
+  causes: [scale]
+  subjects: *trainers
+  releases: 4.47.0 and 4.48.0; 4.47.1 is right
+  fixed_in: 4.48.1
+- what: Trainer weights the ranks equally, not by token count.
+  package: transformers
+  versions: ">=4.48.3,<4.54"
+  checks: *gradient
+  causes: [mean-of-rank-means]
+  subjects: *trainers
+  releases: 4.48.3 to 4.53.3
+  fixed_in: 4.54.0
+- what: Trainer does not train an epoch's short last accumulation window.
+  package: transformers
+  versions: "<4.52"
+  checks: [last-window, samples]
+  causes: [dropped-samples]
+  subjects: *trainers
+  releases: 4.45.2 to 4.51.3
+  fixed_in: 4.52.1
+  links: [https://github.com/huggingface/transformers/issues/33455]
+- what: A run that resumes inside its second epoch trains other samples.
+  package: accelerate
+  versions: ">=1.7,<1.15"
+  checks: [resume]
+  causes: [resume-samples]
+  releases: 1.7.0 to 1.14.0
+  fixed_in: 1.15.0
+  links: [https://github.com/huggingface/accelerate/issues/4071]
+- what: "`gather_for_metrics` loses a sample with `drop_last`."
+  package: accelerate
+  versions: "<0.24"
+  checks: [gather-metrics]
+  releases: 0.23.0
+  fixed_in: 0.24.0
+  links: [https://github.com/huggingface/accelerate/issues/2007]
+
+- what: At stage 0 in fp16, the update is divided by the loss scale once too often.
+  package: deepspeed
+  versions: ">=0.18.3"
+  checks: *gradient
+  causes: [scale]
+  stages: [0]
+  precision: fp16
+  releases: from 0.18.3; 0.18.2 is right
+  fix: Use ZeRO stage 1 or higher, or bf16.
+- what: Every stage of a pipeline is clipped by the first stage's norm alone.
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [pipeline-clipping]
+  releases: 0.20.3
+- what: In bf16 with `round_robin_gradients`, `safe_get_full_fp32_param` returns another parameter. Training is right.
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [accessor]
+  releases: 0.20.3
+  fix: Turn `round_robin_gradients` off.
+- what: "`zero.Init` ignores the persistence thresholds, and offloads shards that should stay. It costs transfers only."
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [persistence, persistence-offload]
+  releases: 0.20.3
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/2953]
+- what: An empty group with a torch scheduler crashes, and so does a wholly frozen group at stage 2.
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [groups]
+  causes: [crash]
+  releases: 0.20.3
+  fix: Leave empty and wholly frozen groups out of the optimizer.
+- what: "`DeepSpeedSelfAttention`, in its torch code, adds a boolean mask as a number."
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [attention-masks]
+  releases: 0.20.3
+  fix: Pass an additive mask.
+- what: The quantiser is off by more than half a step in narrow groups.
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [quantisation]
+  releases: 0.20.3
+- what: At stage 3 without `reduce_scatter`, a bucket that is exactly full gives garbage.
+  package: deepspeed
+  versions: "<0.11.1"
+  checks: [gradients]
+  stages: [3]
+  releases: 0.10.3
+  fixed_in: 0.11.1
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/4321]
+- what: A pipeline's timers grow for ever.
+  package: deepspeed
+  versions: "<0.11.1"
+  checks: [growth]
+  releases: 0.10.3
+  fixed_in: 0.11.1
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/4308]
+- what: A wholly frozen group crashes stage 3.
+  package: deepspeed
+  versions: "<0.11.1"
+  checks: [groups]
+  causes: [crash]
+  stages: [3]
+  releases: 0.10.3
+  fixed_in: 0.11.1
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/4277]
+- what: Stage 2 with optimizer offload loses micro-batches.
+  package: deepspeed
+  versions: ">=0.15.2,<0.19"
+  checks: *gradient
+  causes: [missing-micro-batch]
+  stages: [2]
+  offload: true
+  releases: 0.15.2 to 0.18.9
+  fixed_in: 0.19.0
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/7967]
+- what: Stage 2 loses micro-batches when the caller sets the accumulation boundary, as accelerate does.
+  package: deepspeed
+  versions: ">=0.17.6,<0.18.4"
+  checks: *gradient
+  stages: [2]
+  releases: 0.17.6 to 0.18.2
+  fixed_in: 0.18.4
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/7718]
+- what: A pipeline's first stage is divided by the accumulation count twice.
+  package: deepspeed
+  versions: ">=0.18.5,<0.19.3"
+  checks: [pipeline]
+  releases: 0.18.5 to 0.19.2
+  fixed_in: 0.19.3
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/8154]
+- what: "`WarmupLR` gives a second parameter group the wrong rate."
+  package: deepspeed
+  versions: "==0.19.3"
+  checks: [schedules, lr]
+  causes: [lr]
+  releases: 0.19.3
+  fixed_in: 0.19.4
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/8171]
+- what: Gradients are divided twice if the model returns logits beside the loss.
+  package: deepspeed
+  versions: "==0.19.5"
+  checks: [model-shapes]
+  causes: [scale]
+  releases: 0.19.5
+  fixed_in: 0.19.6
+- what: With offload, a layer that did not run keeps its last gradient.
+  package: deepspeed
+  versions: ">=0.19.5,<0.20.2"
+  checks: [model-shapes, gradients]
+  causes: [phantom]
+  releases: 0.19.5 to 0.19.9
+  fixed_in: 0.20.2

@@ -1,0 +1,52 @@
+"""Paragraphs and tables for a terminal, laid out by rich."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+
+from shardgate_matrix.common.terminal import THEME, Line, Style, text_of
+
+__all__ = ["aligned", "length", "section", "stacked", "wrapped"]
+
+_UNLIMITED = 1 << 16
+_CONSOLE = Console(file=io.StringIO(), theme=THEME, width=_UNLIMITED, height=_UNLIMITED)
+
+
+def stacked(blocks: Iterable[list[Line]]) -> list[Line]:
+    """The blocks that are not empty, with a blank line between each two."""
+    return [line for block in blocks if block for line in ([], *block)][1:]
+
+
+def wrapped(text: str, width: int, first: str = "", rest: str = "", style: Style = "") -> list[Line]:
+    """`first` and `rest` indent its lines. Its own line breaks are kept, and no path or address is broken."""
+    pieces: list[str] = []
+    for paragraph in (text_of([(each, "")]) for each in text.split("\n") if each.strip()):
+        room = max(width - max(len(first), len(rest)), *map(cell_len, paragraph.plain.split()))
+        pieces += (line.plain.rstrip() for line in paragraph.wrap(_CONSOLE, room))
+    return [[((rest if number else first) + piece, style)] for number, piece in enumerate(pieces)]
+
+
+def section(title: str, items: Iterable[str], width: int, style: Style = "heading") -> list[Line]:
+    body = [line for item in items for line in wrapped(item, width, "  ", "    ")]
+    return [[(title, style)], *body] if body else []
+
+
+def aligned(rows: Sequence[Line], width: int = _UNLIMITED) -> list[Line]:
+    """Rows of cells as a table. Only the last column wraps to fit `width`."""
+    table = Table.grid(padding=(0, 2))
+    for after in reversed(range(len(rows[0]) if rows else 0)):
+        table.add_column(no_wrap=bool(after), overflow="fold")
+    for row in rows:
+        table.add_row(*(text_of([cell]) for cell in row))
+    lines = _CONSOLE.render_lines(table, _CONSOLE.options.update_width(width), pad=False) if rows else []
+    # Callers may add to a row, so it ends in a gap.
+    return [[*((piece.text, str(piece.style or "")) for piece in line), ("  ", "")] for line in lines]
+
+
+def length(line: Line) -> int:
+    return cell_len(text_of(line).plain.rstrip())

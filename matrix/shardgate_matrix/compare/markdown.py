@@ -1,0 +1,68 @@
+"""The answers of upgrade and bisect as Markdown for a pull request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shardgate_matrix.check.exports import findings_markdown, fine_print_markdown, mark_markdown
+from shardgate_matrix.check.findings import row
+from shardgate_matrix.check.table import mark, rows_of
+from shardgate_matrix.compare.display import (
+    SIDES,
+    bisection_answer,
+    bisection_lists,
+    upgrade_lists,
+    upgrade_summary,
+)
+from shardgate_matrix.compare.history import Bisection
+from shardgate_matrix.compare.upgrade import Upgrade
+from shardgate_matrix.formats import markdown as md
+
+__all__ = ["bisection_markdown", "upgrade_markdown"]
+
+
+def upgrade_markdown(upgrade: Upgrade) -> str:
+    return md.document(
+        [
+            f"## shardgate: {upgrade.status.upper()}",
+            f"Found: {upgrade_summary(upgrade)}",
+            md.section("Before and after", _side_by_side(upgrade)),
+            findings_markdown(upgrade.candidate, upgrade.faults("new"), "New faults"),
+            findings_markdown(upgrade.candidate, upgrade.warnings, "Warnings"),
+            *(md.bullets(title, items) for title, items in upgrade_lists(upgrade).items()),
+            *fine_print_markdown(upgrade.candidate),
+        ]
+    )
+
+
+def _side_by_side(upgrade: Upgrade) -> Iterator[str]:
+    """The versions that move, and then the checks. Those that came out alike share a row."""
+    yield "\n".join(md.table_head(["", "Before", "After"]))
+    for name, versions in upgrade.moved.items():
+        yield md.table_row([*map(md.prose, (name, *versions))])
+    today = rows_of(upgrade.today.results)
+    for labels, own in rows_of(upgrade.candidate.results).items():
+        alike: dict[tuple[str, str], list[str]] = {}
+        for check in dict.fromkeys(result.check for result in own):
+            alike.setdefault((mark(today.get(labels, []), check), mark(own, check)), []).append(check)
+        for marks, checks in alike.items():
+            yield md.table_row([md.prose(f"{row(own[0])}: {', '.join(checks)}"), *map(mark_markdown, marks)])
+
+
+def bisection_markdown(found: Bisection) -> str:
+    rows = [
+        md.table_row([md.prose(str(step.release.version)), SIDES[verdict[0]][0], md.prose(verdict[1])])
+        for step in found.steps
+        if (verdict := found.verdict(step))
+    ]
+    head = "\n".join(md.table_head([md.prose(found.package), "Verdict", "Why"]))
+    return md.document(
+        [
+            f"## shardgate: {found.status.upper()}",
+            md.prose(bisection_answer(found)),
+            md.section("Releases", [head, *rows] if rows else []),
+            findings_markdown(found.report, found.culprits, "The fault"),
+            *(md.bullets(title, items) for title, items in bisection_lists(found).items()),
+            *fine_print_markdown(found.report),
+        ]
+    )
