@@ -83,6 +83,8 @@ def details(report: Report) -> dict[str, list[str]]:
 def fine_print(report: Report, width: int, *, verbose: bool = False) -> list[list[Line]]:
     """Everything before the findings."""
     first, *rest = heading(report)
+    # If nothing ran, the details say why.
+    verbose = verbose or not report.planned.plan.jobs
     shown = details(report) if verbose else {"Notes": _notes(report, _ran(report))}
     missed = (result for result in report.results if result.status == "unchecked" and result.stacks)
     # A script's own output is often all that says why it stopped.
