@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.bump.api import api_breaks
@@ -16,6 +14,7 @@ from shardgate_matrix.bump.results import CannotCompare, Check
 from shardgate_matrix.bump.settings import Settings, setting
 from shardgate_matrix.bump.steps import Size
 from shardgate_matrix.common.git import GitFailed, export
+from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.common.wording import counted
 
 __all__ = ["KINDS", "Change", "changes_since"]
@@ -51,12 +50,12 @@ def changes_since(tag: Tag, now: Manifest, settings: Settings) -> list[Change]:
     checks = [check for check in KINDS if check not in settings.skip]
     if not checks:
         return []
-    with tempfile.TemporaryDirectory(prefix="shardgate-") as scratch:
+    with scratch_folder() as scratch:
         try:
-            export(now.folder, tag.commit, Path(scratch))
-            if not any(Path(scratch).iterdir()) and any(now.folder.glob("*.toml")):
+            export(now.folder, tag.commit, scratch)
+            if not any(scratch.iterdir()) and any(now.folder.glob("*.toml")):
                 raise CannotCompare("the project was not in this folder then")
-            before = read_manifest(Path(scratch))
+            before = read_manifest(scratch)
         except (BadInput, CannotCompare, GitFailed, OSError) as error:
             return [_unknown(check, tag, error) for check in checks]
         return [_change(check, tag, before, now, settings) for check in checks]

@@ -25,6 +25,7 @@ import platformdirs
 
 from shardgate_matrix.cells import survey
 from shardgate_matrix.cells.environments import Installed, by_name
+from shardgate_matrix.common.scratch import scratch_folder
 
 #: Part of every path, so that releases with different layouts can share a cache.
 _FORMAT = "v1"
@@ -133,19 +134,10 @@ class Cache:
         finally:
             lock.release()
 
-    @contextlib.contextmanager
-    def building_site(self, request: str) -> Iterator[Path]:
-        """An empty folder beside the cells, so that relative links survive the rename. Hold the lock."""
-        cells, prefix = self.root / "cells", f".building-{request}-"
-        cells.mkdir(exist_ok=True)
-        for left_by_a_kill in cells.glob(f"{prefix}*"):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        folder = cells / f"{prefix}{os.urandom(4).hex()}"
-        folder.mkdir()
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def building_site(self) -> contextlib.AbstractContextManager[Path]:
+        """An empty folder beside the cells, so that relative links survive the rename."""
+        (self.root / "cells").mkdir(exist_ok=True)
+        return scratch_folder(self.root / "cells", ".build-")
 
     def publish(self, request: str, folder: Path, answer: Answer) -> None:
         """Make the finished `folder` the cell of `answer`, unless another request led to the same one."""
@@ -155,6 +147,7 @@ class Cache:
                 if cell.exists():
                     # Renamed first: a kill while it is being removed must not leave half a cell in place.
                     shutil.rmtree(cell.rename(f"{folder}-damaged"), ignore_errors=True)
+                folder.chmod(cell.parent.stat().st_mode)  # A temporary folder is its owner's alone.
                 folder.rename(cell)
         _write(self.root / "requests" / f"{request}.json", json.dumps(dataclasses.asdict(answer)))
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells.cell import CellUnavailable, foreign_variables
-from shardgate_matrix.cells.sources import absolute, redact
+from shardgate_matrix.cells.sources import SettingsError, Sources, absolute, read_sources, redact
 from shardgate_matrix.cells.warden import growing_lines, guarded
 
 #: The lines of uv's output that announce a wait.
@@ -19,6 +20,13 @@ _EXPLANATION_LINES = 40
 #: These are meant for the user's own project. In a cell they would freeze an editable install, turn a range
 #: into its oldest release, or make uv refuse our arguments.
 _NOT_FOR_CELLS = ("UV_COMPILE_BYTECODE", "UV_NO_EDITABLE", "UV_PROJECT", "UV_RESOLUTION", "UV_WORKING_DIR")
+
+
+def pip_sources() -> Sources:
+    try:
+        return read_sources()
+    except SettingsError as error:
+        raise BadInput(str(error)) from None
 
 
 def uv_program() -> str:

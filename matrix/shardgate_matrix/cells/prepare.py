@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells.build import build, resolve
 from shardgate_matrix.cells.cache import Answer, Cache, default_cache, digest, installed_in, site_packages
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
 from shardgate_matrix.cells.environments import Environment, local_environment
-from shardgate_matrix.cells.installer import Installer, download_cache
+from shardgate_matrix.cells.installer import Installer, download_cache, pip_sources
 from shardgate_matrix.cells.interpreters import (
     check_supported,
     environment_at,
@@ -25,9 +22,10 @@ from shardgate_matrix.cells.interpreters import (
     has_version,
     is_version,
 )
-from shardgate_matrix.cells.sources import SettingsError, Sources, fingerprint, read_sources, redact
+from shardgate_matrix.cells.sources import Sources, fingerprint, redact
 from shardgate_matrix.cells.versions import Order
 from shardgate_matrix.cells.wants import Want, parse_wants
+from shardgate_matrix.common.scratch import scratch_folder
 
 #: For how many seconds a requirement of each kind is taken to mean what it meant last time.
 _LIFETIMES = {"exact": math.inf, "local": math.inf, "range": 600, "url": 0}
@@ -95,9 +93,9 @@ def obstacle_to_cell(
     if isinstance(request, Cell) or _recall(request, cache):
         return ""
     try:
-        with cache.in_use(), tempfile.TemporaryDirectory(prefix="shardgate-") as scratch:
-            installer = Installer(Path(scratch), download_cache(cache.root), lambda _: None)
-            resolve(_order(request), Path(scratch, "cell"), cache, installer)
+        with cache.in_use(), scratch_folder() as scratch:
+            installer = Installer(scratch, download_cache(cache.root), lambda _: None)
+            resolve(_order(request), scratch / "cell", cache, installer)
     except (CellUnavailable, OSError) as error:
         return str(error)
     return ""
@@ -120,15 +118,11 @@ def _request(
     if not wants and isinstance(interpreter, Environment):
         sites = tuple(dict.fromkeys(package.metadata.parent for package in interpreter.packages.values()))
         return Cell(interpreter.python, interpreter.versions, local=interpreter is local, sites=sites)
-    try:
-        sources = read_sources()
-    except SettingsError as error:
-        raise BadInput(str(error)) from None
     names = tuple(sorted({canonicalize_name(name) for name in needs}))
     if as_of:
         named = baseline.packages.keys() & {want.name for want in wants}
         baseline = replace(baseline, packages={name: baseline.packages[name] for name in named})
-    return _Request(wants, names, baseline, interpreter, sources, as_of)
+    return _Request(wants, names, baseline, interpreter, pip_sources(), as_of)
 
 
 def _find_or_build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Cell:
@@ -180,11 +174,8 @@ def _order(request: _Request) -> Order:
 def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Answer:
     progress(f"Building an environment with {request.title}")
     order = _order(request)
-    with (
-        cache.building_site(request.key) as folder,
-        tempfile.TemporaryDirectory(prefix="shardgate-") as scratch,
-    ):
-        built = build(order, folder, cache, Installer(Path(scratch), download_cache(cache.root), progress))
+    with cache.building_site() as folder, scratch_folder() as scratch:
+        built = build(order, folder, cache, Installer(scratch, download_cache(cache.root), progress))
         versions = {name: package.version for name, package in installed_in(folder).items()}
         answer = Answer(built.digest, versions, _state(request.baseline, versions), time.time())
         cache.publish(request.key, folder, answer)

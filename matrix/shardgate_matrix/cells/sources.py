@@ -53,6 +53,8 @@ class Sources:
     def variables(self) -> dict[str, str]:
         """For uv. URLs stay off the command line, which other users of the machine can read."""
         variables = {**self.transport, "UV_FIND_LINKS": ",".join(self.find_links)}
+        if _trusts_system(variables):
+            variables["UV_SYSTEM_CERTS"] = "1"
         if not self.no_index:
             variables["UV_DEFAULT_INDEX"] = self.index
             variables["UV_EXTRA_INDEX_URL"] = " ".join(self.extra_indexes)
@@ -102,6 +104,14 @@ def _bundle() -> str:
     """The certificates that pip takes from variables which uv does not read, unless uv's own is set."""
     named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE", "")
     return named if not os.environ.get("SSL_CERT_FILE") and Path(named).is_file() else ""
+
+
+def _trusts_system(variables: dict[str, str]) -> bool:
+    """pip trusts the system's certificates, and uv only if told to. A slim image may have none."""
+    import ssl
+
+    chosen = {"SSL_CERT_FILE", "SSL_CERT_DIR", "UV_NATIVE_TLS", "UV_SYSTEM_CERTS"} & {*variables, *os.environ}
+    return not chosen and (sys.platform == "darwin" or bool(ssl.get_default_verify_paths().cafile))
 
 
 def _pip_settings() -> dict[str, str]:
@@ -228,19 +238,22 @@ def cpu_torch_pages(sources: Sources, names: Sequence[str] = ("torch",)) -> list
     if not index or sources.no_index:
         return []
     pages = [f"{index.rstrip('/')}/{name}/" for name in names]
-    return pages if _answers(pages[0], sources.transport.get("SSL_CERT_FILE")) else []
+    return pages if _answers(pages[0], sources.transport) else []
 
 
-def _answers(url: str, certificates: str | None) -> bool:
+def _answers(url: str, transport: dict[str, str]) -> bool:
     # Imported here because they take as long as finding a cached cell.
     import http.client
     import ssl
     import urllib.request
 
     try:
-        context = ssl.create_default_context(cafile=certificates)
+        context = ssl.create_default_context(cafile=transport.get("SSL_CERT_FILE"))
+        proxy = transport.get("HTTP_PROXY")
+        proxies = urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else None)
+        opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=context), proxies)
         anonymous = re.sub(r"(?<=://)[^/]*@", "", url)
-        urllib.request.urlopen(anonymous, timeout=_CPU_INDEX_SECONDS, context=context).close()
+        opener.open(anonymous, timeout=_CPU_INDEX_SECONDS).close()
     except (OSError, ValueError, http.client.HTTPException) as error:
         # uv logs in to a mirror that wants it.
         return getattr(error, "code", None) == 401

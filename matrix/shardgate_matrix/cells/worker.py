@@ -10,7 +10,6 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from shardgate_matrix.cells.cell import Cell, foreign_variables
 from shardgate_matrix.cells.extensions import stage_extensions
 from shardgate_matrix.cells.ledger import Ledger, Outcome
 from shardgate_matrix.cells.warden import growing_lines, guarded
+from shardgate_matrix.common.scratch import scratch_folder
 
 #: The worker enforces the plan's deadline itself, on each of the launches that lie between two events.
 #: This many deadlines with no event mean that the worker is what hangs.
@@ -102,11 +102,8 @@ def run_python(
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
     """A temporary folder. While it lasts, the cache is not pruned."""
-    with (
-        default_cache().in_use(),
-        tempfile.TemporaryDirectory(prefix="shardgate-", ignore_cleanup_errors=True) as name,
-    ):
-        yield Path(name)
+    with default_cache().in_use(), scratch_folder() as folder:
+        yield folder
 
 
 def _stage(cell: Cell, folder: Path, module: str = "") -> Path:

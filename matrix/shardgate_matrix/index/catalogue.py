@@ -13,7 +13,8 @@ from packaging.version import Version
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells.cache import default_cache, digest
-from shardgate_matrix.cells.sources import SettingsError, fingerprint, read_sources
+from shardgate_matrix.cells.installer import pip_sources
+from shardgate_matrix.cells.sources import fingerprint
 from shardgate_matrix.common.files import write_atomic
 from shardgate_matrix.index.releases import IndexUnavailable, Release, list_releases
 
@@ -31,10 +32,7 @@ class Known:
 
 def known_releases(name: str, python: str, until: datetime | None = None) -> Known:
     """With `until`, the releases as they were at that time."""
-    try:
-        key = digest([name, python, fingerprint(read_sources(), [name])])
-    except SettingsError as error:
-        raise BadInput(str(error)) from None
+    key = digest([name, python, fingerprint(pip_sources(), [name])])
     file = default_cache().root / "index" / f"{key}.json"
     asked, releases = _recall(file)
     gap = ""

@@ -2,154 +2,114 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import http.client
 import json
-import netrc
 import os
 import ssl
-import urllib.error
-import urllib.parse
-import urllib.request
-from dataclasses import dataclass
-from html.parser import HTMLParser
-from typing import IO
+import warnings
+from datetime import datetime
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import requests
+from pypi_simple import ACCEPT_JSON_PREFERRED, DistributionPackage, Link, parse_links_stream
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
+from urllib3.exceptions import InsecureRequestWarning
 
 from shardgate_matrix.cells.sources import CPU_INDEX, local_path
 
-__all__ = ["IndexFile", "UnreadablePage", "read_page"]
+__all__ = ["UnreadablePage", "read_page"]
 
-_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 _MAX_BYTES = 64 << 20
+_RETRY = Retry(
+    3,
+    connect=0,
+    other=0,
+    status_forcelist=(429, 500, 502, 503, 504),
+    backoff_factor=0.25,
+    raise_on_status=False,
+)
+
+# Whoever names a trusted host has chosen that.
+warnings.filterwarnings("ignore", category=InsecureRequestWarning)
 
 
 class UnreadablePage(Exception):
     """The message says why, and may hold a URL's credentials."""
 
 
-@dataclass(frozen=True)
-class IndexFile:
-    name: str
-    requires_python: str = ""
-    #: The reason, which may be empty. None if the file is not yanked.
-    yanked: str | None = None
-    uploaded: str = ""
-
-
-def read_page(url: str, transport: dict[str, str], seconds: float) -> list[IndexFile]:
+def read_page(url: str, transport: dict[str, str], seconds: float) -> list[DistributionPackage]:
     """Nothing if there is no such page. `transport` is that of `Sources`."""
     try:
-        path = local_path(url)
-        if path is None:
-            text = _download(url, transport, seconds)
+        if (path := local_path(url)) is None:
+            body = _download(url, transport, seconds)
         elif path.is_dir() and not (path / "index.html").is_file():
-            return [IndexFile(file.name) for file in path.iterdir()]
+            return [_linked(Link("", file.as_uri(), {})) for file in path.iterdir()]
         else:
-            text = (path / "index.html" if path.is_dir() else path).read_text("utf-8-sig", "replace")
-    except FileNotFoundError as error:
-        if path is None:
-            raise UnreadablePage(f"a certificate file is missing ({error})") from None
-        return []
-    except urllib.error.HTTPError as error:
-        error.close()
-        # PyTorch's indexes answer 403 for a package that they lack, and uv makes the same exception.
-        pytorchs = urllib.parse.urlsplit(url).hostname == urllib.parse.urlsplit(CPU_INDEX).hostname
-        if error.code == 404 or (error.code == 403 and pytorchs):
-            return []
-        raise UnreadablePage(f"HTTP {error.code} {error.reason}") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise UnreadablePage(str(getattr(error, "reason", error))) from None
-    return _from_json(text) if text.lstrip().startswith("{") else _from_html(text)
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """As in pip, the login follows a redirect within one server. Python 3.10 does not know status 308."""
-
-    http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302
-
-    def redirect_request(
-        self,
-        req: urllib.request.Request,
-        fp: IO[bytes],
-        code: int,
-        msg: str,
-        headers: http.client.HTTPMessage,
-        newurl: str,
-    ) -> urllib.request.Request | None:
-        new = super().redirect_request(req, fp, 307 if code == 308 else code, msg, headers, newurl)
-        login = req.get_header("Authorization")
-        # Through a proxy, a request's `host` is the proxy's.
-        if new and login and urllib.parse.urlsplit(newurl)[:2] == urllib.parse.urlsplit(req.full_url)[:2]:
-            new.add_unredirected_header("Authorization", login)
-        return new
-
-
-def _download(url: str, transport: dict[str, str], seconds: float) -> str:
-    parts = urllib.parse.urlsplit(url)
-    host = parts.netloc.rpartition("@")[2]
-    request = urllib.request.Request(parts._replace(netloc=host).geturl(), headers={"Accept": _ACCEPT})
-    if login := _login(parts):
-        # Unredirected, so that the password does not follow a redirect to another host.
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
-    context = ssl.create_default_context(cafile=transport.get("SSL_CERT_FILE"))
-    if certificate := transport.get("SSL_CLIENT_CERT") or os.environ.get("SSL_CLIENT_CERT"):
-        context.load_cert_chain(certificate)
-    if {host, parts.hostname} & set(transport.get("UV_INSECURE_HOST", "").split()):
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    proxy = transport.get("HTTP_PROXY")
-    opener = urllib.request.build_opener(
-        _Redirects(),
-        urllib.request.HTTPSHandler(context=context),
-        urllib.request.ProxyHandler({"http": proxy, "https": proxy} if proxy else None),
-    )
-    with opener.open(request, timeout=seconds) as response:
-        body: bytes = response.read(_MAX_BYTES + 1)
-        if len(body) > _MAX_BYTES:
-            raise UnreadablePage(f"the page is larger than {_MAX_BYTES >> 20} MB")
-        if response.length:
-            raise UnreadablePage("the page was cut short")
-    return body.decode("utf-8-sig", "replace")
-
-
-def _login(parts: urllib.parse.SplitResult) -> str:
-    if parts.username or parts.password:
-        return urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(parts.hostname or ""):
-            return f"{entry[0]}:{entry[2]}"
-    return ""
-
-
-def _from_json(text: str) -> list[IndexFile]:
+            body = (path / "index.html" if path.is_dir() else path).read_bytes() if path.exists() else b""
+    except (OSError, ValueError) as error:
+        cause: BaseException = error
+        while inner := cause.__cause__ or cause.__context__:  # The outer ones repeat the URL.
+            cause = inner
+        raise UnreadablePage(str(cause)) from None
+    text = body.decode("utf-8-sig", "replace")
     try:
-        return [
-            IndexFile(
-                str(file["filename"]),
-                str(file.get("requires-python") or ""),
-                (yanked if isinstance(yanked, str) else "") if (yanked := file.get("yanked")) else None,
-                str(file.get("upload-time") or ""),
-            )
-            for file in json.loads(text)["files"]
-        ]
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        if not text.lstrip().startswith("{"):
+            return [_linked(link) for link in parse_links_stream([text])]
+        files = json.loads(text)["files"]
+        return [DistributionPackage.from_json_data({"url": "", "hashes": {}, **file}) for file in files]
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise UnreadablePage("the answer is not a package's page") from None
 
 
-class _Links(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.files: list[IndexFile] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        link = {name: value or "" for name, value in attrs}
-        if tag == "a" and "href" in link:
-            name = urllib.parse.unquote(link["href"].partition("#")[0].partition("?")[0].rpartition("/")[2])
-            python, uploaded = link.get("data-requires-python", ""), link.get("data-upload-time", "")
-            self.files.append(IndexFile(name, python, link.get("data-yanked"), uploaded))
+def _linked(link: Link) -> DistributionPackage:
+    """On a find-links page the link's text may be anything, so the name comes from its address."""
+    file = DistributionPackage.from_link(link)
+    file.filename = unquote(urlsplit(link.url).path.rpartition("/")[2])
+    with contextlib.suppress(ValueError):
+        # Always UTC. Python 3.10 reads neither the Z nor every length of fraction.
+        file.upload_time = datetime.fromisoformat(f"{link.attrs.get('data-upload-time', '')[:19]}+00:00")
+    return file
 
 
-def _from_html(text: str) -> list[IndexFile]:
-    links = _Links()
-    links.feed(text)
-    return links.files
+class _Adapter(HTTPAdapter):
+    """Trusts the system's certificates as well as requests' own, as pip does."""
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, {**pool, "ssl_context": ssl.create_default_context()} if verify is True else pool
+
+
+def _download(url: str, transport: dict[str, str], seconds: float) -> bytes:
+    parts = urlsplit(url)
+    is_trusted = {parts.netloc.rpartition("@")[2], parts.hostname} & {
+        *transport.get("UV_INSECURE_HOST", "").split()
+    }
+    proxy = None if requests.utils.should_bypass_proxies(url, None) else transport.get("HTTP_PROXY")
+    with requests.Session() as session:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, _Adapter(max_retries=_RETRY))
+        response = session.get(
+            url,
+            headers={"Accept": ACCEPT_JSON_PREFERRED},
+            # Named, since requests would let .netrc overrule the login in the URL.
+            auth=(unquote(parts.username), unquote(parts.password or "")) if parts.username else None,
+            proxies={"http": proxy, "https": proxy} if proxy else None,
+            verify=not is_trusted
+            and (transport.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_FILE") or True),
+            cert=transport.get("SSL_CLIENT_CERT") or os.environ.get("SSL_CLIENT_CERT"),
+            timeout=seconds,
+            stream=True,
+        )
+        # PyTorch's indexes answer 403 for a package that they lack, and uv makes the same exception.
+        if response.status_code in ((403, 404) if parts.hostname == urlsplit(CPU_INDEX).hostname else (404,)):
+            return b""
+        if response.status_code != 200:
+            raise UnreadablePage(f"HTTP {response.status_code} {response.reason}")
+        body = bytearray()
+        for block in response.iter_content(1 << 20):
+            body += block
+            if len(body) > _MAX_BYTES:
+                raise UnreadablePage(f"the page is larger than {_MAX_BYTES >> 20} MiB")
+    return bytes(body)

@@ -10,16 +10,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import TYPE_CHECKING
 
 from packaging import tags
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from shardgate_compat.protocol import BadInput
-from shardgate_matrix.cells.sources import SettingsError, read_sources, redact
+from shardgate_matrix.cells.installer import pip_sources
+from shardgate_matrix.cells.sources import redact
 from shardgate_matrix.common.wording import shortened
-from shardgate_matrix.index.pages import IndexFile, UnreadablePage, read_page
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
 
 __all__ = ["IndexUnavailable", "Release", "list_releases"]
 
@@ -50,14 +53,14 @@ def list_releases(name: str, python_version: str, *, seconds: float = 20) -> tup
     supported = {*tags.cpython_tags(xy), *tags.compatible_tags(xy, f"cp{python.major}{python.minor}")}
     # X.Y stands for a late patch of it, so that ">=3.9.2" does not shut out 3.9.
     patch = python.base_version if len(python.release) > 2 else f"{python.major}.{python.minor}.99"
-    files: dict[Version, list[tuple[IndexFile, bool]]] = defaultdict(list)
+    files: dict[Version, list[tuple[DistributionPackage, bool]]] = defaultdict(list)
     for file in _files_of(name, seconds):
         with contextlib.suppress(ValueError):  # Eggs, installers and other pages' links.
-            if file.name.endswith(".whl"):
-                project, version, _, built_for = parse_wheel_filename(file.name)
+            if file.filename.endswith(".whl"):
+                project, version, _, built_for = parse_wheel_filename(file.filename)
                 fits = not supported.isdisjoint(built_for)
             else:
-                (project, version), fits = parse_sdist_filename(file.name), True
+                (project, version), fits = parse_sdist_filename(file.filename), True
             if project == name:
                 files[Version(version.public)].append((file, fits))
     return tuple(
@@ -66,13 +69,12 @@ def list_releases(name: str, python_version: str, *, seconds: float = 20) -> tup
     )
 
 
-def _files_of(name: str, seconds: float) -> list[IndexFile]:
-    try:
-        sources = read_sources()
-    except SettingsError as error:
-        raise BadInput(str(error)) from None
+def _files_of(name: str, seconds: float) -> list[DistributionPackage]:
+    from shardgate_matrix.index.pages import UnreadablePage, read_page  # Its imports are slow.
+
+    sources = pip_sources()
     urls = [*(f"{index.rstrip('/')}/{name}/" for index in sources.indexes), *sources.find_links]
-    answers: dict[str, queue.SimpleQueue[list[IndexFile] | Exception]] = {}
+    answers: dict[str, queue.SimpleQueue[list[DistributionPackage] | Exception]] = {}
 
     def ask(url: str) -> None:
         try:
@@ -98,12 +100,12 @@ def _files_of(name: str, seconds: float) -> list[IndexFile]:
     return files
 
 
-def _obstacle(found: Sequence[tuple[IndexFile, bool]], python: str, patch: str) -> str:
-    offered = [(file, fits) for file, fits in found if file.yanked is None]
+def _obstacle(found: Sequence[tuple[DistributionPackage, bool]], python: str, patch: str) -> str:
+    offered = [(file, fits) for file, fits in found if not file.is_yanked]
     if not offered:
-        reason = shortened(" ".join((found[0][0].yanked or "").split()), 200)
+        reason = shortened(" ".join((found[0][0].yanked_reason or "").split()), 200)
         return f"yanked: {reason}" if reason else "yanked"
-    allowed = [fits for file, fits in offered if _allows(file.requires_python, patch)]
+    allowed = [fits for file, fits in offered if _allows(file.requires_python or "", patch)]
     if not allowed:
         return f"needs Python {offered[0][0].requires_python}"
     return "" if any(allowed) else f"has no build for Python {python} on this platform"
@@ -116,10 +118,8 @@ def _allows(requires_python: str, python: str) -> bool:
         return True  # As pip does.
 
 
-def _first_upload(files: Sequence[IndexFile]) -> datetime | None:
-    times = []
-    for file in files:
-        with contextlib.suppress(ValueError):
-            # Always UTC. Python 3.10 reads neither the Z nor every length of fraction.
-            times.append(datetime.fromisoformat(file.uploaded[:19]).replace(tzinfo=timezone.utc))
-    return min(times, default=None)
+def _first_upload(files: Sequence[DistributionPackage]) -> datetime | None:
+    times = (file.upload_time for file in files if file.upload_time)
+    return min(
+        (each.replace(microsecond=0, tzinfo=each.tzinfo or timezone.utc) for each in times), default=None
+    )

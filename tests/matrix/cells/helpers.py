@@ -137,6 +137,8 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         login = self.server.login
         if login and self.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
             return self.send_error(401)
+        if self.server.failures:
+            return self.send_error(self.server.failures.pop())
         if self.path in self.server.answers:
             status, location = self.server.answers[self.path]
             self.send_response(status)
@@ -152,12 +154,12 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
 def index(folder, *, login="", tls=None):
     """Serve a folder of folders of wheels. Clear `.open` to stall it; `.asked` is set by any request.
 
-    `.answers` gives a path another status and location.
+    `.answers` gives a path another status and location. `.failures` are statuses, each given once.
     """
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Handler, directory=folder))
     server.handle_error = lambda *_: None
     server.login, server.asked, server.open = login, threading.Event(), threading.Event()
-    server.answers = {}
+    server.answers, server.failures = {}, []
     server.open.set()
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)

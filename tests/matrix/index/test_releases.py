@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 
 import pytest
 
+from shardgate_matrix.cells.sources import cpu_torch_pages, read_sources
 from shardgate_matrix.index.releases import IndexUnavailable, list_releases
 from tests.matrix.cells.helpers import index, wheel
 
@@ -134,3 +135,27 @@ def test_a_page_that_makes_no_sense_is_an_error(text, page):
     page.write_text(text)
     with pytest.raises(IndexUnavailable, match="not a package's page"):
         list_releases("my-lib", "3.11")
+
+
+def test_a_busy_index_is_asked_again_but_not_for_ever(page, tmp_path, monkeypatch):
+    wheel(page.parent, "my_lib", "1.0")
+    with index(tmp_path) as server:
+        monkeypatch.setenv("PIP_INDEX_URL", server.url)
+        server.failures = [503]
+        assert len(list_releases("my-lib", "3.11")) == 1
+        server.failures = [503] * 9
+        with pytest.raises(IndexUnavailable, match="HTTP 503"):
+            list_releases("my-lib", "3.11")
+
+
+def test_pips_proxy_is_asked_for_pages_and_for_pytorchs_index(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("NO_PROXY", "")
+    with index(tmp_path) as proxy, index(tmp_path) as server:
+        monkeypatch.setenv("PIP_PROXY", proxy.url)
+        monkeypatch.setenv("PIP_INDEX_URL", server.url)
+        monkeypatch.setenv("SHARDGATE_TORCH_INDEX", server.url)
+        for ask in (lambda: list_releases("my-lib", "3.11"), lambda: cpu_torch_pages(read_sources())):
+            proxy.asked.clear()
+            ask()
+            assert proxy.asked.is_set() and not server.asked.is_set()
