@@ -24,13 +24,14 @@ from shardgate_matrix.config.schema import (
     list_of,
     number,
     one_of,
+    to_json,
     validated,
 )
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import CHOICE, requirement
 from shardgate_matrix.project.keys import DAY, PYTHON
 
-__all__ = ["Acceptance", "Job", "Place", "Settings", "read_settings"]
+__all__ = ["Acceptance", "Job", "Place", "Settings", "json_schema", "read_settings"]
 
 _TABLE = ("tool", "shardgate", "audit")
 
@@ -128,6 +129,15 @@ _GPU = Section(
         "architecture": _WORDS,
     }
 )
+
+
+def json_schema() -> dict[str, Any]:
+    return to_json(
+        _SCHEMA,
+        jobs={"type": "array", "items": to_json(_JOB, "profile")},
+        accept={"type": "array", "items": to_json(_ACCEPT, "reason", "expires")},
+        gpus={"type": "object", "additionalProperties": to_json(_GPU, "capability", "memory")},
+    )
 
 
 def read_settings(project: Project) -> Settings:

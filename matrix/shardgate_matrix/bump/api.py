@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,12 +17,14 @@ from shardgate_matrix.bump.manifest import Manifest, read_source
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import Settings
 from shardgate_matrix.common.git import source_files
+from shardgate_matrix.common.wording import listed
 
-__all__ = ["api_breaks"]
+__all__ = ["api_breaks", "grouped", "unstable_package"]
 
 #: No caller notices an annotation that is gone, and ``__version__`` has a new value in every release.
 _HARMLESS = (griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.RETURN_CHANGED_TYPE)
 _TESTS = ("test", "tests", "conftest")
+_UNSTABLE = re.compile(r"[\w.]+?\.(alpha|beta|contrib|experimental|internal|labs|prototype|unstable)\b")
 
 
 def api_breaks(before: Manifest, now: Manifest, settings: Settings) -> list[str] | None:
@@ -48,6 +51,32 @@ def api_breaks(before: Manifest, now: Manifest, settings: Settings) -> list[str]
     except (griffe.GriffeError, ImportError, RecursionError) as error:
         raise CannotCompare(f"griffe failed: {str(error).partition(chr(10))[0]}") from None
     return sorted({f"{path}: {what}" for path, what in found if not settings.ignores(path)})
+
+
+def unstable_package(line: str) -> str:
+    """The package that a break is in, if its name says that it may change."""
+    return found[0] if (found := _UNSTABLE.match(line)) else ""
+
+
+def grouped(breaks: Sequence[str]) -> list[str]:
+    """A line for each class, and one for the rest of each module. Unstable packages come last."""
+    groups: dict[str, dict[str, list[str]]] = {}
+    for line in sorted(breaks, key=unstable_package):
+        path, _, rest = line.partition(": ")
+        what, _, parameter = rest.removesuffix(")").partition(" (")
+        in_class = re.match(r".*?\.[A-Z]\w*(?=\.)", path)
+        owner = in_class[0] if in_class else path.rpartition(".")[0] or path
+        member = path[len(owner) + 1 :].removeprefix("__init__")
+        name = f"{member}({parameter})" if member and parameter else member or parameter or path
+        groups.setdefault(owner, {}).setdefault(what, []).append(name)
+
+    def some(names: list[str]) -> str:
+        return listed([*names[:3], f"{len(names) - 3} more"] if names[4:] else names)
+
+    return [
+        f"{owner}: " + "; ".join(f"{what}: {some(names)}" for what, names in kinds.items())
+        for owner, kinds in groups.items()
+    ]
 
 
 def _sources(packages: dict[str, Path]) -> dict[tuple[str, Path], bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import lzma
 import re
 import tarfile
@@ -10,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import pkginfo
+from packaging.metadata import parse_email
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -20,6 +21,9 @@ from shardgate_matrix.common.wording import shortened
 __all__ = ["built_files", "disagreements"]
 
 _FILE = re.compile(r"([^-]+)-([^-]+)-.*\.whl|(.+)-([0-9][^-]*)\.(?:tar\.gz|zip)")
+_METADATA = re.compile(r"[^/]+\.dist-info/METADATA|[^/]+/PKG-INFO")
+_HEAD_BYTES = 1 << 16
+_MAX_MEMBERS = 200_000
 _DAMAGE = (EOFError, OSError, RuntimeError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
 
@@ -39,10 +43,29 @@ def disagreements(files: dict[Path, str], version: Version) -> Iterator[str]:
             yield f"{file.name} is named for {named}"
             continue
         try:
-            inside = (pkginfo.Wheel if file.suffix == ".whl" else pkginfo.SDist)(str(file)).version
-        except (ValueError, *_DAMAGE):
-            inside = None
+            inside = parse_email(_metadata(file))[0].get("version")
+        except _DAMAGE:
+            yield f"{file.name} is damaged"
+            continue
         if inside is None:
-            yield f"{file.name} is damaged, or holds no metadata with a version"
+            yield f"{file.name} holds no metadata with a version"
         elif parse(inside) != version:
             yield f"{file.name} says {shortened(inside)} inside"
+
+
+def _metadata(file: Path) -> bytes:
+    if file.name.endswith(".tar.gz"):
+        with tarfile.open(file, "r:gz") as archive:
+            for member in itertools.islice(archive, _MAX_MEMBERS):
+                if (
+                    member.isfile()
+                    and _METADATA.fullmatch(member.name)
+                    and (got := archive.extractfile(member))
+                ):
+                    return got.read(_HEAD_BYTES)
+        return b""
+    with zipfile.ZipFile(file) as zipped:
+        for name in filter(_METADATA.fullmatch, zipped.namelist()):
+            with zipped.open(name) as stream:
+                return stream.read(_HEAD_BYTES)
+    return b""

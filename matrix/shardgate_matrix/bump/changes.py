@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.bump.api import api_breaks
+from shardgate_matrix.bump.api import api_breaks, unstable_package
 from shardgate_matrix.bump.history import Tag
 from shardgate_matrix.bump.manifest import Manifest, read_manifest
 from shardgate_matrix.bump.requirements import dropped_pythons, raised_floors
@@ -15,7 +15,7 @@ from shardgate_matrix.bump.settings import Settings, setting
 from shardgate_matrix.bump.steps import Size
 from shardgate_matrix.common.git import GitFailed, export
 from shardgate_matrix.common.scratch import scratch_folder
-from shardgate_matrix.common.wording import counted
+from shardgate_matrix.common.wording import counted, listed
 
 __all__ = ["KINDS", "Change", "changes_since"]
 
@@ -73,7 +73,12 @@ def _change(check: Check, tag: Tag, before: Manifest, now: Manifest, settings: S
         return Change(check, f"No {kind.noun} since {tag.name}.")
     # Before 1.0 the second number does the work of the first.
     need = min(kind.size, Size.MINOR) if tag.version.major == 0 else kind.size
-    return Change(check, f"{counted(len(found), kind.noun)} since {tag.name}.", need, tuple(found))
+    summary = f"{counted(len(found), kind.noun)} since {tag.name}."
+    if unstable := [package for line in found if (package := unstable_package(line))]:
+        ignore = setting("ignore", sorted(set(unstable)))
+        summary += f" {listed(unstable)} {'have' if len(set(unstable)) > 1 else 'has'} {len(unstable)}."
+        summary += f" If you promise no stability there, set {ignore}."
+    return Change(check, summary, need, tuple(found))
 
 
 def _unknown(check: Check, tag: Tag, error: Exception) -> Change:

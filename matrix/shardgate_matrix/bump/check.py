@@ -123,6 +123,8 @@ def _step(survey: Survey, version: Version) -> BumpResult:
     final, tagged = final_of(version), any(tag.version == version for tag in survey.history.own)
     if last.version < version < final and final in position.taken and not tagged:
         return BumpResult("step", "fault", f"{version} is a step back from {final}, which is out. {_NEXT}")
+    if doubt := survey.doubt(base, version):
+        return BumpResult("step", "unchecked", doubt)
     if position.allows(version):
         return BumpResult("step", "pass", f"{version} is one step from {last.name}.")
     problem = "repeats" if version == last.version else "is a step back from"

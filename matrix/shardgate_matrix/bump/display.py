@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardgate_compat.protocol import Status
+from shardgate_matrix.bump.api import grouped
 from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
@@ -50,8 +51,8 @@ def render_reasons(results: Sequence[BumpResult], width: int) -> list[Line]:
 
 
 def _explained(result: BumpResult, width: int) -> list[Line]:
-    details = list(result.details[:_MOST_DETAILS])
-    if more := len(result.details[_MOST_DETAILS:]):
-        details.append(f"... and {more} more, which --json lists")
+    details = grouped(result.details) if result.check == "api" else list(result.details)
+    if more := len(details[_MOST_DETAILS:]):
+        details[_MOST_DETAILS:] = [f"... and {more} more, which --json lists"]
     indented = (line for each in details for line in wrapped(each, width, "  ", "    ", "quiet"))
     return [*wrapped(result.reason, width), *indented]

@@ -9,7 +9,7 @@ from packaging.version import Version
 from shardgate_compat.protocol import Status
 from shardgate_matrix.bump.results import BumpResult
 from shardgate_matrix.bump.steps import final_of
-from shardgate_matrix.bump.survey import FETCH_TAGS, Base, Survey
+from shardgate_matrix.bump.survey import Base, Survey
 from shardgate_matrix.common.wording import listed
 
 __all__ = ["Choice", "choose"]
@@ -43,12 +43,11 @@ def choose(survey: Survey) -> Choice:
             break
         base = later
     position, need = base.position, survey.need(base)
-    if stated and (missed := [v for v in survey.untagged() if base.last.version < v <= final_of(stated)]):
-        reason = f"{max(missed)} is on the index and has no tag, so this may count from the wrong release."
-        doubts.append(BumpResult("tag", "unchecked", f"{reason} {FETCH_TAGS}"))
+    if doubt := survey.doubt(base):
+        return Choice(None, base, (BumpResult("tag", "unchecked", doubt),))
     step = f"The last release on this line of history is {base.last.name}."
     if passed := [each for each in position.finals() if each < least and each in position.taken]:
-        step += f" Already tagged elsewhere or on the index: {listed(passed)}."
+        step += f" Already tagged elsewhere: {listed(passed)}."
     others = [
         v for v in position.finals() if v > least and v not in position.taken and position.suffices(v, need)
     ]
@@ -56,7 +55,7 @@ def choose(survey: Survey) -> Choice:
         step += f" Also allowed: {listed(others)}."
     reasons = [BumpResult("step", "pass", step), *doubts]
     for change in survey.changes(base):
-        tail = f" That takes a {change.need.word} release." if change.found else ""
+        tail = f" That takes at least a {change.need.word} release." if change.found else ""
         status: Status = "unchecked" if change.unknown else "pass"
         reasons.append(BumpResult(change.check, status, change.summary + tail, change.found))
     return Choice(least, base, tuple(reasons))

@@ -20,6 +20,7 @@ from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import Settings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.wording import shortened
+from shardgate_matrix.project.dependencies import INCLUDED
 
 __all__ = ["dropped_pythons", "raised_floors"]
 
@@ -129,7 +130,13 @@ def _lines(manifest: Manifest) -> Iterable[str]:
             return _cleaned("\n".join(strings(written)).splitlines())
         inner = ast.walk(manifest.setup_py.followed(node) or node)
         named = strings([each.value for each in inner if isinstance(each, ast.Constant)])
-        if files := [name for name in named if name.endswith((".txt", ".in")) and text_of(folder / name)]:
+        paths = (
+            path
+            for name in named
+            if name.endswith((".txt", ".in"))
+            for path in (name, f"requirements/{name}")
+        )
+        if files := [path for path in paths if text_of(folder / path)]:
             return _from_files(folder, files)
         raise _Computed("setup.py computes install_requires, and it or a requirements file has changed")
     if manifest.is_dynamic("dependencies"):
@@ -143,7 +150,7 @@ def _from_files(folder: Path, names: list[str]) -> Iterator[str]:
         if not file.is_file() or len(files) > _MAX_FILES:
             raise CannotCompare(f"{shortened(file.name)} is missing, or includes itself")
         text = text_of(file)
-        files += (file.parent / name for name in re.findall(r"(?m)^(?:-r|--requirement)[ =]*(\S+)", text))
+        files += (file.parent / name for name in INCLUDED.findall(text))
         yield from _cleaned(text.splitlines())
 
 

@@ -9,9 +9,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from shardgate_matrix.config.document import Document, Remarks
-from shardgate_matrix.config.schema import TEXT, Kind, Section, list_of, one_of, validate
+from shardgate_matrix.config.schema import TEXT, Kind, Section, one_of, several, to_json, validate
 
-__all__ = ["Settings", "read_settings", "setting"]
+__all__ = ["Settings", "json_schema", "read_settings", "setting"]
 
 _TABLE = ("tool", "shardgate", "bump")
 
@@ -23,21 +23,15 @@ def _path(value: Any) -> str:
     return str(path)
 
 
-def _several(item: Kind) -> Kind:
-    """One value stands for a list of one."""
-    kind = list_of(item)
-    return Kind(kind.wanted, lambda value: tuple(kind.read(value if isinstance(value, list) else [value])))
-
-
-_PATHS = _several(Kind("a path inside the project", _path))
+_PATHS = several(Kind("a path inside the project", _path))
 _SCHEMA = Section(
     {
         "tag-prefix": TEXT,
         "scheme": one_of("semantic", "calendar"),
         "files": _PATHS,
         "packages": _PATHS,
-        "ignore": _several(TEXT),
-        "skip": _several(one_of("index", "api", "dependencies", "python")),
+        "ignore": several(TEXT),
+        "skip": several(one_of("index", "api", "dependencies", "python")),
     }
 )
 
@@ -62,6 +56,10 @@ def read_settings(pyproject: Document) -> Settings:
         validate(pyproject, Section({_TABLE[-1]: _SCHEMA}, others="allow"), remarks, _TABLE[:-1])
     remarks.raise_errors()
     return Settings(**{key.replace("-", "_"): value for key, value in (pyproject.get(*_TABLE) or {}).items()})
+
+
+def json_schema() -> dict[str, Any]:
+    return to_json(_SCHEMA)
 
 
 def setting(key: str, value: object) -> str:

@@ -97,6 +97,18 @@ class Survey:
         only = self.index.versions - {tag.version for tag in self.history.tags}
         return [each for each in only if not each.is_prerelease]
 
+    def doubt(self, base: Base, below: Version | None = None) -> str:
+        """Why the last release may be a later one than the tags show, and the remedy. Empty if it is not."""
+        missed = [
+            each for each in self.untagged() if base.last.version < each and not (below and each >= below)
+        ]
+        if not missed:
+            return ""
+        return (
+            f"{max(missed)} is on the index and has no tag, so {base.last.name} may not be the last "
+            f"release. {FETCH_TAGS}"
+        )
+
     def taken(self, history: History) -> frozenset[Version]:
         return self.index.versions | {tag.version for tag in history.tags}
 

@@ -137,7 +137,7 @@ class Cache:
     def building_site(self) -> contextlib.AbstractContextManager[Path]:
         """An empty folder beside the cells, so that relative links survive the rename."""
         (self.root / "cells").mkdir(exist_ok=True)
-        return scratch_folder(self.root / "cells", ".build-")
+        return scratch_folder(self.root / "cells", ".building.")
 
     def publish(self, request: str, folder: Path, answer: Answer) -> None:
         """Make the finished `folder` the cell of `answer`, unless another request led to the same one."""

@@ -21,6 +21,8 @@ _COMMANDS = {
     "bisect": "shardgate_matrix.cli.bisect",
     "hunt": "shardgate_matrix.cli.hunt",
     "init": "shardgate_matrix.cli.init",
+    "validate": "shardgate_matrix.cli.validate",
+    "schema": "shardgate_matrix.cli.schema",
     "matrix": "shardgate_matrix.cli.matrix",
     "audit": "shardgate_matrix.cli.audit",
     "bump": "shardgate_matrix.cli.bump",
@@ -71,7 +73,6 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     import typer
 
     app = typer.Typer(
-        add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},

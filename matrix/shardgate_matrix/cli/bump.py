@@ -93,7 +93,7 @@ def apply_command(
     target = find_target(survey, version, dev)
     show(render_results(target.objections, width_of(sys.stderr)), sys.stderr)
     if not target.text:
-        say("Nothing was written. Mend that, or name the version: `shardgate bump apply VERSION`.")
+        say("Nothing was written. Fix that, or name the version: `shardgate bump apply VERSION`.")
         return EXIT_STATUS["unchecked"]
     if not force and any(result.status == "fault" for result in target.objections):
         say(f"Nothing was written. --force writes {target.text} all the same.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from shardgate_matrix.common.wording import describe, listed, shortened, suggestion
@@ -24,6 +24,8 @@ class Kind:
     read: Callable[[Any], Any]
     auto: bool = False
     null: bool = False
+    #: As a JSON Schema, which may allow more than `read` does.
+    json: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,28 @@ def _is_number(value: Any) -> bool:
 
 def whole(least: int = 0, most: float = math.inf) -> Kind:
     """An integer. 5e8 is one, as it is to DeepSpeed."""
-    span = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    kind = number(least, most)
     return Kind(
-        f"a whole number {span}",
-        lambda value: int(_require(_is_number(value) and value % 1 == 0 and least <= value <= most, value)),
+        kind.wanted.replace("number", "whole number"),
+        lambda value: int(_require(kind.read(value) % 1 == 0, value)),
+        json={**kind.json, "type": "integer"},
     )
 
 
 def number(least: float = 0, most: float = math.inf) -> Kind:
-    span = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
     return Kind(
-        f"a number {span}", lambda value: _require(_is_number(value) and least <= value <= most, value)
+        f"a number from {least} to {most}" if most < math.inf else f"a number of at least {least}",
+        lambda value: _require(_is_number(value) and least <= value <= most, value),
+        json={"type": "number", "minimum": least, **({"maximum": most} if most < math.inf else {})},
+    )
+
+
+def matching(wanted: str, pattern: str) -> Kind:
+    """A printable string."""
+    return Kind(
+        wanted,
+        lambda value: _require(TEXT.read(value).isprintable() and bool(re.fullmatch(pattern, value)), value),
+        json=TEXT.json,
     )
 
 
@@ -69,7 +82,7 @@ def one_of(*names: str, any_case: bool = False) -> Kind:
         found = [n for n in names if n == value or (any_case and n.lower() == str(value).lower())]
         return str(_require(bool(found), found)[0])
 
-    return Kind(listed(names, "or"), read)
+    return Kind(listed(names, "or"), read, json={} if any_case else {"enum": list(names)})
 
 
 def list_of(item: Kind, length: int | None = None) -> Kind:
@@ -77,7 +90,18 @@ def list_of(item: Kind, length: int | None = None) -> Kind:
         _require(isinstance(value, list) and length in (None, len(value)), value)
         return [item.read(each) for each in value]
 
-    return Kind(f"a list of {f'{length} ' if length else ''}values, each {item.wanted}", read)
+    wanted = f"a list of {f'{length} ' if length else ''}values, each {item.wanted}"
+    return Kind(wanted, read, json={"type": "array", "items": item.json})
+
+
+def several(item: Kind) -> Kind:
+    """One value stands for a list of one."""
+    kind = list_of(item)
+    return Kind(
+        kind.wanted,
+        lambda value: tuple(kind.read(value if isinstance(value, list) else [value])),
+        json={"anyOf": [item.json, kind.json]},
+    )
 
 
 def either(first: Kind, second: Kind) -> Kind:
@@ -87,7 +111,7 @@ def either(first: Kind, second: Kind) -> Kind:
         except ValueError:
             return second.read(value)
 
-    return Kind(f"{first.wanted}, or {second.wanted}", read)
+    return Kind(f"{first.wanted}, or {second.wanted}", read, json={"anyOf": [first.json, second.json]})
 
 
 def or_auto(kind: Kind) -> Kind:
@@ -98,11 +122,25 @@ def or_null(kind: Kind) -> Kind:
     return replace(kind, null=True)
 
 
-FLAG = Kind("true or false", lambda value: bool(_require(value in (True, False), value)))
-TEXT = Kind("a string", lambda value: _require(isinstance(value, str), value))
+FLAG = Kind(
+    "true or false", lambda value: bool(_require(value in (True, False), value)), json={"type": "boolean"}
+)
+TEXT = Kind("a string", lambda value: _require(isinstance(value, str), value), json={"type": "string"})
 POSITIVE = Kind("a number above 0", lambda value: _require(_is_number(value) and value > 0, value))
 ANYTHING = Kind("anything", lambda value: value)
 ANY_SECTION = Section({}, others="allow", null=True)
+
+
+def to_json(rule: Kind | Section, *required: str, **inner: Mapping[str, Any]) -> dict[str, Any]:
+    """As a JSON Schema. `inner` gives those of the keys that another table validates."""
+    if isinstance(rule, Kind):
+        return {"description": f"It must be {rule.wanted}.", **rule.json}
+    return {
+        "type": "object",
+        "properties": {name: inner.get(name) or to_json(each) for name, each in rule.keys.items()},
+        "required": list(required),
+        "additionalProperties": rule.others != "error",
+    }
 
 
 def scalar(text: str) -> Any:

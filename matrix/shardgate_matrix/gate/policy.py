@@ -12,11 +12,21 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.config.document import Document, Remarks
-from shardgate_matrix.config.schema import FLAG, POSITIVE, Kind, Section, one_of, validated, whole
+from shardgate_matrix.config.schema import (
+    FLAG,
+    POSITIVE,
+    Kind,
+    Section,
+    one_of,
+    several,
+    to_json,
+    validated,
+    whole,
+)
 from shardgate_matrix.gate.waivers import NARROWED, Waiver
 from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
 
-__all__ = ["PARTS", "Part", "Policy", "read_policy"]
+__all__ = ["PARTS", "Part", "Policy", "json_schema", "read_policy"]
 
 Part = Literal["matrix", "audit", "bump"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -42,7 +52,7 @@ def _some(item: Kind, wanted: str = "") -> Kind:
             raise ValueError
         return tuple(dict.fromkeys(map(item.read, value if isinstance(value, list) else [value])))
 
-    return Kind(f"{wanted or item.wanted}, or a list of them", read)
+    return Kind(f"{wanted or item.wanted}, or a list of them", read, json=several(item).json)
 
 
 def _words(wanted: str) -> Kind:
@@ -98,6 +108,10 @@ _WAIVER = Section(
         "max-error": POSITIVE,
     }
 )
+
+
+def json_schema() -> dict[str, Any]:
+    return to_json(_SCHEMA, waivers={"type": "array", "items": to_json(_WAIVER, *_NEEDED)})
 
 
 def read_policy(document: Document) -> Policy:

@@ -18,9 +18,11 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document
 
-__all__ = ["declared_range", "project_requirements"]
+__all__ = ["INCLUDED", "declared_range", "project_requirements"]
 
 _MAX_BYTES = 1 << 20
+#: The files that a requirements file names.
+INCLUDED = re.compile(r"(?m)^(?:-r|--requirement)[ =]*(\S+)")
 
 
 def project_requirements(pyproject: Document) -> dict[str, tuple[Requirement, ...]]:
@@ -50,12 +52,20 @@ def _places(pyproject: Document) -> Iterator[Any]:
     yield pyproject.get("project", "dependencies")
     yield _setup_cfg()
     yield _setup_py()
-    yield _text(Path("requirements.txt")).splitlines()
+    yield _requirements_file(Path("requirements.txt"))
     for key in (("project", "optional-dependencies"), ("dependency-groups",)):
         if isinstance(groups := pyproject.get(*key), dict):
             yield from groups.values()
     for file in sorted([*Path().glob("requirements?*.txt"), *Path().glob("requirements/*.txt")]):
-        yield _text(file).splitlines()
+        yield _requirements_file(file)
+    yield from ([text] for text in _ranges_in_setup_py())
+
+
+def _requirements_file(file: Path) -> list[str]:
+    """With the lines of the files that it includes itself."""
+    text = _text(file)
+    included = (_text(file.parent / name) for name in INCLUDED.findall(text))
+    return "\n".join([text, *included]).splitlines()
 
 
 def _text(file: Path) -> str:
@@ -79,3 +89,10 @@ def _setup_py() -> Any:
             if isinstance(node, ast.keyword) and node.arg == "install_requires":
                 return ast.literal_eval(node.value)
     return None
+
+
+def _ranges_in_setup_py() -> list[str]:
+    """Where it computes its lists, the ranges are still written somewhere in it."""
+    return re.findall(
+        r"""["']([A-Za-z][\w.-]*(?:\[[\w,-]*\])? ?[<>=~!]=[^"'\n]+)["']""", _text(Path("setup.py"))
+    )

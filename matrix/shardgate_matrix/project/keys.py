@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import datetime
-import re
 from typing import Any
 
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
-from shardgate_matrix.config.schema import ANY_SECTION, FLAG, TEXT, Kind, Section, number, one_of, whole
+from shardgate_matrix.config.schema import (
+    ANY_SECTION,
+    FLAG,
+    TEXT,
+    Kind,
+    Section,
+    matching,
+    number,
+    one_of,
+    several,
+    to_json,
+    whole,
+)
 from shardgate_matrix.project.choices import REQUIREMENT
 
-__all__ = ["DAY", "ITEMS", "PYTHON", "SCHEMA", "TABLE"]
+__all__ = ["DAY", "ITEMS", "PYTHON", "SCHEMA", "TABLE", "json_schema"]
 
 TABLE = ("tool", "shardgate")
-
-
-def _matching(wanted: str, pattern: str) -> Kind:
-    def read(value: Any) -> str:
-        if not isinstance(value, str) or not value.isprintable() or not re.fullmatch(pattern, value):
-            raise ValueError
-        return value
-
-    return Kind(wanted, read)
 
 
 def _list(value: Any) -> list[Any]:
@@ -30,11 +32,11 @@ def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-PYTHON = _matching(
+PYTHON = matching(
     'a string: a version from "3.10" on, or the path of an environment', r"3\.[1-9][0-9](\.[0-9]+)?|.*/.*"
 )
 DAY = Kind("a date such as 2025-06-30", lambda value: datetime.date.fromisoformat(str(value)).isoformat())
-_PATH = _matching("a path", ".+")
+_PATH = matching("a path", ".+")
 
 #: The keys that take a list, and the kind of its items. Each item that is wrong is an error of its own.
 ITEMS = {
@@ -43,15 +45,13 @@ ITEMS = {
     "with": REQUIREMENT,
     "configs": _PATH,
     "via": one_of(*SUBJECTS),
-    "models": _matching("the name of one model", r"[^,]*[^,\s][^,]*"),
+    "models": matching("the name of one model", r"[^,]*[^,\s][^,]*"),
     "worlds": whole(1, MAX_WORLD),
     "only": one_of(*CHECKS, "all"),
-    "set": _matching("KEY=VALUE", ".+=.*"),
-    "profiles": _matching("cpu, or a count and a model such as 2xA100", r"cpu|[1-9][0-9]{0,3}x[A-Za-z0-9-]+"),
+    "set": matching("KEY=VALUE", ".+=.*"),
+    "profiles": matching("cpu, or a count and a model such as 2xA100", r"cpu|[1-9][0-9]{0,3}x[A-Za-z0-9-]+"),
     "pytest": TEXT,
-    "inputs": _matching(
-        "a pattern of paths in the project, such as data/*.json", r"(?!/)(?!.*\.\.).*[^./].*"
-    ),
+    "inputs": matching("a pattern of paths in the project, such as data/*.json", r"(?!/)(?!.*\.\.).*[^./].*"),
 }
 
 SCHEMA = Section(
@@ -69,3 +69,8 @@ SCHEMA = Section(
         "strict": FLAG,
     }
 )
+
+
+def json_schema(**tables: dict[str, Any]) -> dict[str, Any]:
+    """`tables` are those of the commands that have their own."""
+    return to_json(SCHEMA, **{name: to_json(several(kind)) for name, kind in ITEMS.items()}, **tables)

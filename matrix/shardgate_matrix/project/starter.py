@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import sys
@@ -13,7 +14,7 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.common.wording import shortened
-from shardgate_matrix.config import load_config
+from shardgate_matrix.config import Config, load_config
 from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.declaration import LIBRARIES, read_project
 from shardgate_matrix.project.dependencies import project_requirements
@@ -23,12 +24,22 @@ from shardgate_matrix.project.toml import parse_toml, read_toml
 __all__ = ["add_table", "first_table"]
 
 _FILE = Path("pyproject.toml")
-#: Each config and model multiplies the time of every cell, so the rest are only named in comments.
+#: Each config multiplies the time that an environment takes, so the rest are only named in comments.
 _MOST = 3
+#: Each backend with its stage or version, the most telling first. The last ones run in one process.
+_KINDS = (
+    *("deepspeed3", "fsdp2", "deepspeed2", "fsdp1", "deepspeed1", "ddp0", "deepspeed0"),
+    "deepspeed",
+    "ddp",
+)
+#: What is shipped comes first, then what the project's tests run, then the rest.
+_ASIDE = {"test": 1, "tests": 1, "benchmarks": 2, "docs": 2, "examples": 2}
+_TRAINS = re.compile(r"Trainer\b|\.backward\(")
+_IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
 _MAX_BYTES = 256 * 1024
 _CONFIG_MARK = re.compile(r"zero_optimization|train_micro_batch_size_per_gpu|distributed_type")
 _IMPORTED = re.compile(
-    r"^\s*from\s+transformers\s+import\s+(\([^)]*\)|.*)|\btransformers\.(\w+)", re.MULTILINE
+    r"^\s*from\s+transformers[\w.]*\s+import\s+(\([^)]*\)|.*)|\btransformers\.(\w+)", re.MULTILINE
 )
 _MODEL_CLASS = re.compile(r"\b(?!Auto|DataCollator)[A-Z]\w*(?:[A-Za-z0-9]For[A-Z]\w+|LMHeadModel)\b")
 _HUB_ID = re.compile(r"""Model\w*\.from_pretrained\(\s*["']([\w-][\w.-]*(?:/[\w.-]+)?)["']""")
@@ -41,35 +52,43 @@ def first_table() -> str:
         raise BadInput(
             f"{document.place(TABLE)}: there is a [tool.shardgate] already. Edit it, or remove it."
         )
-    configs, refused = _configs()
+    configs, remarks = _configs()
     code = [text for _, text in _texts(".py")]
-    imports = {
-        name for name in LIBRARIES for text in code if re.search(rf"(?m)^\s*(import|from) {name}\b", text)
-    }
-    depended = project_requirements(document)
-    used = [name for name in LIBRARIES if name in depended or name in imports] or ["torch"]
-    project = '["."]' if document.get("project") or Path("setup.py").exists() else "[]"
+    # A library may load a model for some other end, as a metric does. Only what trains one counts.
+    training = code if configs else [text for text in code if _TRAINS.search(text)]
+    models, depended = _models(training), project_requirements(document)
+    libraries = _libraries(
+        training, configs.values(), depended.keys() if configs or models or not code else ()
+    )
     lines = [
         "[tool.shardgate]",
         f'pythons = ["{sys.version_info.major}.{sys.version_info.minor}"]',
         'select = ["lowest", "highest"]  # also "minors", "pairwise", "product"',
-        *_listing("configs", configs, "ds_config.json"),
-        *(
-            f"# Not a valid config: {shortened(reason, 160)}"
-            for reason in refused[:_MOST]
-            if reason.isprintable()
-        ),
-        *_listing("models", _models(code), "my_module:build_model"),
-        "worlds = [2]",
-        'profiles = ["cpu"]  # and GPUs, such as "2xA100"',
+        f"configs = {_as_toml(configs)}" if configs else '# configs = ["ds_config.json"]',
+        *(f"# {shortened(remark, 160)}" for remark in remarks if remark.isprintable()),
+        f"models = {_as_toml(models[:1])}" if models else '# models = ["my_module:build_model"]',
+        *([f"# Also used here: {', '.join(models[1:6])}"] if models[1:] else []),
     ]
+    if libraries == ["torch"] and not configs:
+        lines.append(
+            'via = ["ddp", "fsdp2"]  # nothing here trains with transformers, accelerate or DeepSpeed'
+        )
+    lines += ["worlds = [2]", 'profiles = ["cpu"]  # and GPUs, such as "2xA100"']
     if suite := next((name for name in ("tests", "test") if Path(name).is_dir()), None):
-        lines += ["# To run your own tests in every cell:", f'# pytest = ["{suite}"]', f"# with = {project}"]
+        project = '["."]' if document.get("project") or Path("setup.py").exists() else "[]"
+        lines += [
+            "# To run your own tests in every environment:",
+            f'# pytest = ["{suite}"]',
+            f"# with = {project}",
+        ]
     lines += ["", "[tool.shardgate.packages]"]
-    lines += (
-        f'{name} = "project"  # the range in your own dependencies' if name in depended else f'{name} = "*"'
-        for name in used
-    )
+    for name in libraries:
+        if span := ",".join(str(each.specifier) for each in depended.get(name, ()) if each.specifier):
+            lines.append(f'{name} = "project"  # the range in your own dependencies: {span}')
+        else:
+            lines.append(
+                f'{name} = "*"  # you declare no range, so this is all that shardgate supports. Narrow it.'
+            )
     return "\n".join([*lines, ""])
 
 
@@ -88,43 +107,65 @@ def add_table(table: str) -> None:
     write_atomic(_FILE, after)
 
 
-def _listing(key: str, found: list[str], example: str) -> list[str]:
-    def as_toml(names: list[str]) -> str:
-        return json.dumps(names, ensure_ascii=False)
-
-    if not found:
-        return [f"# {key} = {as_toml([example])}"]
-    return [f"{key} = {as_toml(found[:_MOST])}", *(f"# Also found: {name}" for name in found[_MOST:20])]
+def _as_toml(names: Iterable[str]) -> str:
+    return json.dumps(list(names), ensure_ascii=False)
 
 
 def _texts(*suffixes: str) -> Iterator[tuple[Path, str]]:
-    """Those nearest the top first."""
-    for file in sorted(source_files(Path(), *suffixes), key=lambda file: len(file.parts)):
-        try:
+    """Of equals, those nearest the top first."""
+    files = source_files(Path(), *suffixes)
+    for file in sorted(files, key=lambda file: (_ASIDE.get(file.parts[0], 0), len(file.parts))):
+        with contextlib.suppress(BadInput):
             if str(file).isprintable() and file.is_file():
                 yield file, read_text(file, limit=_MAX_BYTES)
-        except BadInput:
-            continue
 
 
-def _configs() -> tuple[list[str], list[str]]:
-    """The configs that can be read, and the first error of each that cannot."""
-    found, refused = [], []
+def _configs() -> tuple[dict[str, Config], list[str]]:
+    """One of each kind of sharding, among those that a check can pass, and remarks on the others."""
+    usable, refused, partly = {}, [], []
     for file, text in _texts(".json", ".hjson", ".yaml", ".yml"):
-        if _CONFIG_MARK.search(text):
-            try:
-                load_config(file)
-                found.append(file.as_posix())
-            except BadInput as error:
-                refused.append(str(error).partition("\n")[0])
-    return found, refused
+        if not _CONFIG_MARK.search(text):
+            continue
+        try:
+            config = load_config(file)
+        except BadInput as error:
+            refused.append("Not a valid config: " + str(error).partition("\n")[0])
+            continue
+        if gaps := (*config.gaps, *config.accelerate_gaps):
+            partly.append(f"Left out, since its {gaps[0].key} cannot be checked: {file}")
+        else:
+            usable[file.as_posix()] = config
+    kinds: dict[int, str] = {}
+    for name in sorted(usable, key=lambda name: bool(usable[name].warnings)):
+        kinds.setdefault(_rank(usable[name]), name)
+    chosen = {kinds[rank]: usable[kinds[rank]] for rank in sorted(kinds)[:_MOST]}
+    others = [f"Also found: {name}" for name in usable if name not in chosen]
+    more = [f"... and {len(others) - _MOST} more."] if others[_MOST:] else []
+    return chosen, [*others[:_MOST], *more, *partly[:_MOST], *refused[:_MOST]]
+
+
+def _rank(config: Config) -> int:
+    version = config.fsdp.get("fsdp_version") or config.deepspeed.get("zero_optimization", {}).get("stage", 0)
+    return _KINDS.index(f"{config.backend}{'' if config.batch.ranks == 1 and not version else version}")
+
+
+def _libraries(training: list[str], configs: Iterable[Config], depended: Iterable[str]) -> list[str]:
+    """DeepSpeed is often an extra that nothing needs, so a config or an import must call for it."""
+    needless = {"deepspeed"} - {config.backend for config in configs}
+    used = {
+        "torch",
+        *(set(depended) - needless),
+        *(name for text in training for name in _IMPORT.findall(text)),
+    }
+    return [name for name in LIBRARIES if name in used]
 
 
 def _models(code: Iterable[str]) -> list[str]:
-    """The most often named first, and classes before hub ids, which need the network."""
+    """Text models first, by how many files name them. Classes come before hub ids, which need the network."""
     classes: Counter[str] = Counter()
     hub_ids: Counter[str] = Counter()
     for text in code:
-        classes.update(_MODEL_CLASS.findall(" ".join(map("".join, _IMPORTED.findall(text)))))
+        classes.update(sorted(set(_MODEL_CLASS.findall(" ".join(map("".join, _IMPORTED.findall(text)))))))
         hub_ids.update(_HUB_ID.findall(text))
-    return [name for name, _ in classes.most_common() or hub_ids.most_common()]
+    names = [name for name, _ in classes.most_common() or hub_ids.most_common()]
+    return sorted(names, key=lambda name: not name.endswith(("LM", "LMHeadModel", "SequenceClassification")))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from shardgate_matrix.cli import main
 from tests.matrix.bump.helpers import Repository, problems, pyproject, result
 
 
@@ -153,3 +154,25 @@ def test_computed_dependencies_are_unchecked_once_their_source_changes(repo):
     assert problems(changed(repo, {"setup.py": script.format(1)}, {})) == {}
     repo.write({"setup.py": script.format(2)})
     assert problems(repo.check()) == {"dependencies": "unchecked"}
+
+
+def test_breaks_are_grouped_and_an_experimental_package_is_pointed_out(repo, capsys):
+    code = "class C:\n def __init__(self, {0}): ...\n def m(self, {0}): ...\ndef f({0}): ..."
+    files = ("my_lib/__init__.py", "my_lib/experimental/__init__.py")
+    changed(repo, dict.fromkeys(files, code.format("a, b")), dict.fromkeys(files, code.format("a")))
+    assert main(["bump", "next"]) == 0
+    said = " ".join(capsys.readouterr().err.split())
+    assert "6 API breaks since v1.2.0. my_lib.experimental has 3." in said
+    assert 'ignore = ["my_lib.experimental"]' in said
+    assert (
+        "my_lib.C: parameter was removed: b and m(b) my_lib: parameter was removed: f(b) my_lib.exp" in said
+    )
+
+
+def test_a_later_release_with_no_tag_puts_the_tags_in_doubt(repo, capsys):
+    changed(repo, {"my_lib.py": "def f(): ...", **declaring()}, {"my_lib.py": ""}, "0.20.0")
+    repo.publish("0.21.0")
+    assert main(["bump", "next"]) == 3
+    printed, said = capsys.readouterr()
+    assert printed == "" and "0.21.0 is on the index and has no tag" in said
+    assert problems(repo.check("1.0.0"))["step"] == "unchecked"

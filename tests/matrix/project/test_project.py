@@ -163,3 +163,38 @@ def test_init_makes_the_file_and_never_breaks_one():
     assert main(["init"]) == 0 and list(read().packages) == ["torch"]
     Path("pyproject.toml").write_text("tool = {ruff = {}}\n")
     assert main(["init"]) == 2 and Path("pyproject.toml").read_text() == "tool = {ruff = {}}\n"
+
+
+def test_init_takes_one_config_of_each_kind_and_none_that_cannot_pass(capsys):
+    configs = {
+        "a_ulysses": "FSDP\nfsdp_config: {fsdp_version: 2}\nparallelism_config: {sp_size: 2}",
+        "b_single": "'NO'",
+        "c_zero1": "DEEPSPEED\ndeepspeed_config: {zero_stage: 1}",
+        "examples/zero3": "DEEPSPEED\ndeepspeed_config: {zero_stage: 3}",
+        "fsdp2": "FSDP\nfsdp_config: {fsdp_version: 2}",
+        "lib/zero3": "DEEPSPEED\ndeepspeed_config: {zero_stage: 3}",
+    }
+    for name, text in configs.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(f"{name}.yaml").write_text(f"distributed_type: {text}")
+    Path("setup.py").write_text(
+        'def f(): return ["torch>=2.4"]\nimport deepspeed\nsetup(install_requires=f())'
+    )
+    assert main(["init"]) == 0
+    project, said = read(), capsys.readouterr().out
+    assert [str(r.options.config) for r in project.requests] == [
+        "lib/zero3.yaml",
+        "fsdp2.yaml",
+        "c_zero1.yaml",
+    ]
+    assert "cannot be checked: a_ulysses.yaml" in said and 'deepspeed = "*"  # you declare no range' in said
+    assert declared_range(project.dependencies["torch"], "3.11") == ">=2.4"
+
+
+def test_init_proposes_no_model_that_the_project_only_loads():
+    Path("requirements.txt").write_text("torch>=2\ntransformers>=4")
+    Path("score.py").write_text(
+        "from transformers import CLIPModel\nCLIPModel.from_pretrained('openai/clip')"
+    )
+    assert main(["init"]) == 0
+    assert list(read().packages) == ["torch"] and "clip" not in Path("pyproject.toml").read_text()
