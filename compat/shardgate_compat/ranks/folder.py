@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     """Everything about a launch but the call itself, which only the ranks may unpickle."""
 
     world: int
@@ -73,7 +73,7 @@ class Folder:
         return self.path / f"stack-{rank}.txt"
 
 
-def write_record(path: Path, record: Job | Raised) -> None:
+def write_record(path: Path, record: Assignment | Raised) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(asdict(record)), encoding="ascii")
     partial.replace(path)

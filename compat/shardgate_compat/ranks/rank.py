@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardgate_compat.ranks import pickling, system
-from shardgate_compat.ranks.folder import Folder, Job, Raised, read_record, write_record
+from shardgate_compat.ranks.folder import Assignment, Folder, Raised, read_record, write_record
 from shardgate_compat.ranks.outcomes import blames_peer
 
 
@@ -48,7 +48,7 @@ def _run(seat: Seat) -> int:
     _detach(seat)
     _capture(folder, seat.rank)
     system.take_turns()
-    job = Job(**read_record(folder.job))
+    job = Assignment(**read_record(folder.job))
     try:
         _move_in(job, seat, folder)
         function, arguments = pickling.load(folder.call, job.main)
@@ -101,7 +101,7 @@ def _capture(folder: Folder, rank: int) -> None:
     faulthandler.register(system.STACK_SIGNAL, stack, chain=True)
 
 
-def _move_in(job: Job, seat: Seat, folder: Folder) -> None:
+def _move_in(job: Assignment, seat: Seat, folder: Folder) -> None:
     loopback = "lo" if system.LINUX else "lo0"
     environment = {
         **seat.preload_env,
@@ -139,7 +139,7 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
-def _join(job: Job, rank: int, folder: Folder) -> None:
+def _join(job: Assignment, rank: int, folder: Folder) -> None:
     import torch
     import torch.distributed as dist
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardgate_compat.ranks import rank, system
-from shardgate_compat.ranks.folder import Folder, Job, read_record
+from shardgate_compat.ranks.folder import Assignment, Folder, read_record
 from shardgate_compat.ranks.supervisor import Supervisor, drain
 
 NAME_BYTES = 16  # the fixed length of a request
@@ -144,7 +144,7 @@ class _Server:
 
     def _launch(self, folder: Folder, channel: socket.socket, wakeup: int) -> None:
         try:
-            job = Job(**read_record(folder.job))
+            job = Assignment(**read_record(folder.job))
         except FileNotFoundError:  # The caller gave up while the request waited.
             return
         # Bound but not listening: rank 0 can still listen here, and no other launch is given this port.

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from shardgate_compat.ranks import system
-from shardgate_compat.ranks.folder import Ending, Job
+from shardgate_compat.ranks.folder import Assignment, Ending
 
 # After one rank fails, how long the others get to fail or finish in their own way.
 GRACE_SECONDS = 0.5
@@ -23,7 +23,9 @@ STACK_SECONDS = 3.0
 class Supervisor:
     """Watches the ranks of one job. `wakeup` becomes readable on any signal, SIGCHLD among them."""
 
-    def __init__(self, job: Job, caller: socket.socket, wakeup: int, dismissed: Callable[[], bool]) -> None:
+    def __init__(
+        self, job: Assignment, caller: socket.socket, wakeup: int, dismissed: Callable[[], bool]
+    ) -> None:
         self._job = job
         self._caller = caller
         self._wakeup = wakeup

@@ -17,7 +17,7 @@ from shardgate_compat.audit.record import SUFFIX, Order, Profile, Record, decode
 from shardgate_compat.protocol import BadInput, to_data
 from shardgate_matrix.audit.names import file_of
 from shardgate_matrix.audit.reports import code_of, record_file
-from shardgate_matrix.audit.settings import Job, Place
+from shardgate_matrix.audit.settings import CiJob, Place
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell, run_python
 from shardgate_matrix.cells.sources import has_gpu
 from shardgate_matrix.common.files import write_atomic
@@ -48,9 +48,9 @@ class Collector:
     end: float = math.inf
     _cells: dict[Place, Cell | str] = field(default_factory=dict)
 
-    def predict_jobs(self, jobs: Sequence[Job]) -> dict[str, Record | str]:
+    def predict_jobs(self, jobs: Sequence[CiJob]) -> dict[str, Record | str]:
         """By name, each one's prediction or why there is none. Jobs share what work they can."""
-        alike: dict[object, list[Job]] = {}
+        alike: dict[object, list[CiJob]] = {}
         for job in jobs:
             alike.setdefault((job.cell, job.arguments, job.variables), []).append(job)
         found: dict[str, Record | str] = {}
@@ -62,7 +62,7 @@ class Collector:
 
     def predict(
         self,
-        job: Job,
+        job: CiJob,
         profiles: Sequence[Profile],
         *,
         deselected: bool = False,
@@ -89,7 +89,7 @@ class Collector:
         return [records.get(i) or (failure if is_final else alone(each)) for i, each in enumerate(profiles)]
 
     def _attempt(
-        self, cell: Cell, job: Job, order: Order, seconds: float
+        self, cell: Cell, job: CiJob, order: Order, seconds: float
     ) -> tuple[dict[int, Record], str, str]:
         """The records by profile, why others are missing, and the node id at which the process died."""
         # Ids that come from a set must be the same in every process, and real GPUs must stay out of it.
@@ -139,7 +139,7 @@ class Collector:
             done.set()
             thread.join()
 
-    def run(self, job: Job) -> str:
+    def run(self, job: CiJob) -> str:
         """Run the job here, and leave its record in the evidence folder. Returns what stood in the way."""
         assert self.project
         if isinstance(cell := self._cell(job.cell), str):

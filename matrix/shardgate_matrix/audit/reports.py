@@ -12,7 +12,7 @@ from shardgate_compat.audit.record import SUFFIX, Entry, Record, decode
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.junit import Case, read_junit
 from shardgate_matrix.audit.names import Names
-from shardgate_matrix.audit.settings import Job
+from shardgate_matrix.audit.settings import CiJob
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.common.files import read_text
 from shardgate_matrix.common.git import head_commit, is_dirty
@@ -104,7 +104,7 @@ def code_of(project: Project) -> str:
     return digest([project_digest(project, ignored), audit.get("jobs"), project.pytest])
 
 
-def record_file(project: Project, job: Job) -> Path:
+def record_file(project: Project, job: CiJob) -> Path:
     return project.evidence.absolute() / f"{job.name}.{digest(str(job.cell))[:8]}{SUFFIX}"
 
 
@@ -112,7 +112,7 @@ def reports_in(folder: Path) -> list[Path]:
     return sorted(file for suffix in (SUFFIX, ".xml") for file in folder.rglob(f"[!.]*{suffix}"))
 
 
-def read_report(path: Path, jobs: Sequence[Job], job: str = "") -> Report:
+def read_report(path: Path, jobs: Sequence[CiJob], job: str = "") -> Report:
     """`job` overrules what the report and its name say."""
     content: Record | list[Case]
     if path.suffix != SUFFIX:
@@ -128,14 +128,14 @@ def read_report(path: Path, jobs: Sequence[Job], job: str = "") -> Report:
     return Report(path, _job_called(job, jobs) if job else _job_in(path, jobs), content, status)
 
 
-def _job_called(name: str, jobs: Sequence[Job]) -> str:
+def _job_called(name: str, jobs: Sequence[CiJob]) -> str:
     """A profile stands for the only job that has it."""
     by_name = [job for job in jobs if job.name.lower() == name.lower()]
     found = by_name or [job for job in jobs if job.profile.name.lower() == name.lower()]
     return found[0].name if len(found) == 1 else name
 
 
-def _job_in(path: Path, jobs: Sequence[Job]) -> str:
+def _job_in(path: Path, jobs: Sequence[CiJob]) -> str:
     """Runners put the job into the name of the file, or of its folder."""
     for text in (path.stem, path.parent.name):
         named = [
@@ -151,7 +151,7 @@ def _job_in(path: Path, jobs: Sequence[Job]) -> str:
 
 
 def evidence_reports(
-    folder: Path, jobs: Sequence[Job], checkout: Checkout
+    folder: Path, jobs: Sequence[CiJob], checkout: Checkout
 ) -> tuple[list[Report], list[str], list[str]]:
     """The fresh ones, a gap for each that cannot be read, and notes on the stale ones."""
     fresh, gaps = [], []

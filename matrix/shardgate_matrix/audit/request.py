@@ -13,7 +13,7 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.profiles import profile_named
 from shardgate_matrix.audit.reports import Report, read_report, reports_in
 from shardgate_matrix.audit.run import Scope
-from shardgate_matrix.audit.settings import Job, Place, Settings, read_settings
+from shardgate_matrix.audit.settings import CiJob, Place, Settings, read_settings
 from shardgate_matrix.common.files import require_writable
 from shardgate_matrix.common.wording import listed, shortened
 from shardgate_matrix.project import Project, inside, open_project
@@ -122,7 +122,7 @@ def _argument(path: str) -> str:
     return f"./{path}" if path.startswith(("-", "@")) else path
 
 
-def _jobs_for(word: str, settings: Settings) -> list[Job]:
+def _jobs_for(word: str, settings: Settings) -> list[CiJob]:
     """The declared jobs of that name or profile, or else the whole suite on that profile."""
     named = [job for job in settings.jobs if job.name.lower() == word.lower()]
     if declared := named or [job for job in settings.jobs if job.profile.name.lower() == word.lower()]:
@@ -132,10 +132,10 @@ def _jobs_for(word: str, settings: Settings) -> list[Job]:
     except ValueError as error:
         known = f" The jobs are {listed(job.name for job in settings.jobs)}." if settings.jobs else ""
         raise BadInput(f"--profile: {shortened(word)} {error}{known}") from None
-    return [Job(profile.name, profile)]
+    return [CiJob(profile.name, profile)]
 
 
-def _reports(values: Sequence[str], jobs: Sequence[Job], here: Path) -> Iterator[Report]:
+def _reports(values: Sequence[str], jobs: Sequence[CiJob], here: Path) -> Iterator[Report]:
     for value in dict.fromkeys(values):
         job, _, name = value.partition("=")
         if not name or os.path.exists(here / value):  # noqa: PTH110

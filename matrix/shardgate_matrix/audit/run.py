@@ -18,7 +18,7 @@ from shardgate_matrix.audit.names import Names
 from shardgate_matrix.audit.outcome import Advice, Audit, Column, Failure, Finding
 from shardgate_matrix.audit.profiles import profile_named, size_of
 from shardgate_matrix.audit.reports import UNNAMED, Checkout, Report, evidence_reports
-from shardgate_matrix.audit.settings import Job, Settings, read_settings
+from shardgate_matrix.audit.settings import CiJob, Settings, read_settings
 from shardgate_matrix.audit.table import Source, Table, best_of, tabulate
 from shardgate_matrix.common.wording import counted, listed, suggestion
 from shardgate_matrix.project import Project
@@ -121,7 +121,7 @@ def _reports(scope: Scope, collector: Collector, checkout: Checkout, remarks: _R
         given = {report.path.resolve() for report in scope.reports}
         return [*scope.reports, *(each for each in found if each.path.resolve() not in given)], gaps, notes
 
-    def lacking(reports: Sequence[Report]) -> list[Job]:
+    def lacking(reports: Sequence[Report]) -> list[CiJob]:
         return [job for job in jobs if all(report.job != job.name for report in reports)]
 
     reports, gaps, notes = gather()
@@ -182,7 +182,7 @@ def _predictions(
     return records, whole
 
 
-def _everything(scope: Scope) -> Job:
+def _everything(scope: Scope) -> CiJob:
     largest = max(scope.settings.jobs, key=lambda job: size_of(job.profile))
     return replace(largest, name="the whole suite", arguments=(scope.path,) if scope.path else ())
 
@@ -192,7 +192,7 @@ def _by_test(record: Record | None) -> dict[str, Entry] | None:
 
 
 def _sources(
-    jobs: Sequence[Job],
+    jobs: Sequence[CiJob],
     predictions: dict[str, Record],
     reports: Sequence[Report],
     names: Names,

@@ -31,7 +31,7 @@ from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import CHOICE, requirement
 from shardgate_matrix.project.keys import DAY, PYTHON
 
-__all__ = ["Acceptance", "Job", "Place", "Settings", "json_schema", "read_settings"]
+__all__ = ["Acceptance", "CiJob", "Place", "Settings", "json_schema", "read_settings"]
 
 _TABLE = ("tool", "shardgate", "audit")
 
@@ -50,7 +50,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Job:
+class CiJob:
     name: str
     profile: Profile
     cell: Place = Place()
@@ -72,7 +72,7 @@ class Acceptance:
 
 @dataclass(frozen=True)
 class Settings:
-    jobs: tuple[Job, ...] = ()
+    jobs: tuple[CiJob, ...] = ()
     gpus: dict[str, Gpu] = field(default_factory=dict)
     accepted: tuple[Acceptance, ...] = ()
     baseline: Path | None = None
@@ -149,7 +149,7 @@ def read_settings(project: Project) -> Settings:
         jobs = tuple(reader.jobs(table["jobs"], gpus))
     else:
         found = (reader.profile(("..", "profiles"), name, gpus) for name in project.profiles)
-        jobs = tuple(Job(each.name, each, arguments=project.pytest or ()) for each in found if each)
+        jobs = tuple(CiJob(each.name, each, arguments=project.pytest or ()) for each in found if each)
     accepted = tuple(reader.accepted(table.get("accept", ())))
     reader.remarks.raise_errors()
     baseline = Path(table["baseline"]) if "baseline" in table else None
@@ -198,7 +198,7 @@ class _Reader:
                 defaults = {"name": model, "bf16": capability[0] >= 8, "backend": "cuda"}
                 yield model, Gpu(**{**defaults, **gpu, "capability": capability})
 
-    def jobs(self, entries: list[dict[str, Any]], gpus: dict[str, Gpu]) -> Iterator[Job]:
+    def jobs(self, entries: list[dict[str, Any]], gpus: dict[str, Gpu]) -> Iterator[CiJob]:
         names = set()
         if not entries:
             self.error(("jobs",), "is empty. Leave it out to get a job for each profile.")
@@ -212,7 +212,7 @@ class _Reader:
             names.add(name.lower())
             variables = tuple(self.variables((*key, "env"), job.get("env", {})))
             cell = self.cell((*key, "cell"), job.get("cell", {}))
-            yield Job(name, profile, cell, tuple(job.get("pytest", ())), variables)
+            yield CiJob(name, profile, cell, tuple(job.get("pytest", ())), variables)
 
     def variables(self, key: Key, table: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for name, value in table.items():

@@ -15,7 +15,7 @@ import griffe
 from shardgate_matrix.bump.layout import NOT_SHIPPED, find_packages
 from shardgate_matrix.bump.manifest import Manifest, read_source
 from shardgate_matrix.bump.results import CannotCompare
-from shardgate_matrix.bump.settings import Settings
+from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.common.wording import listed
 
@@ -27,7 +27,7 @@ _TESTS = ("test", "tests", "conftest")
 _UNSTABLE = re.compile(r"[\w.]+?\.(alpha|beta|contrib|experimental|internal|labs|prototype|unstable)\b")
 
 
-def api_breaks(before: Manifest, now: Manifest, settings: Settings) -> list[str] | None:
+def api_breaks(before: Manifest, now: Manifest, settings: BumpSettings) -> list[str] | None:
     """None if the earlier release had no package."""
     old, new = ({p.stem: p for p in find_packages(each, settings.packages)} for each in (before, now))
     if not old:

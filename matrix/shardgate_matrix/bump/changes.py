@@ -11,7 +11,7 @@ from shardgate_matrix.bump.history import Tag
 from shardgate_matrix.bump.manifest import Manifest, read_manifest
 from shardgate_matrix.bump.requirements import dropped_pythons, raised_floors
 from shardgate_matrix.bump.results import CannotCompare, Check
-from shardgate_matrix.bump.settings import Settings, setting
+from shardgate_matrix.bump.settings import BumpSettings, setting
 from shardgate_matrix.bump.steps import Size
 from shardgate_matrix.common.git import GitFailed, export
 from shardgate_matrix.common.scratch import scratch_folder
@@ -23,7 +23,7 @@ __all__ = ["KINDS", "Change", "changes_since"]
 @dataclass(frozen=True)
 class _Kind:
     #: Gives None if there is nothing of the kind to compare.
-    find: Callable[[Manifest, Manifest, Settings], list[str] | None]
+    find: Callable[[Manifest, Manifest, BumpSettings], list[str] | None]
     size: Size
     noun: str
 
@@ -45,7 +45,7 @@ class Change:
     unknown: bool = False
 
 
-def changes_since(tag: Tag, now: Manifest, settings: Settings) -> list[Change]:
+def changes_since(tag: Tag, now: Manifest, settings: BumpSettings) -> list[Change]:
     """From the tag to the working tree."""
     checks = [check for check in KINDS if check not in settings.skip]
     if not checks:
@@ -61,7 +61,7 @@ def changes_since(tag: Tag, now: Manifest, settings: Settings) -> list[Change]:
         return [_change(check, tag, before, now, settings) for check in checks]
 
 
-def _change(check: Check, tag: Tag, before: Manifest, now: Manifest, settings: Settings) -> Change:
+def _change(check: Check, tag: Tag, before: Manifest, now: Manifest, settings: BumpSettings) -> Change:
     kind = KINDS[check]
     try:
         found = kind.find(before, now, settings)

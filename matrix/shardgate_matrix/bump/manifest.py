@@ -14,14 +14,14 @@ from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.toml import parse_toml
 
-__all__ = ["Manifest", "Source", "read_manifest", "read_source", "strings", "text_of"]
+__all__ = ["Manifest", "PythonFile", "read_manifest", "read_source", "strings", "text_of"]
 
 MAX_BYTES = 4 << 20
 _MAX_HOPS = 8
 
 
 @dataclass(frozen=True)
-class Source:
+class PythonFile:
     """A Python file."""
 
     text: str
@@ -52,7 +52,7 @@ class Manifest:
     folder: Path
     pyproject: Document
     setup_cfg: configparser.RawConfigParser
-    setup_py: Source
+    setup_py: PythonFile
 
     def tool(self, *key: str) -> Any:
         return self.pyproject.get("tool", *key)
@@ -120,12 +120,12 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(folder, pyproject, setup_cfg, read_source(folder, "setup.py"))
 
 
-def read_source(folder: Path, name: str) -> Source:
+def read_source(folder: Path, name: str) -> PythonFile:
     text = text_of(folder / name)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return Source(text, ast.parse(text))
+            return PythonFile(text, ast.parse(text))
     except SyntaxError as error:
         raise BadInput(f"{name}:{error.lineno}: is not valid on this Python: {error.msg}.") from None
     except (MemoryError, RecursionError):

@@ -12,13 +12,13 @@ from shardgate_matrix.bump.steps import final_of
 from shardgate_matrix.bump.survey import Base, Survey
 from shardgate_matrix.common.wording import listed
 
-__all__ = ["Choice", "choose"]
+__all__ = ["NextRelease", "choose"]
 
 _USUAL_FIRST = Version("0.1.0")
 
 
 @dataclass(frozen=True)
-class Choice:
+class NextRelease:
     #: None if the last release is not known.
     version: Version | None
     base: Base | None
@@ -26,9 +26,9 @@ class Choice:
     reasons: tuple[BumpResult, ...]
 
 
-def choose(survey: Survey) -> Choice:
+def choose(survey: Survey) -> NextRelease:
     if obstacle := survey.obstacle():
-        return Choice(None, None, (BumpResult("step", "unchecked", obstacle),))
+        return NextRelease(None, None, (BumpResult("step", "unchecked", obstacle),))
     doubts = [BumpResult("index", "unchecked", survey.index.obstacle)] if survey.index.obstacle else []
     history, stated = survey.history, survey.version
     # Past its own post-releases, so that a tree which still says 1.3.0.dev0 counts from a branch's 1.3.0.
@@ -44,7 +44,7 @@ def choose(survey: Survey) -> Choice:
         base = later
     position, need = base.position, survey.need(base)
     if doubt := survey.doubt(base):
-        return Choice(None, base, (BumpResult("tag", "unchecked", doubt),))
+        return NextRelease(None, base, (BumpResult("tag", "unchecked", doubt),))
     step = f"The last release on this line of history is {base.last.name}."
     if passed := [each for each in position.finals() if each < least and each in position.taken]:
         step += f" Already tagged elsewhere: {listed(passed)}."
@@ -58,10 +58,10 @@ def choose(survey: Survey) -> Choice:
         tail = f" That takes at least a {change.need.word} release." if change.found else ""
         status: Status = "unchecked" if change.unknown else "pass"
         reasons.append(BumpResult(change.check, status, change.summary + tail, change.found))
-    return Choice(least, base, tuple(reasons))
+    return NextRelease(least, base, tuple(reasons))
 
 
-def _first(survey: Survey, doubts: list[BumpResult]) -> Choice:
+def _first(survey: Survey, doubts: list[BumpResult]) -> NextRelease:
     stated, taken = survey.version, survey.taken(survey.history)
     version = final_of(stated) if stated and any(stated.release) else _USUAL_FIRST
     reason = "Nothing has been released on this line of history, so any version may be the first."
@@ -71,4 +71,4 @@ def _first(survey: Survey, doubts: list[BumpResult]) -> Choice:
         version = Version(f"{top.epoch}!{top.major}.{top.minor + 1}.0")
     elif stated and final_of(stated) == version:
         reason += f" {survey.stated.places[0]} says {stated}."
-    return Choice(version, None, (BumpResult("step", "pass", reason), *doubts))
+    return NextRelease(version, None, (BumpResult("step", "pass", reason), *doubts))

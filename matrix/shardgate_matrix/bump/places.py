@@ -11,13 +11,13 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.bump.layout import find_packages, import_roots, is_namesake
-from shardgate_matrix.bump.manifest import Manifest, Source, read_source, strings, text_of
-from shardgate_matrix.bump.settings import Settings
+from shardgate_matrix.bump.manifest import Manifest, PythonFile, read_source, strings, text_of
+from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.git import GitFailed, ask
 from shardgate_matrix.common.wording import shortened
 
-__all__ = ["Place", "Stated", "find_places"]
+__all__ = ["Mention", "Stated", "find_places"]
 
 _TEXT_FILES = ("version.txt", "VERSION", "VERSION.txt")
 _MODULES = ("__init__.py", "__about__.py", "__version__.py", "_version.py", "version.py")
@@ -34,7 +34,7 @@ _IN_METADATA = re.compile(r"(?ims)^\[metadata\].*?^[ \t]*version\s*[=:]\s*")
 
 
 @dataclass(frozen=True)
-class Place:
+class Mention:
     #: From the project's folder, with links followed.
     file: str
     line: int
@@ -49,18 +49,18 @@ class Place:
 @dataclass(frozen=True)
 class Stated:
     #: The one that a build reads comes first.
-    places: tuple[Place, ...]
+    places: tuple[Mention, ...]
     #: Whether a build takes the version from a tag.
     from_git: bool
     #: Where a build takes the version from, if that cannot be read without running it.
     computed: tuple[str, ...]
 
 
-def find_places(manifest: Manifest, settings: Settings) -> Stated:
+def find_places(manifest: Manifest, settings: BumpSettings) -> Stated:
     folder = manifest.folder
     declared = list(_declared(manifest))
     computed = [each for each in declared if isinstance(each, str)]
-    places = [each for each in declared if isinstance(each, Place)]
+    places = [each for each in declared if isinstance(each, Mention)]
     from_git = _uses_git(manifest, has_place=bool(places))
     usual = list(_usual(manifest, settings))
     # What a build has generated is left over from the last one.
@@ -100,7 +100,7 @@ def _uses_git(manifest: Manifest, has_place: bool) -> bool:
     return bool({"vcs", "scm"} & set(sources) or _GIT_TOOLS.search(" ".join(words)))
 
 
-def _declared(manifest: Manifest) -> Iterator[Place | str]:
+def _declared(manifest: Manifest) -> Iterator[Mention | str]:
     """What the packaging files state or point to. A string names one that cannot be read."""
     folder, pyproject = manifest.folder, manifest.pyproject
     for key in (("project", "version"), ("tool", "poetry", "version")):
@@ -133,7 +133,7 @@ def _declared(manifest: Manifest) -> Iterator[Place | str]:
     yield from (_attribute(manifest, dotted) or shortened(dotted) for dotted in attributes)
 
 
-def _usual(manifest: Manifest, settings: Settings) -> Iterator[Place]:
+def _usual(manifest: Manifest, settings: BumpSettings) -> Iterator[Mention]:
     folder, packages = manifest.folder, find_packages(manifest, settings.packages)
     # A second package may be someone else's, with a version of its own.
     packages = [each for each in packages if is_namesake(each, manifest)] or packages
@@ -148,7 +148,7 @@ def _usual(manifest: Manifest, settings: Settings) -> Iterator[Place]:
                 yield place
 
 
-def _attribute(manifest: Manifest, dotted: str) -> Place | None:
+def _attribute(manifest: Manifest, dotted: str) -> Mention | None:
     *modules, name = dotted.split(".")
     for root in import_roots(manifest):
         path = root.joinpath(*modules)
@@ -159,7 +159,7 @@ def _attribute(manifest: Manifest, dotted: str) -> Place | None:
     return None
 
 
-def _in_file(folder: Path, name: str) -> Place | None:
+def _in_file(folder: Path, name: str) -> Mention | None:
     if name.endswith(".py"):
         return next(
             filter(None, (_in_module(folder, folder / name, each) for each in (*_NAMES, "release"))), None
@@ -169,13 +169,13 @@ def _in_file(folder: Path, name: str) -> Place | None:
     return _place(folder, name, text, found.start(1), found[1]) if found else None
 
 
-def _in_module(folder: Path, file: Path, variable: str) -> Place | None:
+def _in_module(folder: Path, file: Path, variable: str) -> Mention | None:
     name = os.path.relpath(file, folder)
     source = read_source(folder, name)
     return _constant(folder, name, source, source.assigned(variable))
 
 
-def _constant(folder: Path, name: str, source: Source, node: ast.expr | None) -> Place | None:
+def _constant(folder: Path, name: str, source: PythonFile, node: ast.expr | None) -> Mention | None:
     node = source.followed(node)
     if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
         return None
@@ -186,10 +186,10 @@ def _constant(folder: Path, name: str, source: Source, node: ast.expr | None) ->
     return _place(folder, name, source.text, quotes.end() if quotes else start, node.value)
 
 
-def _place(folder: Path, name: str, text: str, at: int, value: str) -> Place:
+def _place(folder: Path, name: str, text: str, at: int, value: str) -> Mention:
     column = at - text.rfind("\n", 0, at) - 1 if value and text.startswith(value, at) else -1
     file = os.path.relpath((folder / name).resolve(), folder.resolve())
-    return Place(file, text.count("\n", 0, at) + 1, column, value)
+    return Mention(file, text.count("\n", 0, at) + 1, column, value)
 
 
 def _start_of(text: str, line: int) -> int:

@@ -17,7 +17,7 @@ from packaging.version import Version
 
 from shardgate_matrix.bump.manifest import Manifest, strings, text_of
 from shardgate_matrix.bump.results import CannotCompare
-from shardgate_matrix.bump.settings import Settings
+from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.project.dependencies import INCLUDED
@@ -34,7 +34,7 @@ class _Computed(CannotCompare):
     """Only running the project's code would tell."""
 
 
-def dropped_pythons(before: Manifest, now: Manifest, _settings: Settings) -> list[str]:
+def dropped_pythons(before: Manifest, now: Manifest, _settings: BumpSettings) -> list[str]:
     try:
         old, new = _python_range(before), _python_range(now)
     except _Computed:
@@ -45,7 +45,7 @@ def dropped_pythons(before: Manifest, now: Manifest, _settings: Settings) -> lis
     return [f"Python {dropped[0]} is dropped: the range was {old or 'open'} and is {new}"] if dropped else []
 
 
-def raised_floors(before: Manifest, now: Manifest, settings: Settings) -> list[str]:
+def raised_floors(before: Manifest, now: Manifest, settings: BumpSettings) -> list[str]:
     """Of the dependencies that are not optional, on any Python and platform that both releases support."""
     try:
         old, new = _dependencies(before), _dependencies(now)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.bump.places import Place
+from shardgate_matrix.bump.places import Mention
 from shardgate_matrix.common.files import require_writable, write_atomic
 
 __all__ = ["Edit", "plan_edits", "write_edits"]
@@ -21,7 +21,7 @@ class Edit:
     after: str
 
 
-def plan_edits(folder: Path, places: Sequence[Place], version: str) -> list[Edit]:
+def plan_edits(folder: Path, places: Sequence[Mention], version: str) -> list[Edit]:
     """Only the version's own characters change. Raises `BadInput` if any place cannot be written."""
     edits = []
     for name in dict.fromkeys(place.file for place in places):

@@ -11,7 +11,7 @@ from typing import Any
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import TEXT, Kind, Section, one_of, several, to_json, validate
 
-__all__ = ["Settings", "json_schema", "read_settings", "setting"]
+__all__ = ["BumpSettings", "json_schema", "read_settings", "setting"]
 
 _TABLE = ("tool", "shardgate", "bump")
 
@@ -37,7 +37,7 @@ _SCHEMA = Section(
 
 
 @dataclass(frozen=True)
-class Settings:
+class BumpSettings:
     tag_prefix: str | None = None
     scheme: str | None = None
     files: tuple[str, ...] = ()
@@ -50,12 +50,14 @@ class Settings:
         return any(fnmatch.fnmatchcase(name, each + tail) for each in self.ignore for tail in ("", ".*"))
 
 
-def read_settings(pyproject: Document) -> Settings:
+def read_settings(pyproject: Document) -> BumpSettings:
     remarks = Remarks()
     if isinstance(pyproject.get(*_TABLE[:-1]), dict):
         validate(pyproject, Section({_TABLE[-1]: _SCHEMA}, others="allow"), remarks, _TABLE[:-1])
     remarks.raise_errors()
-    return Settings(**{key.replace("-", "_"): value for key, value in (pyproject.get(*_TABLE) or {}).items()})
+    return BumpSettings(
+        **{key.replace("-", "_"): value for key, value in (pyproject.get(*_TABLE) or {}).items()}
+    )
 
 
 def json_schema() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from shardgate_matrix.bump.changes import Change, changes_since
 from shardgate_matrix.bump.history import History, Tag, highest, read_history
 from shardgate_matrix.bump.manifest import Manifest, read_manifest
 from shardgate_matrix.bump.places import Stated, find_places
-from shardgate_matrix.bump.settings import Settings, read_settings, setting
+from shardgate_matrix.bump.settings import BumpSettings, read_settings, setting
 from shardgate_matrix.bump.steps import Position, Size, parse
 from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.index.releases import IndexUnavailable, list_releases
@@ -51,7 +51,7 @@ class Base:
 @dataclass(frozen=True)
 class Survey:
     manifest: Manifest
-    settings: Settings
+    settings: BumpSettings
     stated: Stated
     history: History
     _changes: dict[Tag, list[Change]] = field(default_factory=dict)

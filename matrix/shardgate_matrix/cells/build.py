@@ -11,7 +11,7 @@ from shardgate_matrix.cells.environments import Installed
 from shardgate_matrix.cells.installer import Installer
 from shardgate_matrix.cells.links import add_placeholder, borrow, is_placeholder, record, share_bytecode
 from shardgate_matrix.cells.sources import fingerprint
-from shardgate_matrix.cells.versions import BASICS, Order, install, lendable
+from shardgate_matrix.cells.versions import BASICS, BuildOrder, install, lendable
 
 #: These say how and when a package was installed, and nothing of what it is.
 _INCIDENTAL = ("/INSTALLER", "/REQUESTED", "/uv_build.json", "/uv_cache.json")
@@ -25,12 +25,12 @@ class Built:
     releases: tuple[str, ...]
 
 
-def resolve(order: Order, folder: Path, cache: Cache, installer: Installer) -> None:
+def resolve(order: BuildOrder, folder: Path, cache: Cache, installer: Installer) -> None:
     """Raise `CellUnavailable` if no versions satisfy `order`. Nothing is installed."""
     install(order, _start(order, folder, cache, installer), folder, installer, "--dry-run")
 
 
-def build(order: Order, folder: Path, cache: Cache, installer: Installer) -> Built:
+def build(order: BuildOrder, folder: Path, cache: Cache, installer: Installer) -> Built:
     """Make `folder` the environment that `order` asks for."""
     lent = _start(order, folder, cache, installer)
     install(order, lent, folder, installer)
@@ -53,7 +53,7 @@ def build(order: Order, folder: Path, cache: Cache, installer: Installer) -> Bui
     return Built(digest([order.interpreter.base, order.interpreter.abi, content]), releases)
 
 
-def _start(order: Order, folder: Path, cache: Cache, installer: Installer) -> dict[str, Installed]:
+def _start(order: BuildOrder, folder: Path, cache: Cache, installer: Installer) -> dict[str, Installed]:
     """Make an environment that holds placeholders for the packages that can be lent, and return those."""
     venv = ["venv", "--relocatable", "--no-project", "--python", str(order.interpreter.python), str(folder)]
     if explanation := installer.run(venv, {"UV_VENV_SEED": "0"}):
@@ -68,7 +68,7 @@ def _start(order: Order, folder: Path, cache: Cache, installer: Installer) -> di
     return lent
 
 
-def _release_keys(order: Order, kept: dict[str, Installed]) -> dict[str, str]:
+def _release_keys(order: BuildOrder, kept: dict[str, Installed]) -> dict[str, str]:
     return {
         name: digest([want.line, order.interpreter.abi, fingerprint(order.sources, [name])])
         for name, want in order.named.items()
@@ -76,7 +76,7 @@ def _release_keys(order: Order, kept: dict[str, Installed]) -> dict[str, str]:
     }
 
 
-def _verify(order: Order, packages: dict[str, Installed]) -> None:
+def _verify(order: BuildOrder, packages: dict[str, Installed]) -> None:
     """uv's own settings, such as an override, can make it succeed with something else than was asked for."""
     for name in (*order.named, *order.needs, *BASICS):
         if name not in packages:

@@ -32,7 +32,7 @@ _FORMAT = "v1"
 
 
 @dataclass(frozen=True)
-class Answer:
+class CacheEntry:
     """The cell that a request led to."""
 
     cell: str
@@ -109,10 +109,10 @@ class Cache:
         self.root.mkdir(parents=True, exist_ok=True)
         return (self.root / "users").open("a+b")
 
-    def recall(self, request: str) -> Answer | None:
+    def recall(self, request: str) -> CacheEntry | None:
         """The last answer to `request`, if its cell is still as it was built."""
         try:
-            answer = Answer(**json.loads((self.root / "requests" / f"{request}.json").read_bytes()))
+            answer = CacheEntry(**json.loads((self.root / "requests" / f"{request}.json").read_bytes()))
             return answer if self._is_intact(answer) else None
         except (OSError, TypeError, ValueError):
             return None
@@ -139,7 +139,7 @@ class Cache:
         (self.root / "cells").mkdir(exist_ok=True)
         return scratch_folder(self.root / "cells", ".building.")
 
-    def publish(self, request: str, folder: Path, answer: Answer) -> None:
+    def publish(self, request: str, folder: Path, answer: CacheEntry) -> None:
         """Make the finished `folder` the cell of `answer`, unless another request led to the same one."""
         cell = self.root / "cells" / answer.cell
         with self.lock(answer.cell):
@@ -161,7 +161,7 @@ class Cache:
         except (OSError, ValueError):
             return None
 
-    def _is_intact(self, answer: Answer) -> bool:
+    def _is_intact(self, answer: CacheEntry) -> bool:
         try:
             packages = installed_in(self.root / "cells" / answer.cell)
         except OSError:

@@ -24,7 +24,7 @@ from shardgate_matrix.cells.cell import Cell
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PlanOutcome:
     #: The versions that the worker imported. Empty if it died before that.
     versions: dict[str, str]
     python: str
@@ -62,7 +62,7 @@ class Ledger:
                 self.finished = True
         self._on_event(event)
 
-    def close(self, ending: str, log: str) -> Outcome:
+    def close(self, ending: str, log: str) -> PlanOutcome:
         """Fill in what has no result. `ending` completes "The worker ...", and `log` is its last output."""
         reason = f"The worker {ending} with no verdict on this check."
         if log and not self.finished:
@@ -77,7 +77,7 @@ class Ledger:
                     self._results[index].append(result)
                     self._on_event(Judged(index, result))
         results = tuple(result for of_job in self._results for result in of_job)
-        return Outcome(self._started.versions, self._started.python, results)
+        return PlanOutcome(self._started.versions, self._started.python, results)
 
     def _unchecked(self, index: int, check: str, reason: str) -> Result:
         job = self._plan.jobs[index]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from packaging.utils import canonicalize_name
 
 from shardgate_matrix.cells.build import build, resolve
-from shardgate_matrix.cells.cache import Answer, Cache, default_cache, digest, installed_in, site_packages
+from shardgate_matrix.cells.cache import Cache, CacheEntry, default_cache, digest, installed_in, site_packages
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
 from shardgate_matrix.cells.environments import Environment, local_environment
 from shardgate_matrix.cells.installer import Installer, download_cache, pip_sources
@@ -23,7 +23,7 @@ from shardgate_matrix.cells.interpreters import (
     is_version,
 )
 from shardgate_matrix.cells.sources import Sources, fingerprint, redact
-from shardgate_matrix.cells.versions import Order
+from shardgate_matrix.cells.versions import BuildOrder
 from shardgate_matrix.cells.wants import Want, parse_wants
 from shardgate_matrix.common.scratch import scratch_folder
 
@@ -148,7 +148,7 @@ def _find_or_build(request: _Request, cache: Cache, progress: Callable[[str], No
     raise CellUnavailable(f"No environment with {request.title} could be built.\n{reason}")
 
 
-def _recall(request: _Request, cache: Cache) -> Answer | None:
+def _recall(request: _Request, cache: Cache) -> CacheEntry | None:
     answer = cache.recall(request.key)
     return answer if answer and answer.baseline == _state(request.baseline, answer.versions) else None
 
@@ -163,28 +163,28 @@ def _state(baseline: Environment, names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def _order(request: _Request) -> Order:
+def _order(request: _Request) -> BuildOrder:
     interpreter = request.interpreter
     if isinstance(interpreter, str):
         interpreter = find_version(interpreter)
     wants = tuple(want for want in request.wants if want.applies_to(interpreter.version))
-    return Order(wants, request.needs, request.baseline, interpreter, request.sources, request.as_of)
+    return BuildOrder(wants, request.needs, request.baseline, interpreter, request.sources, request.as_of)
 
 
-def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Answer:
+def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> CacheEntry:
     progress(f"Building an environment with {request.title}")
     order = _order(request)
     with cache.building_site() as folder, scratch_folder() as scratch:
         built = build(order, folder, cache, Installer(scratch, download_cache(cache.root), progress))
         versions = {name: package.version for name, package in installed_in(folder).items()}
-        answer = Answer(built.digest, versions, _state(request.baseline, versions), time.time())
+        answer = CacheEntry(built.digest, versions, _state(request.baseline, versions), time.time())
         cache.publish(request.key, folder, answer)
     for release in built.releases:
         cache.note_release(release, answer.cell)
     return answer
 
 
-def _cell(request: _Request, cache: Cache, answer: Answer, *notes: str) -> Cell:
+def _cell(request: _Request, cache: Cache, answer: CacheEntry, *notes: str) -> Cell:
     with contextlib.suppress(OSError):  # A cache that cannot be written still serves.
         cache.mark_used(answer.cell)
     # setuptools is there only for pkg_resources, and would be listed every time.

@@ -29,7 +29,7 @@ _SETUPTOOLS = "<82"
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildOrder:
     """Everything that decides what goes into a cell."""
 
     wants: tuple[Want, ...]
@@ -46,7 +46,7 @@ class Order:
         return {want.name: want for want in self.wants if want.name}
 
 
-def lendable(order: Order) -> dict[str, Installed]:
+def lendable(order: BuildOrder) -> dict[str, Installed]:
     """The baseline's packages that the cell may take as they are."""
 
     def wanted_anew(package: Installed) -> bool:
@@ -63,7 +63,9 @@ def lendable(order: Order) -> dict[str, Installed]:
     }
 
 
-def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Installer, *more: str) -> None:
+def install(
+    order: BuildOrder, lent: dict[str, Installed], cell: Path, installer: Installer, *more: str
+) -> None:
     """Install into `cell`, which holds placeholders for `lent`, giving up wishes one by one if need be."""
     requirements, constraints = installer.scratch / "requirements.txt", installer.scratch / "constraints.txt"
     # uv settles packages in this order, so what is kept gives way to what is named.
@@ -103,14 +105,14 @@ def install(order: Order, lent: dict[str, Installed], cell: Path, installer: Ins
         del wishes[blamed[0]]
 
 
-def _cutoff(order: Order) -> list[str]:
+def _cutoff(order: BuildOrder) -> list[str]:
     if not order.as_of:
         return []
     exempt = (f"--exclude-newer-package={name}=2999-01-01T00:00:00Z" for name in order.named)
     return [f"--exclude-newer={order.as_of}T23:59:59Z", *exempt]
 
 
-def _wishes(order: Order, lent: dict[str, Installed]) -> dict[str, str]:
+def _wishes(order: BuildOrder, lent: dict[str, Installed]) -> dict[str, str]:
     """Constraints that hold unless they leave no solution, in the order in which they are given up."""
     versions = {name: _public(package.version) for name, package in order.baseline.packages.items()}
     main = [name for name in ("numpy", *order.needs) if name != "torch"]
@@ -133,7 +135,7 @@ def _wishes(order: Order, lent: dict[str, Installed]) -> dict[str, str]:
     return {name: wish for name, wish in wishes.items() if name not in order.named}
 
 
-def _torch_must_be_fetched(order: Order, lent: dict[str, Installed], wishes: dict[str, str]) -> bool:
+def _torch_must_be_fetched(order: BuildOrder, lent: dict[str, Installed], wishes: dict[str, str]) -> bool:
     if any(name in order.named for name in TORCH_FAMILY if name != "torch"):
         return True
     on_disk = _torches_on_disk(order)
@@ -145,7 +147,7 @@ def _torch_must_be_fetched(order: Order, lent: dict[str, Installed], wishes: dic
     return "torch" in order.needs
 
 
-def _torches_on_disk(order: Order) -> list[str]:
+def _torches_on_disk(order: BuildOrder) -> list[str]:
     found = cpu_torches_on_disk(order.sources, order.interpreter.version)
     return [public for version in found if (public := _public(version))]
 

@@ -18,7 +18,7 @@ from shardgate_compat.protocol import BadInput, Event, Plan, decode_event, to_da
 from shardgate_matrix.cells.cache import default_cache
 from shardgate_matrix.cells.cell import Cell, foreign_variables
 from shardgate_matrix.cells.extensions import stage_extensions
-from shardgate_matrix.cells.ledger import Ledger, Outcome
+from shardgate_matrix.cells.ledger import Ledger, PlanOutcome
 from shardgate_matrix.cells.warden import growing_lines, guarded
 from shardgate_matrix.common.scratch import scratch_folder
 
@@ -35,7 +35,7 @@ _ROOM_BYTES = 1 << 29
 _START = 'import runpy\nrunpy.run_module("{module}", run_name="__main__", alter_sys=True)\n'
 
 
-def run_plan(cell: Cell, plan: Plan, on_event: Callable[[Event], None]) -> Outcome:
+def run_plan(cell: Cell, plan: Plan, on_event: Callable[[Event], None]) -> PlanOutcome:
     """Run `plan`, passing on each event as it comes. Every planned check has a result in the outcome.
 
     Raises `BadInput` if the worker refuses the plan.
