@@ -13,8 +13,6 @@ from shardgate_compat.audit.sandbox import Undecided
 from shardgate_compat.audit.source import Function, calls_in, executed, is_idle, name_of
 from shardgate_compat.audit.values import UNKNOWN, Pack, Scope, Value, known, touched
 
-__all__ = ["arguments_of", "assign", "bind", "forget", "merge", "parameters", "run_import"]
-
 _PATCHER = re.compile(r"(patch(\.\w+)?|setattr|delattr|putenv|environ\.(pop|update|setdefault))$")
 _READERS = ("get", "items", "keys", "values", "copy", "index", "isinstance", "join", "sorted", "str", "list")
 
@@ -23,20 +21,15 @@ def bind(statement: ast.stmt, scope: Scope) -> None:
     """Follow a statement that cannot end the test."""
     if isinstance(statement, ast.If):
         _bind_either(statement, scope)
-        return
-    if isinstance(statement, ast.Import | ast.ImportFrom):
+    elif isinstance(statement, ast.Import | ast.ImportFrom):
         _bind_import(statement, scope)
-        return
-    if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign) or statement.value is None:
-        forget(statement, scope)
-        return
-    if isinstance(statement, ast.AugAssign):
-        value = scope.later(_expanded(statement))
+    elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign) and statement.value:
+        value = scope.later(_expanded(statement) if isinstance(statement, ast.AugAssign) else statement.value)
+        forget(statement.value, scope)
+        for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+            assign(target, value, scope)
     else:
-        value = scope.later(statement.value)
-    forget(statement.value, scope)
-    for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-        assign(target, value, scope)
+        forget(statement, scope)
 
 
 def assign(target: ast.expr, value: Value, scope: Scope) -> None:
@@ -122,13 +115,10 @@ def _item(value: Value, index: int) -> Any:
 def _bind_either(statement: ast.If, scope: Scope) -> None:
     """Which branch runs is not asked until one of its variables is needed."""
     before, branches = scope.copy(), {True: scope.copy(), False: scope.copy()}
-    attributes = dict(scope.world.attributes)
-    for taken, block in ((True, statement.body), (False, statement.orelse)):
-        for each in block:
-            bind(each, branches[taken])
-    for key, stored in scope.world.attributes.items():
-        if attributes.get(key) is not stored:
-            scope.world.attributes[key] = (stored[0], UNKNOWN)
+    with scope.world.perhaps():
+        for taken, block in ((True, statement.body), (False, statement.orelse)):
+            for each in block:
+                bind(each, branches[taken])
 
     def chosen(name: str) -> Any:
         if (taken := before.truth(statement.test)) is None:

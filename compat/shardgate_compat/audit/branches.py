@@ -14,8 +14,6 @@ from typing import TypeVar
 
 from shardgate_compat.audit.record import Profile
 
-__all__ = ["Branches"]
-
 T = TypeVar("T", bound=Hashable)
 
 

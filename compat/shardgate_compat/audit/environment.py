@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from shardgate_compat.audit.record import Entry
 from shardgate_compat.audit.source import SKIPS_AT, Function, assigned, globals_of, name_of, parsed
 
-__all__ = ["conditions_in", "with_variables"]
-
 #: Such as os.getenv('A'), os.environ['A'], flag_from_env('A') and 'A' in os.environ, once unparsed.
 _READ = re.compile(
     r"(?:environ(?:\.get)?|getenv|(?:\b|_)env(?:_\w+)?)[(\[]'([A-Za-z_]\w*)'"

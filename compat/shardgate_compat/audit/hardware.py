@@ -8,8 +8,6 @@ from typing import Any
 from shardgate_compat.audit.record import Profile
 from shardgate_compat.patches import when_imported
 
-__all__ = ["pretend"]
-
 #: Takes a question about a profile, and gives the answer.
 Ask = Callable[[Callable[[Profile], Any]], Any]
 

@@ -26,8 +26,6 @@ from shardgate_compat.audit.source import (
     unwrapped,
 )
 
-__all__ = ["Inventory"]
-
 _Definition = Function | ast.ClassDef
 
 
@@ -66,18 +64,14 @@ class Inventory:
         """Of a file that pytest passed over. A script that a test names is not meant to be collected."""
         if str(file) in self._imported or file.name == "conftest.py" or "test" not in _text(file).lower():
             return
-        tree = parsed(str(file))
+        tree = parsed(str(file)) or ast.Module([], [])
         tests = [
             node
-            for node in (tree.body if tree else ())
-            if tree
-            and isinstance(node, _Definition)
-            and self._is_named_test(node)
-            and node.name not in _read_names(tree)
-            if any(has_check(statement) for test in self._tests_in(node) for statement in test.body)
+            for node in tree.body
+            if isinstance(node, _Definition) and self._is_named_test(node) and self._checks(node)
+            if node.name not in _read_names(tree)
         ]
-        mention = re.compile(rf"\b{re.escape(file.stem)}\b")
-        if tests and not any(mention.search(_text(other)) for other in self._files if other != file):
+        if tests and not self._is_elsewhere(rf"\b{re.escape(file.stem)}\b", file):
             patterns = " or ".join(self._config.getini("python_files"))
             reason = f"the file holds tests, and its name does not match {patterns}"
             yield Entry("", "absent", reason, str(file), tests[0].lineno)
@@ -102,18 +96,10 @@ class Inventory:
             found = getattr(holder, "__dict__", {}).get(node.name, _ABSENT)
             if twin and not condition and self._is_named_test(node):
                 yield node.name, node, f"line {twin.lineno} defines the same name again", SHADOWED
-            elif reason := self._why(node, found, condition, file, read, body):
+            elif reason := self._why(node, found, condition, file, read):
                 yield node.name, node, reason, ""
 
-    def _why(
-        self,
-        node: _Definition,
-        found: Any,
-        condition: str,
-        file: Path,
-        read: Collection[str],
-        body: Sequence[ast.stmt],
-    ) -> str:
+    def _why(self, node: _Definition, found: Any, condition: str, file: Path, read: Collection[str]) -> str:
         """Why a definition of which no test is live counts as lost. Empty if it does not."""
         if condition:
             is_lost = found is _ABSENT and self._is_named_test(node) and "__main__" not in condition
@@ -126,28 +112,22 @@ class Inventory:
                 (file, node.name) not in self._names and not node.decorator_list and found is not _ABSENT
             )
             return "its name is bound to something else" if is_lost and not callable(found) else ""
-        if node.name in self._bases or self._is_inherited(node.name, file):
+        if node.name in self._bases or self._is_elsewhere(rf"class \w+\([^)]*\b{node.name}\b", file):
             return ""
         if found is _ABSENT:
             return "the class is removed from its module, and no test is made from it"
         if not self._is_named_test(node):
             is_test_like = "test" in node.name.lower() or not node.bases
-            if is_test_like and any(has_check(each) for test in self._tests_in(node) for each in test.body):
+            if is_test_like and self._checks(node):
                 patterns = " or ".join(self._config.getini("python_classes"))
                 return f"the class is no TestCase, is not named {patterns}, and no test inherits from it"
             return ""
-        for name in ("__init__", "__new__"):
-            if (
-                isinstance(found, type)
-                and getattr(found, name) is not getattr(object, name)
-                and not hasattr(found, "assertEqual")
-            ):
+        is_plain = isinstance(found, type) and not hasattr(found, "assertEqual")
+        for name in ("__init__", "__new__") if is_plain else ():
+            if getattr(found, name) is not getattr(object, name):
                 return f"pytest passes over a class with {name}"
-        return (
-            "the class is abstract, and no test inherits from it"
-            if getattr(found, "__abstractmethods__", None)
-            else ""
-        )
+        is_abstract = getattr(found, "__abstractmethods__", None)
+        return "the class is abstract, and no test inherits from it" if is_abstract else ""
 
     def _nested(self, test: Function) -> Iterator[tuple[str, _Definition, str, str]]:
         for node in test.body:
@@ -155,10 +135,12 @@ class Inventory:
             if isinstance(node, Function) and is_plain and node.name not in _read_names(test):
                 yield node.name, node, "it is defined inside another test, which never calls it", ""
 
-    def _is_inherited(self, name: str, file: Path) -> bool:
-        """By a class in another file, which this job may not collect."""
-        pattern = re.compile(rf"class \w+\([^)]*\b{name}\b")
-        return any(pattern.search(_text(other)) for other in self._files if other != file)
+    def _is_elsewhere(self, pattern: str, file: Path) -> bool:
+        """In another file, which this job may not collect."""
+        return any(re.search(pattern, _text(other)) for other in self._files if other != file)
+
+    def _checks(self, node: _Definition) -> bool:
+        return any(has_check(statement) for test in self._tests_in(node) for statement in test.body)
 
     def _tests_in(self, node: _Definition) -> list[Function]:
         if isinstance(node, ast.ClassDef):
@@ -192,9 +174,8 @@ def _definitions(body: Sequence[ast.stmt], condition: str = "") -> Iterator[tupl
 def _read_names(tree: ast.AST) -> frozenset[str]:
     """The names that are used other than as a base class or to make tests from."""
     idle = {base for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and name_of(node).startswith("instantiate_"):
-            idle.update(node.args)
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    idle.update(each for call in calls if name_of(call).startswith("instantiate_") for each in call.args)
     return frozenset(
         node.id
         for node in ast.walk(tree)

@@ -32,17 +32,6 @@ from shardgate_compat.audit.versions import is_outgrown, stale_reason
 from shardgate_compat.audit.walk import Decided, Walk
 from shardgate_compat.ranks_marker import read_marker, world_of
 
-__all__ = ["function_of", "place_of", "predict"]
-
-_SET_UP = (
-    "setUpModule",
-    "setup_module",
-    "setup_function",
-    "setUpClass",
-    "setup_class",
-    "setup_method",
-    "setUp",
-)
 #: A launcher sets these for its ranks.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE")
 
@@ -107,6 +96,7 @@ class _Test:
     def __init__(self, item: Any, world: World, reach: Reach) -> None:
         self._item, self._world, self._reach = item, world, reach
         self._owner = getattr(item, "cls", None)
+        self._is_case = self._owner is not None and issubclass(self._owner, unittest.TestCase)
         self._params = getattr(getattr(item, "callspec", None), "params", {})
         self._fixtures = {"pytestconfig": known(item.config)}
         self.walk = Walk(world, reach, self._owner, self._fixture)
@@ -131,13 +121,13 @@ class _Test:
         item = self._item
         for hook in reversed(item.ihook.pytest_runtest_setup.get_hookimpls()):
             self._prepare(hook.function, {"item": known(item)})
-        for name in _SET_UP[: 2 if self._owner else 3]:
+        for name in ("setUpModule", "setup_module", *(() if self._owner else ("setup_function",))):
             self._prepare(vars(item.module).get(name), {"function": known(item.obj)})
-        for name in _SET_UP[3:5] if self._owner else ():
+        for name in ("setUpClass", "setup_class") if self._owner else ():
             self._prepare(getattr(self._owner, name, None), {"cls": known(self._owner)})
         for name in item.fixturenames:
             self._fixture(name)
-        for name in _SET_UP[5:] if self._owner else ():
+        for name in ("setup_method", "setUp") if self._owner else ():
             self._prepare(getattr(item.instance, name, None), {"method": known(item.obj)})
 
     def call(self) -> None:
@@ -166,10 +156,6 @@ class _Test:
             return
         own = [item.instance] if self._is_case else [function.__self__] if inspect.ismethod(function) else []
         self.walk.test(function, list(map(known, own)), named)
-
-    @property
-    def _is_case(self) -> bool:
-        return self._owner is not None and issubclass(self._owner, unittest.TestCase)
 
     def _worlds(self, named: dict[str, Value]) -> Sequence[int]:
         """Of a DeepSpeed test: its mark, or else its parameter, or else its class's attribute."""

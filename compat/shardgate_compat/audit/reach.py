@@ -10,8 +10,6 @@ from typing import Any
 
 from shardgate_compat.audit.source import relative, unwrapped
 
-__all__ = ["SKIP_WORDS", "Reach", "closure_of"]
-
 SKIP_WORDS = frozenset({"skip", "skipTest", "SkipTest", "Skipped", "importorskip", "xfail", "TEST_SKIPS"})
 _TESTISH = re.compile(r"(^|[/_])(tests?|testing|conftest)([/_.]|$)")
 _FRAMEWORK = re.compile(r"(_pytest|pytest|pluggy|unittest|xdist|hypothesis|shardgate_compat)(\.|$)")

@@ -7,19 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-__all__ = [
-    "Entry",
-    "Gpu",
-    "Order",
-    "Profile",
-    "Record",
-    "State",
-    "decode",
-    "encode",
-    "expected_to_fail",
-    "skips",
-]
-
 FORMAT = 1
 SUFFIX = ".audit"
 
@@ -50,7 +37,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Order:
+class PredictionOrder:
     """Asks for a prediction for each profile, as the file INDEX.audit in `folder`."""
 
     profiles: tuple[Profile, ...]

@@ -18,14 +18,12 @@ from shardgate_compat.audit.reports import Paths, collector_entry, skip_entry
 from shardgate_compat.audit.source import asserts_beside_subtests, definition, early_exit, unwrapped
 from shardgate_compat.audit.walk import hollow_reason
 
-__all__ = ["Recorder"]
-
 #: Events after which a test's body is taken to run in another process or thread.
 _PATIENCE = 50_000
 _ENDING, _ASSERTS = pytest.StashKey[list[Any]](), pytest.StashKey[bool]()
 
 
-class Recorder:
+class RunRecorder:
     """A pytest plugin. Under xdist the workers watch the tests, and the controller writes."""
 
     def __init__(self, config: pytest.Config) -> None:

@@ -10,8 +10,6 @@ import pytest
 from shardgate_compat.audit.record import ERROR, Entry
 from shardgate_compat.audit.source import relative
 
-__all__ = ["Paths", "collector_entry", "skip_entry"]
-
 
 class Paths:
     """A node id is relative to pytest's root, which differs from job to job. Ours are not."""

@@ -14,8 +14,6 @@ from typing import Any
 
 from shardgate_compat.audit.source import is_query
 
-__all__ = ["Sandbox", "Undecided"]
-
 #: Calls and returns that a function may make, unless its name says that it only asks something.
 _BUDGET = 20_000
 #: The answer would not be the one that the running test gets.

@@ -13,32 +13,6 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-__all__ = [
-    "SKIPS_AT",
-    "Function",
-    "asserts_beside_subtests",
-    "assigned",
-    "calls_in",
-    "definition",
-    "early_exit",
-    "executed",
-    "first_lines",
-    "globals_of",
-    "has_check",
-    "is_about_machine",
-    "is_failure",
-    "is_idle",
-    "is_query",
-    "is_subtest",
-    "is_work",
-    "loaded",
-    "name_of",
-    "parsed",
-    "quoted",
-    "relative",
-    "unwrapped",
-]
-
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 #: The outcome of its condition at which each of these skips.

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from shardgate_compat.audit.sandbox import Sandbox, Undecided
 from shardgate_compat.audit.source import name_of
-
-__all__ = ["UNKNOWN", "Pack", "Scope", "Value", "World", "known", "touched"]
 
 _UNSET = object()
 
@@ -92,6 +91,15 @@ class World:
     attributes: dict[tuple[int, str], tuple[object, Value]] = field(default_factory=dict)
     #: Attributes, globals and environment variables that the test patches.
     patched: set[str] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def perhaps(self) -> Iterator[None]:
+        """For code that may not run: the attributes that it sets become unknown."""
+        before = dict(self.attributes)
+        yield
+        for key, stored in self.attributes.items():
+            if before.get(key) is not stored:
+                self.attributes[key] = (stored[0], UNKNOWN)
 
     def read(self, owner: Any, name: str) -> Any:
         for holder in (owner, type(owner)):

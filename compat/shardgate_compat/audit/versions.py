@@ -10,8 +10,6 @@ from typing import Any
 from shardgate_compat.audit.source import assigned, name_of, quoted
 from shardgate_compat.audit.values import Scope, Value
 
-__all__ = ["is_outgrown", "stale_reason", "wrong_comparisons"]
-
 _RELEASE = re.compile(r"\d+(\.\d+)+")
 _MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
 _ABOVE, _BELOW = (ast.Gt, ast.GtE), (ast.Lt, ast.LtE)

@@ -47,10 +47,9 @@ from shardgate_compat.audit.source import (
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
 from shardgate_compat.audit.versions import is_outgrown, stale_reason
 
-__all__ = ["Decided", "Walk", "hollow_reason"]
-
 _MOST_CALLS_DEEP, _MOST_TURNS = 12, 32
 
+_Named = Mapping[str, Value]
 #: How a block ends. "raise" includes a skip that is in doubt.
 _Flow = Literal["next", "return", "raise", "break", "continue"]
 
@@ -104,11 +103,11 @@ class Walk:
         #: For each subtest so far, its skip or None.
         self._subtests: list[Entry | None] = []
 
-    def prepare(self, function: Any, positional: Sequence[Value], named: Mapping[str, Value]) -> Value:
+    def prepare(self, function: Any, positional: Sequence[Value], named: _Named) -> Value:
         """Follow a fixture, a hook or a setUp. Returns what it gives."""
         return self._enter(function, positional, named, True, "fixture")
 
-    def test(self, function: Any, positional: Sequence[Value], named: Mapping[str, Value]) -> None:
+    def test(self, function: Any, positional: Sequence[Value], named: _Named) -> None:
         """Follow the wrappers, and then the body."""
         self._chain, self._given = unwrapped(function), dict(named)
         if self._chain and positional and (node := definition(self._chain[-1].__code__)):
@@ -137,12 +136,7 @@ class Walk:
             raise Decided(entry)
 
     def _enter(
-        self,
-        function: Any,
-        positional: Sequence[Value],
-        named: Mapping[str, Value],
-        is_whole: bool,
-        role: Any,
+        self, function: Any, positional: Sequence[Value], named: _Named, is_whole: bool, role: Any
     ) -> Value:
         node = definition(function.__code__)
         if node is None or function in self._stack or len(self._stack) > _MOST_CALLS_DEEP:
@@ -153,10 +147,8 @@ class Walk:
             role, self._is_idle, self._has_called, self._bypass = "test", True, False, None
             names |= {name: value for name, value in self._given.items() if names.get(name) is UNKNOWN}
             names[""] = next((names[each.arg] for each in node.args.args), UNKNOWN)
-        frame, unless = (
-            _Frame(function, node, Scope(self._world, function.__globals__, names), role),
-            self._unless,
-        )
+        frame = _Frame(function, node, Scope(self._world, function.__globals__, names), role)
+        unless = self._unless
         self._entered.add(function)
         self._stack.append(function)
         self._block(node.body, frame)
@@ -299,13 +291,11 @@ class Walk:
 
     @contextlib.contextmanager
     def _doubting(self, node: ast.AST, frame: _Frame) -> Iterator[None]:
-        before, attributes = self._unless, dict(self._world.attributes)
+        before = self._unless
         self._unless = before or _undecided(node, frame)
-        yield
+        with self._world.perhaps():
+            yield
         self._unless = before
-        for key, stored in self._world.attributes.items():
-            if attributes.get(key) is not stored:
-                self._world.attributes[key] = (stored[0], UNKNOWN)
 
     def _if(self, node: ast.If, frame: _Frame) -> _Flow:
         self._calls(node.test, frame)

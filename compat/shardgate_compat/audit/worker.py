@@ -23,7 +23,7 @@ from shardgate_compat.audit.hardware import pretend
 from shardgate_compat.audit.inventory import Inventory
 from shardgate_compat.audit.prediction import place_of, predict
 from shardgate_compat.audit.reach import Reach
-from shardgate_compat.audit.record import SUFFIX, Entry, Order, Record, encode
+from shardgate_compat.audit.record import SUFFIX, Entry, PredictionOrder, Record, encode
 from shardgate_compat.audit.reports import Paths, collector_entry
 from shardgate_compat.audit.sandbox import Sandbox, Undecided
 from shardgate_compat.audit.source import globals_of, loaded, parsed
@@ -35,7 +35,7 @@ from shardgate_compat.protocol import from_data
 class _Predictor:
     """A pytest plugin."""
 
-    def __init__(self, order: Order, branches: Branches) -> None:
+    def __init__(self, order: PredictionOrder, branches: Branches) -> None:
         self._order, self._branches, self._sandbox = order, branches, Sandbox()
         self._items: list[pytest.Item] = []
         self._modules: list[pytest.Module] = []
@@ -162,7 +162,7 @@ def _unfollowed(error: BaseException) -> str:
     return f"it cannot be followed: {type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _finish(order: Order, branches: Branches, record: Record) -> None:
+def _finish(order: PredictionOrder, branches: Branches, record: Record) -> None:
     text = encode(record)
     for index in branches.profiles if branches.is_ours else ():
         draft = Path(order.folder, f"{index}.draft")
@@ -178,7 +178,7 @@ def _preload(modules: Sequence[str]) -> None:
 
 
 def main(order_file: str) -> None:
-    order = from_data(Order, json.loads(Path(order_file).read_text(encoding="utf-8")))
+    order = from_data(PredictionOrder, json.loads(Path(order_file).read_text(encoding="utf-8")))
     branches = Branches(order.profiles)
     pretend(branches.ask)
     # Collecting garbage takes a fifth of the imports' time, and copies a fork's memory.

@@ -23,7 +23,7 @@ Verdict = Literal["passed", "skipped", "xfailed", "rejected"]
 class Parcel:
     """The packed parts cannot be unpickled until `sources` is installed."""
 
-    sources: importing.Sources
+    sources: importing.ModuleSources
     module: str
     call: bytes  # the patches, the fixtures that run on each rank, the function, its args and its kwargs
     warning_filters: bytes
@@ -32,7 +32,7 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Finished:
+class BodyEnding:
     """A rank that did not fail."""
 
     verdict: Verdict
@@ -40,7 +40,7 @@ class Finished:
     warnings: list[tuple[str, str, str, str, int]]  # message, category's module and name, file, line
 
 
-def run(parcel: Parcel) -> Finished:
+def run(parcel: Parcel) -> BodyEnding:
     import torch.distributed as dist
 
     importing.install(parcel.sources, parcel.verbosity)
@@ -59,7 +59,7 @@ def run(parcel: Parcel) -> Finished:
     seen = [
         (str(w.message), w.category.__module__, w.category.__name__, w.filename, w.lineno) for w in caught
     ]
-    return Finished(verdict, reason, seen)
+    return BodyEnding(verdict, reason, seen)
 
 
 def count_gpus() -> int:

@@ -46,9 +46,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{SIGNATURE}: run the test on ranks, once for each world size.")
     default_deadline(config)  # A bad one stops the run now.
     if config.getoption("audit_record"):
-        from shardgate_compat.audit.recorder import Recorder
+        from shardgate_compat.audit.recorder import RunRecorder
 
-        config.pluginmanager.register(Recorder(config), _RECORDER)
+        config.pluginmanager.register(RunRecorder(config), _RECORDER)
 
 
 @pytest.hookimpl(trylast=True)
@@ -81,7 +81,7 @@ def pytest_sessionfinish(session: pytest.Session) -> Generator[None, Any, None]:
         recorder.write(status)
     # JUnit has no place for the status of a run that is red with no failed test. Others skip a comment.
     for plugin in plugins.get_plugins() if status else ():
-        if type(plugin).__name__ == "LogXML" and (report := Path(plugin.logfile)).is_file():  # type: ignore[attr-defined]
+        if type(plugin).__name__ == "LogXML" and (report := Path(plugin.logfile)).is_file():
             with contextlib.suppress(OSError), report.open("a", encoding="utf-8") as stream:
                 stream.write(f"<!-- pytest exit status {status} -->")
 

@@ -23,7 +23,7 @@ _EXPLANATION_LINES = 40
 
 
 @dataclass(frozen=True)
-class Sources:
+class ModuleSources:
     files: Mapping[str, str | None]  # by module name; None for a package that is only a folder
     compiled: Mapping[
         str, bytes
@@ -76,7 +76,7 @@ def compile_rewritten(file: str) -> CodeType:
     return compile(tree, file, "exec", dont_inherit=True)
 
 
-def install(sources: Sources, verbosity: int) -> None:
+def install(sources: ModuleSources, verbosity: int) -> None:
     """Called on a rank."""
     sys.meta_path.insert(0, _Finder(sources))
     util._reprcompare = functools.partial(_explain_comparison, verbosity)
@@ -84,7 +84,7 @@ def install(sources: Sources, verbosity: int) -> None:
 
 @dataclass(frozen=True)
 class _Finder:
-    sources: Sources
+    sources: ModuleSources
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name not in self.sources.files:

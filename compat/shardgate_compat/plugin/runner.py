@@ -152,13 +152,15 @@ class Runner:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         _conclude(finished)
 
-    def _sources(self, item: pytest.Function) -> importing.Sources:
+    def _sources(self, item: pytest.Function) -> importing.ModuleSources:
         file = str(item.module.__file__)
         if file not in self._compiled:
             with warnings.catch_warnings():  # pytest has already warned of whatever it finds there
                 warnings.simplefilter("ignore")
                 self._compiled[file] = marshal.dumps(importing.compile_rewritten(file))
-        return importing.Sources({**self._files, item.module.__name__: file}, {file: self._compiled[file]})
+        return importing.ModuleSources(
+            {**self._files, item.module.__name__: file}, {file: self._compiled[file]}
+        )
 
     def _show_output(self, item: pytest.Function) -> None:
         for rank, text in item.stash[_PLACEMENT].output.items():
@@ -222,7 +224,7 @@ def _packs(value: object) -> bool:
     return True
 
 
-def _conclude(finished: Sequence[body.Finished]) -> None:
+def _conclude(finished: Sequence[body.BodyEnding]) -> None:
     """No rank failed. The test passes only if every rank did."""
     for message, module, name, file, line in dict.fromkeys(
         seen for rank in finished for seen in rank.warnings

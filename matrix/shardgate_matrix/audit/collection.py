@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shardgate_compat.audit.record import SUFFIX, Order, Profile, Record, decode, encode
+from shardgate_compat.audit.record import SUFFIX, PredictionOrder, Profile, Record, decode, encode
 from shardgate_compat.protocol import BadInput, to_data
 from shardgate_matrix.audit.names import file_of
 from shardgate_matrix.audit.reports import code_of, record_file
-from shardgate_matrix.audit.settings import CiJob, Place
+from shardgate_matrix.audit.settings import CiJob, JobCell
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell, run_python
 from shardgate_matrix.cells.sources import has_gpu
 from shardgate_matrix.common.files import write_atomic
@@ -46,7 +46,7 @@ class Collector:
     progress: Callable[[str], None]
     #: When the whole audit must end, by `time.monotonic`.
     end: float = math.inf
-    _cells: dict[Place, Cell | str] = field(default_factory=dict)
+    _cells: dict[JobCell, Cell | str] = field(default_factory=dict)
 
     def predict_jobs(self, jobs: Sequence[CiJob]) -> dict[str, Record | str]:
         """By name, each one's prediction or why there is none. Jobs share what work they can."""
@@ -64,15 +64,14 @@ class Collector:
         self,
         job: CiJob,
         profiles: Sequence[Profile],
-        *,
-        deselected: bool = False,
-        preload: Sequence[str] = (),
         seconds: float | None = None,
+        preload: tuple[str, ...] = (),
+        deselected: bool = False,
     ) -> list[Record | str]:
         """As `job` would, on each of these profiles. With `seconds`, there is one attempt of that length."""
         if isinstance(cell := self._cell(job.cell), str):
             return [cell] * len(profiles)
-        order = Order(tuple(profiles), job.arguments, "", deselected, tuple(preload))
+        order = PredictionOrder(tuple(profiles), job.arguments, "", deselected, preload)
         records, failure, fatal = self._attempt(cell, job, order, seconds or self.deadline)
 
         def alone(profile: Profile) -> Record | str:
@@ -89,7 +88,7 @@ class Collector:
         return [records.get(i) or (failure if is_final else alone(each)) for i, each in enumerate(profiles)]
 
     def _attempt(
-        self, cell: Cell, job: CiJob, order: Order, seconds: float
+        self, cell: Cell, job: CiJob, order: PredictionOrder, seconds: float
     ) -> tuple[dict[int, Record], str, str]:
         """The records by profile, why others are missing, and the node id at which the process died."""
         # Ids that come from a set must be the same in every process, and real GPUs must stay out of it.
@@ -122,7 +121,7 @@ class Collector:
         return "pytest was stopped by --deadline." if is_late else no_verdict(status, log, seconds)
 
     @contextlib.contextmanager
-    def _reporting(self, order: Order) -> Iterator[None]:
+    def _reporting(self, order: PredictionOrder) -> Iterator[None]:
         done = threading.Event()
 
         def report() -> None:
@@ -169,7 +168,7 @@ class Collector:
             return f"pytest could not be run: {error}."
         return self._why(status, log, self.deadline) if status not in (0, 1) else ""
 
-    def _cell(self, place: Place) -> Cell | str:
+    def _cell(self, place: JobCell) -> Cell | str:
         if place not in self._cells:
             try:
                 cell = self._prepare(place)
@@ -180,7 +179,7 @@ class Collector:
                 self._cells[place] = str(error)
         return self._cells[place]
 
-    def _prepare(self, place: Place) -> Cell:
+    def _prepare(self, place: JobCell) -> Cell:
         project, requirements, python, as_of = self.project, place.requirements, place.python, ""
         needs: Sequence[str] = ("torch", "pytest", "cloudpickle")
         if place.name and project:
@@ -199,5 +198,5 @@ class Collector:
         )
 
 
-def _position(order: Order) -> str:
+def _position(order: PredictionOrder) -> str:
     return order.position.read_text(encoding="utf-8", errors="replace").partition("\n")[0]

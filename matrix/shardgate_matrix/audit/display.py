@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardgate_matrix.audit.outcome import KINDS, Answer, Audit, Cause, Disagreement
+from shardgate_matrix.audit.outcome import KINDS, Audit, Cause, Disagreement, JobAnswer
 from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, Style, safe
 from shardgate_matrix.common.wording import counted, listed, shortened
@@ -63,7 +63,7 @@ def _summary(audit: Audit) -> list[Line]:
 
 
 def _table(audit: Audit) -> list[Line]:
-    def word(answer: Answer) -> tuple[str, Style]:
+    def word(answer: JobAnswer) -> tuple[str, Style]:
         text = answer.state if answer.basis == "unknown" else f"{answer.state} ({answer.basis})"
         return text, _STYLES.get(answer.state, "")
 

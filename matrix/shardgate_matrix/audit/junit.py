@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path
 from xml.parsers import expat
 
-from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, skips
+from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, Record, skips
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.files import require_at_most
 
-__all__ = ["Case", "read_junit"]
-
-#: Its classname, its name, and what it did. The entry has no name.
-Case = tuple[str, str, Entry]
+__all__ = ["read_junit"]
 
 MAX_BYTES, MAX_DEPTH = 1 << 30, 64
 #: Of a skip's text, which holds its place.
@@ -25,8 +23,8 @@ _PLACE = re.compile(r"(.+?):(\d+): ")
 _COLLECTOR_SKIP = re.compile(r"""\(['"](.+?)['"], (\d+), ['"](?:Skipped: )?(.*?)(?:['"]\))?$""", re.DOTALL)
 
 
-def read_junit(path: Path) -> tuple[list[Case], int]:
-    """Its cases, and pytest's exit status as far as the file shows it."""
+def read_junit(path: Path) -> Record:
+    """Each test is named CLASSNAME::NAME. The exit status is pytest's, as far as the file shows it."""
     reader = _Reader(path)
     try:
         with path.open("rb") as file:
@@ -43,19 +41,16 @@ def read_junit(path: Path) -> tuple[list[Case], int]:
         ) from None
     except (LookupError, ValueError) as error:
         raise BadInput(f"{path}: cannot be read: {error}. Save it as UTF-8.") from None
-    if not reader.cases:
-        raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
-    return reader.cases, reader.exit_status
+    return Record(tuple(reader.cases), exit_status=reader.exit_status)
 
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self.cases: list[Case] = []
+        self.cases: list[Entry] = []
         self.exit_status = 0
         self._path, self._depth = path, 0
         self._case: dict[str, str] | None = None
         self._entry, self._text, self._skips, self._has_failed = _PASSED, "", 0, False
-        self._shared: dict[Entry, Entry] = {}
         self.parser = expat.ParserCreate()
         self.parser.buffer_text = True
         self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end
@@ -109,12 +104,11 @@ class _Reader:
         if tag == "skipped" and self.parser.CharacterDataHandler:
             self.parser.CharacterDataHandler = None
             entry = _placed(self._entry, self._text.strip())
-            entry = entry._replace(reason=skips(entry.reason, self._skips))
-            self._entry = self._shared.setdefault(entry, entry)
+            self._entry = entry._replace(reason=sys.intern(skips(entry.reason, self._skips)))
         elif tag == "testcase" and self._case is not None:
             # pytest leaves a case with no name for the test that it was in when it was interrupted.
             if name := self._case.get("name"):
-                self.cases.append((self._case.get("classname", ""), name, self._entry))
+                self.cases.append(self._entry._replace(test=f"{self._case.get('classname', '')}::{name}"))
             else:
                 self.exit_status = _INTERRUPTED
             self._case = None

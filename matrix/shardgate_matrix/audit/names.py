@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from shardgate_compat.audit.record import ERROR, Entry
-from shardgate_matrix.audit.junit import Case
 
 __all__ = ["Names", "file_of", "holders_of"]
 
@@ -49,8 +48,8 @@ class Names:
                 for start in range(1, len(folders)):
                     self._ends.setdefault(".".join(folders[start:] + classes[:depth]), set()).add(name)
 
-    def of_case(self, case: Case) -> str:
-        classname, name, entry = case
+    def of_case(self, entry: Entry) -> str:
+        classname, _, name = entry.test.partition("::")
         if not classname or entry.cause in (ERROR, "module-skipped"):
             return self._resolve(".".join(filter(None, [classname, name])))
         return f"{self._resolve(classname)}::{_GROUP.sub('', name) if '@' in name else name}"

@@ -13,15 +13,15 @@ from shardgate_matrix.common.wording import counted
 __all__ = [
     "KINDS",
     "Advice",
-    "Answer",
     "Audit",
+    "AuditRow",
     "Basis",
     "Cause",
     "Column",
     "Disagreement",
-    "Failure",
     "Finding",
-    "Row",
+    "JobAnswer",
+    "RedRun",
     "State",
     "audit_data",
 ]
@@ -57,7 +57,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Answer:
+class JobAnswer:
     """What one test does in one job. `file` and `line` are where that is decided, if it is known."""
 
     state: State
@@ -68,11 +68,11 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Row:
+class AuditRow:
     #: A node id, or the file of a module that gives no tests.
     test: str
     #: One for each column.
-    answers: tuple[Answer, ...]
+    answers: tuple[JobAnswer, ...]
 
     @property
     def runs(self) -> bool:
@@ -120,12 +120,12 @@ class Cause:
 class Disagreement:
     test: str
     job: str
-    predicted: Answer
-    observed: Answer
+    predicted: JobAnswer
+    observed: JobAnswer
 
 
 @dataclass(frozen=True)
-class Failure:
+class RedRun:
     """A run that was red. A test that failed has run, so it is no finding, but it blocks the gate."""
 
     job: str
@@ -151,12 +151,12 @@ class Advice:
 @dataclass(frozen=True)
 class Audit:
     columns: tuple[Column, ...] = ()
-    rows: tuple[Row, ...] = ()
+    rows: tuple[AuditRow, ...] = ()
     findings: tuple[Finding, ...] = ()
     #: A sentence for each thing that could not be checked. With a gap, nothing passes.
     gaps: tuple[str, ...] = ()
     disagreements: tuple[Disagreement, ...] = ()
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[RedRun, ...] = ()
     advice: Advice = Advice()
     notes: tuple[str, ...] = ()
     #: Of the checkout that was audited. Empty outside git.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardgate_compat.audit.record import SUFFIX, Entry, Record, decode
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.audit.junit import Case, read_junit
+from shardgate_matrix.audit.junit import read_junit
 from shardgate_matrix.audit.names import Names
 from shardgate_matrix.audit.settings import CiJob
 from shardgate_matrix.cells.cache import digest
@@ -22,8 +22,8 @@ from shardgate_matrix.project import Project
 
 __all__ = [
     "UNNAMED",
-    "Checkout",
-    "Report",
+    "Freshness",
+    "RunReport",
     "code_of",
     "evidence_reports",
     "read_report",
@@ -35,27 +35,31 @@ __all__ = [
 UNNAMED = "reports"
 MAX_RECORD_BYTES = 1 << 30
 _JUNIT_DOUBT = "JUnit XML does not say whether the run had uncommitted changes; pytest --audit-record does"
+_COMMIT = re.compile(r"(?<![^._-])[0-9a-f]{7,64}(?![^._-])")
 _PROFILE = re.compile(r"(?<![a-z0-9])(cpu|[1-9][0-9]*x[a-z]+[0-9]+[a-z]*)(?![a-z0-9])", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass(frozen=True, eq=False)
+class RunReport:
     path: Path
     #: The name of a job, or of a column of its own.
     job: str
-    content: Record | list[Case]
-    #: pytest's, as far as the report shows it.
-    exit_status: int
+    record: Record
+
+    @property
+    def is_junit(self) -> bool:
+        return self.path.suffix != SUFFIX
 
     def entries(self, names: Names) -> Iterator[tuple[str, Entry]]:
-        if isinstance(self.content, Record):
-            return ((names.of_entry(entry), entry) for entry in self.content.entries)
-        return ((names.of_case(case), case[2]) for case in self.content)
+        """JUnit's entries lose their own name, by which they are told from a record's."""
+        if self.is_junit:
+            return ((names.of_case(entry), entry._replace(test="")) for entry in self.record.entries)
+        return ((names.of_entry(entry), entry) for entry in self.record.entries)
 
 
 @dataclass(frozen=True)
-class Checkout:
-    """The working directory's. Each fact is looked up when it is first needed."""
+class Freshness:
+    """Holds reports against the working directory. Each fact is looked up when it is first needed."""
 
     project: Project | None
     #: Whether a report must be known to be of a clean checkout of this commit.
@@ -73,25 +77,23 @@ class Checkout:
     def code(self) -> str:
         return code_of(self.project) if self.project else ""
 
-    def staleness(self, report: Report) -> str:
+    def staleness(self, report: RunReport) -> str:
         """Why the report cannot be taken to be of this code. Empty if it can."""
-        if isinstance(record := report.content, Record):
-            if record.code and self.code:
-                return "" if record.code == self.code else "the code or the jobs have changed since"
-            commits, dirty = [record.commit] if record.commit else [], record.dirty
-        else:
-            commits, dirty = re.findall(r"(?<![^._-])[0-9a-f]{7,64}(?![^._-])", report.path.name), False
+        record = report.record
+        if record.code and self.code:
+            return "" if record.code == self.code else "the code or the jobs have changed since"
+        commits = _COMMIT.findall(report.path.name) if report.is_junit else record.commit.split()
         if not commits:
             return "it names no commit"
         if not any(map(self.commit.startswith, commits)):
             return f"it is of commit {commits[0][:12]}"
-        return "tracked files differ from its commit" if dirty or self.dirty else ""
+        return "tracked files differ from its commit" if record.dirty or self.dirty else ""
 
-    def refusal(self, report: Report) -> str:
+    def refusal(self, report: RunReport) -> str:
         """Why same-commit refuses a report of this code. It never hides a run that failed."""
-        if not self.same_commit or report.exit_status:
+        if not self.same_commit or (record := report.record).exit_status:
             return ""
-        if not isinstance(record := report.content, Record):
+        if report.is_junit:
             return f"same-commit demands a clean checkout. {_JUNIT_DOUBT}"
         is_same = record.commit and record.commit == self.commit and not (record.dirty or self.dirty)
         return "" if is_same else "it is not from a clean checkout of this commit, as same-commit demands"
@@ -112,20 +114,18 @@ def reports_in(folder: Path) -> list[Path]:
     return sorted(file for suffix in (SUFFIX, ".xml") for file in folder.rglob(f"[!.]*{suffix}"))
 
 
-def read_report(path: Path, jobs: Sequence[CiJob], job: str = "") -> Report:
+def read_report(path: Path, jobs: Sequence[CiJob], job: str = "") -> RunReport:
     """`job` overrules what the report and its name say."""
-    content: Record | list[Case]
-    if path.suffix != SUFFIX:
-        content, status = read_junit(path)
-    else:
-        try:
-            content = decode(read_text(path, limit=MAX_RECORD_BYTES))
-        except ValueError as error:
-            raise BadInput(f"{path}: {error}.") from None
-        if not content.entries:
-            raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
-        job, status = job or content.job, content.exit_status
-    return Report(path, _job_called(job, jobs) if job else _job_in(path, jobs), content, status)
+    try:
+        record = (
+            decode(read_text(path, limit=MAX_RECORD_BYTES)) if path.suffix == SUFFIX else read_junit(path)
+        )
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}.") from None
+    if not record.entries:
+        raise BadInput(f"{path}: holds no test. Its run selected none, or stopped before the first.")
+    job = job or record.job
+    return RunReport(path, _job_called(job, jobs) if job else _job_in(path, jobs), record)
 
 
 def _job_called(name: str, jobs: Sequence[CiJob]) -> str:
@@ -151,8 +151,8 @@ def _job_in(path: Path, jobs: Sequence[CiJob]) -> str:
 
 
 def evidence_reports(
-    folder: Path, jobs: Sequence[CiJob], checkout: Checkout
-) -> tuple[list[Report], list[str], list[str]]:
+    folder: Path, jobs: Sequence[CiJob], freshness: Freshness
+) -> tuple[list[RunReport], list[str], list[str]]:
     """The fresh ones, a gap for each that cannot be read, and notes on the stale ones."""
     fresh, gaps = [], []
     stale: dict[str, list[str]] = {}
@@ -162,11 +162,11 @@ def evidence_reports(
         except BadInput as error:
             gaps.append(str(error))
             continue
-        if why := checkout.staleness(report) or checkout.refusal(report):
+        if why := freshness.staleness(report) or freshness.refusal(report):
             stale.setdefault(why, []).append(str(path))
         else:
             fresh.append(report)
     notes = [f"Left out {listed(paths)}, because {why}." for why, paths in stale.items()]
-    if junit := [report.path for report in fresh if not isinstance(report.content, Record)]:
+    if junit := [report.path for report in fresh if report.is_junit]:
         notes.append(f"Only the file name ties {listed(junit)} to this commit. {_JUNIT_DOUBT}.")
     return fresh, gaps, notes

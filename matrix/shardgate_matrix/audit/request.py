@@ -11,9 +11,9 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.profiles import profile_named
-from shardgate_matrix.audit.reports import Report, read_report, reports_in
-from shardgate_matrix.audit.run import Scope
-from shardgate_matrix.audit.settings import CiJob, Place, Settings, read_settings
+from shardgate_matrix.audit.reports import RunReport, read_report, reports_in
+from shardgate_matrix.audit.run import AuditScope
+from shardgate_matrix.audit.settings import AuditSettings, CiJob, JobCell, read_settings
 from shardgate_matrix.common.files import require_writable
 from shardgate_matrix.common.wording import listed, shortened
 from shardgate_matrix.project import Project, inside, open_project
@@ -44,7 +44,7 @@ class Asked:
 
 
 @contextlib.contextmanager
-def open_suite(asked: Asked) -> Iterator[Scope]:
+def open_suite(asked: Asked) -> Iterator[AuditScope]:
     """For the length of the block, the working directory is the one that pytest is started in."""
     if asked.deadline is not None and not 0 < asked.deadline <= _WEEK:
         raise BadInput(
@@ -69,7 +69,7 @@ def open_suite(asked: Asked) -> Iterator[Scope]:
             if settings.baseline.exists() and not asked.baseline and (path or asked.profiles):
                 raise BadInput(f"{settings.baseline}: is of the whole suite. Leave out PATH and --profile.")
             require_writable(settings.baseline)
-        yield Scope(
+        yield AuditScope(
             settings,
             project,
             path,
@@ -96,8 +96,8 @@ def _root(target: Path, here: Path) -> tuple[Path, bool]:
     return next(marked, folders[0]), False
 
 
-def _settings(asked: Asked, project: Project | None, path: str, here: Path) -> Settings:
-    settings = read_settings(project) if project else Settings()
+def _settings(asked: Asked, project: Project | None, path: str, here: Path) -> AuditSettings:
+    settings = read_settings(project) if project else AuditSettings()
     words = [word.strip() for value in asked.profiles for word in value.split(",") if word.strip()]
     if asked.profiles and not words:
         raise BadInput("--profile: is empty.")
@@ -113,7 +113,7 @@ def _settings(asked: Asked, project: Project | None, path: str, here: Path) -> S
     ]
     if asked.requirements or asked.python:
         python = str(here / asked.python) if asked.python and "/" in asked.python else asked.python
-        jobs = [replace(job, cell=Place(tuple(asked.requirements), python)) for job in jobs]
+        jobs = [replace(job, cell=JobCell(tuple(asked.requirements), python)) for job in jobs]
     baseline = _moved(asked.baseline, here) if asked.baseline else settings.baseline
     return replace(settings, jobs=tuple(dict.fromkeys(jobs)), baseline=baseline)
 
@@ -122,7 +122,7 @@ def _argument(path: str) -> str:
     return f"./{path}" if path.startswith(("-", "@")) else path
 
 
-def _jobs_for(word: str, settings: Settings) -> list[CiJob]:
+def _jobs_for(word: str, settings: AuditSettings) -> list[CiJob]:
     """The declared jobs of that name or profile, or else the whole suite on that profile."""
     named = [job for job in settings.jobs if job.name.lower() == word.lower()]
     if declared := named or [job for job in settings.jobs if job.profile.name.lower() == word.lower()]:
@@ -135,7 +135,7 @@ def _jobs_for(word: str, settings: Settings) -> list[CiJob]:
     return [CiJob(profile.name, profile)]
 
 
-def _reports(values: Sequence[str], jobs: Sequence[CiJob], here: Path) -> Iterator[Report]:
+def _reports(values: Sequence[str], jobs: Sequence[CiJob], here: Path) -> Iterator[RunReport]:
     for value in dict.fromkeys(values):
         job, _, name = value.partition("=")
         if not name or os.path.exists(here / value):  # noqa: PTH110

@@ -31,13 +31,13 @@ from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import CHOICE, requirement
 from shardgate_matrix.project.keys import DAY, PYTHON
 
-__all__ = ["Acceptance", "CiJob", "Place", "Settings", "json_schema", "read_settings"]
+__all__ = ["Acceptance", "AuditSettings", "CiJob", "JobCell", "json_schema", "read_settings"]
 
 _TABLE = ("tool", "shardgate", "audit")
 
 
 @dataclass(frozen=True)
-class Place:
+class JobCell:
     """A job's environment. With nothing set, it is the local one."""
 
     requirements: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class Place:
 class CiJob:
     name: str
     profile: Profile
-    cell: Place = Place()
+    cell: JobCell = JobCell()
     arguments: tuple[str, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()
 
@@ -71,7 +71,7 @@ class Acceptance:
 
 
 @dataclass(frozen=True)
-class Settings:
+class AuditSettings:
     jobs: tuple[CiJob, ...] = ()
     gpus: dict[str, Gpu] = field(default_factory=dict)
     accepted: tuple[Acceptance, ...] = ()
@@ -140,7 +140,7 @@ def json_schema() -> dict[str, Any]:
     )
 
 
-def read_settings(project: Project) -> Settings:
+def read_settings(project: Project) -> AuditSettings:
     """Without ``jobs``, there is one for each of the project's profiles. Raises one `BadInput` for all."""
     reader = _Reader(project.document, Remarks())
     table = reader.section((), project.document.get(*_TABLE) or {}, _SCHEMA)
@@ -153,7 +153,7 @@ def read_settings(project: Project) -> Settings:
     accepted = tuple(reader.accepted(table.get("accept", ())))
     reader.remarks.raise_errors()
     baseline = Path(table["baseline"]) if "baseline" in table else None
-    return Settings(jobs, gpus, accepted, baseline, project.pytest_deadline)
+    return AuditSettings(jobs, gpus, accepted, baseline, project.pytest_deadline)
 
 
 @dataclass(frozen=True)
@@ -223,9 +223,9 @@ class _Reader:
             ) is not None:
                 yield name, text
 
-    def cell(self, key: Key, given: str | dict[str, Any]) -> Place:
+    def cell(self, key: Key, given: str | dict[str, Any]) -> JobCell:
         if isinstance(given, str):
-            return Place(name=given)
+            return JobCell(name=given)
         requirements, python = [], None
         for name, value in given.items():
             if name == "python":
@@ -237,7 +237,7 @@ class _Reader:
                     requirements.append(
                         name + choice.text if choice.kind == "range" else requirement(name, choice.text)
                     )
-        return Place(tuple(requirements), python)
+        return JobCell(tuple(requirements), python)
 
     def accepted(self, entries: list[dict[str, Any]]) -> Iterator[Acceptance]:
         for index, given in enumerate(entries):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardgate_compat.audit.record import (
@@ -17,9 +17,9 @@ from shardgate_compat.audit.record import (
     expected_to_fail,
 )
 from shardgate_matrix.audit.names import file_of, holders_of
-from shardgate_matrix.audit.outcome import Answer, Basis, Column, Disagreement, Row
+from shardgate_matrix.audit.outcome import AuditRow, Basis, Column, Disagreement, JobAnswer
 
-__all__ = ["Source", "Table", "best_of", "tabulate"]
+__all__ = ["ColumnData", "Table", "best_of", "tabulate"]
 
 _RANK = {"absent": 0, "skipped": 1, "unknown": 2, "hollow": 3, "runs": 5}
 #: The causes of an entry that stands for a whole module, folder or class.
@@ -32,7 +32,7 @@ _NOT_KNOWN = Entry("", "unknown", "the job's suite could not be collected")
 
 
 @dataclass(frozen=True)
-class Source:
+class ColumnData:
     """What there is for one column, by test. None where there is nothing at all."""
 
     column: Column
@@ -42,7 +42,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Table:
-    rows: list[Row] = field(default_factory=list)
+    rows: list[AuditRow] = field(default_factory=list)
     #: For each test that runs nowhere, the entry behind each answer.
     idle: dict[str, list[Entry]] = field(default_factory=dict)
     disagreements: list[Disagreement] = field(default_factory=list)
@@ -65,7 +65,9 @@ def _rank(entry: Entry) -> int:
     return 2 * _RANK[entry.state] - (5 if entry.state == "runs" and not entry.cause else 0)
 
 
-def tabulate(sources: Sequence[Source], inventory: dict[str, Entry]) -> Table:
+def tabulate(
+    sources: Sequence[ColumnData], inventory: dict[str, Entry], covers: Callable[[str], bool]
+) -> Table:
     """`inventory` is of the whole suite, whichever job selects what."""
     maps = [*(source.predicted or {} for source in sources), inventory, *(s.observed or {} for s in sources)]
     tests = {test: entry for each in maps for test, entry in each.items()}
@@ -77,14 +79,14 @@ def tabulate(sources: Sequence[Source], inventory: dict[str, Entry]) -> Table:
     renamed = [_renamed(source) for source in sources]
     table = Table()
     for test in tests:
-        if test in holders:
+        if test in holders or not covers(test):
             continue
         guesses = _guarded([_lookup(source.predicted, test) for source in sources], inventory.get(test))
         found = [
             _settle(test, source, guess, guesses, table)
             for source, guess in zip(sources, guesses, strict=True)
         ]
-        row = Row(test, tuple([_answer(*each[0][1:5], each[1]) for each in found]))
+        row = AuditRow(test, tuple([_answer(*each[0][1:5], each[1]) for each in found]))
         if not row.runs:
             entries = [entry for entry, _ in found]
             if any(test.partition("[")[0] in names for names in renamed) and _NOT_REPORTED in entries:
@@ -96,7 +98,7 @@ def tabulate(sources: Sequence[Source], inventory: dict[str, Entry]) -> Table:
     return table
 
 
-def _renamed(source: Source) -> set[str]:
+def _renamed(source: ColumnData) -> set[str]:
     """The functions whose cases had other ids on the runner, because an id holds a path or a time."""
     if source.predicted is None or source.observed is None:
         return set()
@@ -130,7 +132,7 @@ def _guarded(guesses: list[Entry | None], whole: Entry | None) -> list[Entry | N
 
 
 def _settle(
-    test: str, source: Source, guess: Entry | None, guesses: Sequence[Entry | None], table: Table
+    test: str, source: ColumnData, guess: Entry | None, guesses: Sequence[Entry | None], table: Table
 ) -> tuple[Entry, Basis]:
     if source.observed is None:
         return guess or (_NOT_KNOWN if source.predicted is None else _NOT_COLLECTED), "predicted"
@@ -178,11 +180,16 @@ def _explained(seen: Entry, guesses: Sequence[Entry]) -> Entry:
                 "JUnit does not show whether other subtests ran beside a skipped one; --audit-record does"
             )
             return guess._replace(reason=reason)
+    if is_xfail and all(each.cause == ERROR for each in guesses):
+        reason = (
+            "it ended as an expected failure, and cannot be collected here to see if that has a condition"
+        )
+        return seen._replace(state="unknown", reason=reason)
     if is_xfail:
-        return seen._replace(state="skipped" if guesses else "unknown", reason=expected_to_fail(seen.reason))
+        return seen._replace(state="skipped", reason=expected_to_fail(seen.reason))
     return seen
 
 
 @functools.lru_cache(maxsize=4096)
-def _answer(state: str, reason: str, file: str, line: int, basis: Basis) -> Answer:
-    return Answer(state, "unknown" if state == "unknown" else basis, reason, file, line)  # type: ignore[arg-type]
+def _answer(state: str, reason: str, file: str, line: int, basis: Basis) -> JobAnswer:
+    return JobAnswer(state, "unknown" if state == "unknown" else basis, reason, file, line)  # type: ignore[arg-type]

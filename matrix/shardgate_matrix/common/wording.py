@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import date
 from typing import Any
 
-__all__ = ["counted", "describe", "listed", "shortened", "some", "suggestion"]
+__all__ = ["counted", "describe", "far_expiries", "listed", "shortened", "some", "suggestion"]
 
 
 def counted(count: int, noun: str) -> str:
@@ -38,6 +39,13 @@ def describe(value: Any) -> str:
         return "a section"
     text = shortened(json.dumps(value, ensure_ascii=False), 60)
     return f"the string {text}" if isinstance(value, str) else text
+
+
+def far_expiries(expiries: Iterable[tuple[str, date]], today: date) -> Iterator[str]:
+    """A warning for each place whose expiry is so far away that nobody will look at it again."""
+    for place, day in expiries:
+        if (day - today).days > 2 * 366:
+            yield f"{place}: expires on {day}, more than two years from now. If that is a typo, correct it."
 
 
 def suggestion(word: str, names: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from shardgate_matrix.audit.outcome import KINDS, Audit
 from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.check.findings import causes, place
-from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.common.wording import counted, far_expiries, listed
 from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
 from shardgate_matrix.gate.policy import PARTS, Part, Policy
 from shardgate_matrix.gate.proof import Demand, Gap, Proof, prove
@@ -60,7 +60,7 @@ def judge(gathered: Gathered, policy: Policy) -> Verdict:
         waivers=tuple(use_of(waiver, faults, sightings, not gaps, today) for waiver in policy.waivers),
         audit=gathered.audit,
         bump=gathered.bump,
-        notes=tuple(dict.fromkeys(_notes(gathered, proofs))),
+        notes=tuple(dict.fromkeys(_notes(gathered, proofs, policy))),
     )
 
 
@@ -195,8 +195,11 @@ def _summary(part: Part, gathered: Gathered, cells: Sequence[CellVerdict]) -> st
     return "Nothing was found."
 
 
-def _notes(gathered: Gathered, proofs: Sequence[Proof]) -> Iterator[str]:
+def _notes(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) -> Iterator[str]:
     yield from gathered.notes
+    yield from far_expiries(
+        ((each.place, each.expires) for each in policy.waivers), gathered.checkout.now.date()
+    )
     used = [evidence for proof in proofs for evidence in proof.evidence]
     for first, *_ in causes((result for each in used for result in each.results), "pass"):
         yield f"Warning in {place(first)}. {first.reason} {first.fix or ''}".strip()

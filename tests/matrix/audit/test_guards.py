@@ -142,6 +142,15 @@ def test_a_conditional_xfail_is_a_guard():
         }
 
 
+def test_an_xfail_of_a_module_that_only_the_runner_imports_is_unknown():
+    write(
+        {"test_a.py": "import os, pytest\nos.environ['RUNNER']\n@pytest.mark.xfail\ndef test_a(): assert 0"}
+    )
+    assert run_pytest("--junitxml=cpu.xml", RUNNER="1") == 0
+    report = audit("--junit", "cpu.xml")
+    assert (report["exit"], states(report)) == (3, {"test_a.py::test_a": ["unknown"]})
+
+
 @pytest.mark.parametrize(("report", "chance"), [("cpu.xml", "unknown"), ("cpu.audit", "runs")])
 def test_a_test_has_run_if_one_of_its_subtests_has(report, chance):
     write({"test_a.py": SUBTESTS})

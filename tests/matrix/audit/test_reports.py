@@ -106,6 +106,7 @@ def test_a_test_that_no_job_selects():
             "expired on 2020-01-01",
         ),
         ('tests = "test_a.py::test_o", reason = "Ordered.", expires = 2999-01-01', 1, "accepts nothing"),
+        ('says = "licence", reason = "Ordered.", expires = 2207-01-01', 0, "more than two years from now"),
         ('says = "licence", reason = "Ordered."', 2, "lacks expires"),
         ('reason = "All.", expires = 2999-01-01', 2, "must say what it accepts"),
     ],
@@ -179,4 +180,4 @@ def test_a_damaged_report_is_an_error(text, words):
 )
 def test_a_report_reads_however_it_was_saved(content):
     Path("run.xml").write_bytes(content)
-    assert [(case[1], case[2].state) for case in read_junit(Path("run.xml"))[0]] == [("test_é", "runs")]
+    assert [entry[:2] for entry in read_junit(Path("run.xml")).entries] == [("test_a::test_é", "runs")]

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from shardgate_compat.protocol import Result, TensorError
-from shardgate_matrix.audit.outcome import Answer, Audit, Column, Finding, Row
+from shardgate_matrix.audit.outcome import Audit, AuditRow, Column, Finding, JobAnswer
 from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.gate.decision import Gathered, judge
 from shardgate_matrix.gate.policy import read_policy
@@ -36,8 +36,8 @@ FAULT = replace(
 UNCHECKED = replace(PASS, status="unchecked", reason="This machine lacks something.")
 CRASH = replace(PASS, status="fault", cause="crash", reason="Rank 1 raised TypeError: no /a/b.py", stacks="!")
 
-SEEN, PREDICTED = Answer("runs", "observed"), Answer("runs", "predicted")
-AUDIT = Audit((Column("cpu", "cpu", reports=("cpu.audit",)),), (Row("test_a.py::test", (SEEN,)),))
+SEEN, PREDICTED = JobAnswer("runs", "observed"), JobAnswer("runs", "predicted")
+AUDIT = Audit((Column("cpu", "cpu", reports=("cpu.audit",)),), (AuditRow("test_a.py::test", (SEEN,)),))
 BUMP = BumpReport("sample", "1.1.0", "1.0.0", CHECKOUT.commit, (BumpResult("step", "pass", "One step."),))
 
 #: Text that each format would obey, if it were not kept as text.
@@ -115,7 +115,7 @@ def hostile_verdict():
     finding = Finding(text, "skipped-everywhere", text, text, 1, "observed")
     audit = Audit(
         (Column(text, text),),
-        (Row(text, (Answer("skipped", "observed", text, text, 1),)),),
+        (AuditRow(text, (JobAnswer("skipped", "observed", text, text, 1),)),),
         (finding, replace(finding, standing="accepted", remark=text)),
         gaps=(text,),
         notes=(text,),
@@ -139,9 +139,11 @@ def large_verdict():
         )
         for i, each in enumerate(demands[:-3])
     ]
-    skip = Answer("skipped", "observed", "It needs 8 GPUs.", "conftest.py", 7)
+    skip = JobAnswer("skipped", "observed", "It needs 8 GPUs.", "conftest.py", 7)
     answers = [(skip, skip, skip), (skip, skip, PREDICTED), *[(SEEN, SEEN, PREDICTED)] * 8]
-    rows = tuple(Row(f"tests/test_{i // 100}.py::test_case[{i}]", answers[i % 10]) for i in range(20_000))
+    rows = tuple(
+        AuditRow(f"tests/test_{i // 100}.py::test_case[{i}]", answers[i % 10]) for i in range(20_000)
+    )
     findings = (Finding(r.test, "skipped-everywhere", skip.reason, "t.py", 1, "observed") for r in rows[::10])
     columns = tuple(
         Column(name, name, reports=reports)

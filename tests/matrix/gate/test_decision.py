@@ -9,7 +9,7 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from shardgate_compat.protocol import BadInput, Crash, Result
-from shardgate_matrix.audit.outcome import Audit, Finding, Row
+from shardgate_matrix.audit.outcome import Audit, AuditRow, Finding
 from shardgate_matrix.bump.results import BumpResult
 from tests.matrix.gate.helpers import (
     AUDIT,
@@ -110,7 +110,7 @@ FINDING = Finding("t.py::test", "skipped-everywhere", "It needs a GPU.", "t.py",
         ({"unlisted": ("The index is down.",)}, "unchecked", "The index is down."),
         ({"audit": None}, "unchecked", "take audit out of require"),
         ({"audit": replace(AUDIT, gaps=("No report of 1xT4.",))}, "unchecked", "No report of 1xT4."),
-        ({"audit": replace(AUDIT, rows=(Row("t", (PREDICTED,)),))}, "unchecked", "only predicted"),
+        ({"audit": replace(AUDIT, rows=(AuditRow("t", (PREDICTED,)),))}, "unchecked", "only predicted"),
         (
             {"audit": replace(AUDIT, findings=(replace(FINDING, smallest_profile="1xT4"),))},
             "fault",
@@ -378,3 +378,10 @@ def test_the_properties_are_tried_on_gates_that_pass_and_on_waived_faults():
         return passes(groups, waiver()) and any(each.status == "fault" for each in groups[0])
 
     assert find(folders(3), is_waived, settings=settings(seeded, max_examples=150, phases=[Phase.generate]))
+
+
+@pytest.mark.parametrize(("expires", "is_far"), [("2207-03-31", True), ("2027-03-31", False)])
+def test_a_waiver_that_expires_absurdly_far_away_holds_with_a_warning(expires, is_far):
+    judged = verdict([demand()], [evidence(demand(), FAULT)], waiver(expires=expires))
+    assert judged.status == "pass"
+    assert any(f"expires on {expires}, more than two years" in note for note in judged.notes) == is_far

@@ -7,7 +7,7 @@ from collections import Counter
 
 from markupsafe import Markup
 
-from shardgate_matrix.audit.outcome import KINDS, Answer, Audit
+from shardgate_matrix.audit.outcome import KINDS, Audit, JobAnswer
 from shardgate_matrix.check.findings import account, links_of
 from shardgate_matrix.common.terminal import safe
 from shardgate_matrix.formats.page import render_page
@@ -36,7 +36,7 @@ def as_html(verdict: Verdict) -> str:
 
 def _tests(audit: Audit) -> Markup:
     """As data, for the page shows a hundred at a time. Each answer stands once."""
-    answers: dict[Answer, int] = {}
+    answers: dict[JobAnswer, int] = {}
     rows = [
         [safe(row.test), *(answers.setdefault(each, len(answers)) for each in row.answers)]
         for row in sorted(audit.rows, key=lambda row: (row.runs, row.is_proven))
