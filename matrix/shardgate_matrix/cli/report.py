@@ -10,7 +10,7 @@ from shardgate_matrix.common.terminal import progress_line, say
 from shardgate_matrix.common.wording import listed
 
 if TYPE_CHECKING:
-    from shardgate_matrix.gate.verdict import Verdict
+    from shardgate_matrix.gate.verdict import GateVerdict
 
 Release = Annotated[
     str | None,
@@ -42,7 +42,7 @@ def command(
     return 0
 
 
-def verdict_of(place: Path | None, *, run: bool, version: str | None, until: str | None) -> "Verdict":
+def verdict_of(place: Path | None, *, run: bool, version: str | None, until: str | None) -> "GateVerdict":
     from shardgate_matrix.gate.inputs import run_gate
     from shardgate_matrix.project import open_project
 
@@ -51,7 +51,7 @@ def verdict_of(place: Path | None, *, run: bool, version: str | None, until: str
         return run_gate(project, run=run, version=version, until=moment, progress=progress)
 
 
-def write(verdict: "Verdict", files: dict[str, Path]) -> None:
+def write(verdict: "GateVerdict", files: dict[str, Path]) -> None:
     from shardgate_matrix.gate.formats import FORMATS
 
     shared.write_files(files, lambda name: FORMATS[name](verdict))

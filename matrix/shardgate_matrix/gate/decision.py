@@ -13,8 +13,8 @@ from shardgate_matrix.common.wording import counted, far_expiries, listed
 from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
 from shardgate_matrix.gate.policy import PARTS, Part, Policy
 from shardgate_matrix.gate.proof import Demand, Gap, Proof, prove
-from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Checkout, Fault, PartVerdict, Verdict
-from shardgate_matrix.matrix.evidence import Evidence, Folder, Unit
+from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Checkout, Fault, GateVerdict, PartVerdict
+from shardgate_matrix.matrix.evidence import Evidence, EvidenceFolder, EvidenceUnit
 from shardgate_matrix.matrix.spec import CellSpec
 
 __all__ = ["Gathered", "judge"]
@@ -28,16 +28,16 @@ class Gathered:
     demands: tuple[Demand, ...] = ()
     #: Why cells that were asked for are not among the demands.
     unlisted: tuple[str, ...] = ()
-    folder: Folder = field(default_factory=lambda: Folder({}, {}))
+    folder: EvidenceFolder = field(default_factory=lambda: EvidenceFolder({}, {}))
     audit: Audit | None = None
     bump: BumpReport | None = None
     notes: tuple[str, ...] = ()
 
 
-def judge(gathered: Gathered, policy: Policy) -> Verdict:
+def judge(gathered: Gathered, policy: Policy) -> GateVerdict:
     """A part that is required and has nothing to show blocks, as one with a fault does."""
     checkout, today = gathered.checkout, gathered.checkout.now.date()
-    by_unit: dict[Unit, list[Evidence]] = {}
+    by_unit: dict[EvidenceUnit, list[Evidence]] = {}
     for each in gathered.folder.files.values():
         by_unit.setdefault(each.unit, []).append(each)
     proofs = [prove(demand, by_unit.get(demand.unit, ()), policy, checkout) for demand in gathered.demands]
@@ -51,7 +51,7 @@ def judge(gathered: Gathered, policy: Policy) -> Verdict:
         "bump": list(_bump_blockers(gathered.bump)),
     }
     blockers = sorted((b for part in policy.require for b in found[part]), key=lambda b: b.status != "fault")
-    return Verdict(
+    return GateVerdict(
         checkout=checkout,
         parts=tuple(_part(part, policy, blockers, _summary(part, gathered, cells)) for part in PARTS),
         blockers=tuple(blockers),
@@ -103,7 +103,7 @@ def _matrix_gaps(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) ->
     if unreadable := tuple(gathered.folder.unreadable.values()):
         title = f"{counted(len(unreadable), 'file')} of evidence cannot be read"
         yield Blocker("matrix", "unchecked", title, unreadable[0], details=unreadable[1:])
-    units: dict[Gap, list[Unit]] = {}
+    units: dict[Gap, list[EvidenceUnit]] = {}
     for proof in proofs:
         for gap in proof.gaps:
             units.setdefault(gap, []).append(proof.demand.unit)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from shardgate_matrix.check.findings import account, links_of
 from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, safe
-from shardgate_matrix.gate.verdict import Blocker, Verdict, WaiverUse
+from shardgate_matrix.gate.verdict import Blocker, GateVerdict, WaiverUse
 
 __all__ = ["render_verdict"]
 
 _MOST_DETAILS = 5
 
 
-def render_verdict(verdict: Verdict, width: int) -> list[Line]:
+def render_verdict(verdict: GateVerdict, width: int) -> list[Line]:
     """The fine print first, for a log is read from its end."""
     parts: list[Line] = [
         [

@@ -15,9 +15,9 @@ from shardgate_matrix.common.git import head_commit, is_dirty
 from shardgate_matrix.gate.decision import Gathered, judge
 from shardgate_matrix.gate.policy import Policy, read_policy
 from shardgate_matrix.gate.proof import demands_of, objection
-from shardgate_matrix.gate.verdict import Checkout, Verdict
+from shardgate_matrix.gate.verdict import Checkout, GateVerdict
 from shardgate_matrix.matrix.cell_list import Listing, list_cells
-from shardgate_matrix.matrix.evidence import Unit, read_folder
+from shardgate_matrix.matrix.evidence import EvidenceUnit, read_folder
 from shardgate_matrix.matrix.machine import mismatch
 from shardgate_matrix.matrix.run import run_matrix
 from shardgate_matrix.project import Project
@@ -30,7 +30,7 @@ _HELD = "A cell with a fault is not run again. If its environment has changed, u
 
 def run_gate(
     project: Project, *, run: bool, version: str | None, until: datetime | None, progress: _Progress
-) -> Verdict:
+) -> GateVerdict:
     """Call it inside `open_project`. Without `run`, no check and no test is run."""
     policy = read_policy(project.document)
     if version is not None and "bump" not in policy.require:
@@ -106,8 +106,8 @@ def _run(
 def _refused(gathered: Gathered, policy: Policy) -> set[tuple[str, str]]:
     """The cells and profiles with evidence that the matrix would reuse, and none that the policy takes."""
     by_unit = {demand.unit: demand for demand in gathered.demands}
-    refused: set[Unit] = set()
-    taken: set[Unit] = set()
+    refused: set[EvidenceUnit] = set()
+    taken: set[EvidenceUnit] = set()
     for each in gathered.folder.files.values():
         if (demand := by_unit.get(each.unit)) and each.inputs == demand.inputs and each.is_finished:
             (refused if objection(demand, each, policy, gathered.checkout) else taken).add(each.unit)

@@ -18,7 +18,7 @@ from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.gate.policy import Policy
 from shardgate_matrix.gate.verdict import Checkout
 from shardgate_matrix.matrix.cell_list import Listing
-from shardgate_matrix.matrix.evidence import Evidence, Inputs, Unit
+from shardgate_matrix.matrix.evidence import Evidence, EvidenceUnit, Inputs
 from shardgate_matrix.matrix.machine import mismatch
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.tasks import PYTEST, Digests, needs_in, request_in, tasks_of
@@ -36,7 +36,7 @@ class Demand:
     """One task in one cell on one profile. The declaration alone makes these, never the evidence."""
 
     spec: CellSpec
-    unit: Unit
+    unit: EvidenceUnit
     inputs: Inputs
     #: The check, subject, model and world size of each result that there must be.
     runs: frozenset[tuple[str, str, str, int]]
@@ -71,7 +71,8 @@ def demands_of(project: Project, listing: Listing) -> list[Demand]:
                     (c, job.subject, job.model, job.world) for job in plan.jobs for c in job.checks
                 )
             demands += (
-                Demand(spec, Unit(spec.name, name, task.name), inputs, runs) for name in project.profiles
+                Demand(spec, EvidenceUnit(spec.name, name, task.name), inputs, runs)
+                for name in project.profiles
             )
     return demands
 
@@ -152,7 +153,7 @@ def _is_dropped(result: Result, results: Sequence[Result]) -> bool:
     )
 
 
-def _remedy(unit: Unit, *, afresh: bool = False) -> str:
+def _remedy(unit: EvidenceUnit, *, afresh: bool = False) -> str:
     if unit.profile == "cpu" and not afresh:
         return "`shardgate matrix run` makes the evidence. If a runner made it, copy its file here again."
     command = shlex.join(["shardgate", "matrix", "run", "--profile", unit.profile, "--force"])

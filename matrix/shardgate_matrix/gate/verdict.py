@@ -16,7 +16,7 @@ from shardgate_matrix.gate.waivers import Sighting, Waiver
 from shardgate_matrix.matrix.evidence import Evidence
 from shardgate_matrix.matrix.spec import CellSpec
 
-__all__ = ["Blocker", "CellVerdict", "Checkout", "Fault", "PartVerdict", "Verdict", "WaiverUse"]
+__all__ = ["Blocker", "CellVerdict", "Checkout", "Fault", "GateVerdict", "PartVerdict", "WaiverUse"]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class PartVerdict:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateVerdict:
     checkout: Checkout
     parts: tuple[PartVerdict, ...]
     #: Faults first.

@@ -21,14 +21,14 @@ from shardgate_matrix.check.report import worst
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.matrix.sentences import with_fields
 
-__all__ = ["Bound", "Evidence", "Folder", "Inputs", "Unit", "decisive", "read_folder", "save"]
+__all__ = ["Bound", "Evidence", "EvidenceFolder", "EvidenceUnit", "Inputs", "decisive", "read_folder", "save"]
 
 FORMAT = 1
 _MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Unit:
+class EvidenceUnit:
     """What one file is about."""
 
     cell: str
@@ -72,7 +72,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Evidence:
-    unit: Unit
+    unit: EvidenceUnit
     inputs: Inputs
     results: tuple[Result, ...]
     #: For each result, the command that repeats it if it is a fault.
@@ -113,7 +113,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Folder:
+class EvidenceFolder:
     files: dict[Path, Evidence]
     #: A sentence for each file that is no evidence.
     unreadable: dict[Path, str]
@@ -124,9 +124,9 @@ def decisive(records: Iterable[Evidence]) -> Evidence | None:
     return max(records, key=lambda each: (each.status == "fault", each.is_finished, each.time), default=None)
 
 
-def read_folder(folder: Path, unit: Unit | None = None) -> Folder:
+def read_folder(folder: Path, unit: EvidenceUnit | None = None) -> EvidenceFolder:
     """All in it and below it, or only the files of `unit`."""
-    found = Folder({}, {})
+    found = EvidenceFolder({}, {})
     for file in sorted(folder.rglob(f"{unit.stem}.*.json" if unit else "[!.]*.json")):
         try:
             found.files[file] = _read(file)

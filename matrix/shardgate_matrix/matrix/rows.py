@@ -10,7 +10,7 @@ from shardgate_compat.protocol import Status, to_data
 from shardgate_matrix.check.report import SCHEMA, worst
 from shardgate_matrix.common.wording import listed
 from shardgate_matrix.matrix.cell_list import Listing
-from shardgate_matrix.matrix.evidence import Evidence, Inputs, Unit, decisive, read_folder
+from shardgate_matrix.matrix.evidence import Evidence, EvidenceUnit, Inputs, decisive, read_folder
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.tasks import Digests, tasks_of
 from shardgate_matrix.project import Project
@@ -57,7 +57,7 @@ class Grid:
 def judge_evidence(project: Project, listing: Listing, profiles: Sequence[str]) -> Grid:
     """From the evidence folder alone. What is missing, stale or unreadable is never a pass."""
     folder, digests = read_folder(project.evidence), Digests(project)
-    by_unit: dict[Unit, list[Evidence]] = {}
+    by_unit: dict[EvidenceUnit, list[Evidence]] = {}
     for each in folder.files.values():
         by_unit.setdefault(each.unit, []).append(each)
     rows = []
@@ -67,7 +67,7 @@ def judge_evidence(project: Project, listing: Listing, profiles: Sequence[str]) 
             for task in tasks_of(project):
                 inputs, found = (
                     digests.inputs(spec, task),
-                    by_unit.get(Unit(spec.name, profile, task.name), []),
+                    by_unit.get(EvidenceUnit(spec.name, profile, task.name), []),
                 )
                 if current := decisive(each for each in found if each.inputs == inputs):
                     evidence.append(current)

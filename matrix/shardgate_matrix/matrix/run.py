@@ -23,7 +23,7 @@ from shardgate_matrix.common.git import head_commit, is_dirty
 from shardgate_matrix.common.wording import listed
 from shardgate_matrix.matrix.bounds import BoundFinder, crashes_in
 from shardgate_matrix.matrix.cell_list import Listing
-from shardgate_matrix.matrix.evidence import Bound, Evidence, Unit, decisive, read_folder, save
+from shardgate_matrix.matrix.evidence import Bound, Evidence, EvidenceUnit, decisive, read_folder, save
 from shardgate_matrix.matrix.inputs import environment_digest
 from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, side_by_side
 from shardgate_matrix.matrix.rows import Grid, Row
@@ -92,7 +92,7 @@ class _Run:
         environment = environment_digest(cell, project)
         evidence, reused = [], True
         for task in tasks_of(project):
-            unit, inputs = Unit(spec.name, self.profile, task.name), self.digests.inputs(spec, task)
+            unit, inputs = EvidenceUnit(spec.name, self.profile, task.name), self.digests.inputs(spec, task)
             with self._turn(unit, progress):
                 earlier = () if self.force or obstacle else read_folder(project.evidence, unit).files.values()
                 found = decisive(e for e in earlier if (e.inputs, e.environment) == (inputs, environment))
@@ -117,7 +117,7 @@ class _Run:
         return replace(row, evidence=tuple(evidence))
 
     @contextlib.contextmanager
-    def _turn(self, unit: Unit, progress: _Progress) -> Iterator[None]:
+    def _turn(self, unit: EvidenceUnit, progress: _Progress) -> Iterator[None]:
         """A second run waits here, and then finds the evidence of the first."""
         key = digest([str(self.project.evidence.resolve()), unit.stem])
         with contextlib.ExitStack() as stack:
@@ -147,7 +147,7 @@ class _Run:
             inputs = replace(inputs, code="changed")
             notes.append("Code changed while the matrix ran, so this evidence is stale already.")
         return Evidence(
-            unit=Unit(spec.name, profile, task.name),
+            unit=EvidenceUnit(spec.name, profile, task.name),
             inputs=inputs,
             results=results,
             repeats=tuple(self._repeat(spec, task, r) if r.status == "fault" else "" for r in results),

@@ -11,7 +11,7 @@ from shardgate_matrix.gate.decision import Gathered, judge
 from shardgate_matrix.gate.policy import read_policy
 from shardgate_matrix.gate.proof import Demand
 from shardgate_matrix.gate.verdict import Checkout
-from shardgate_matrix.matrix.evidence import Evidence, Folder, Inputs, Unit
+from shardgate_matrix.matrix.evidence import Evidence, EvidenceFolder, EvidenceUnit, Inputs
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project.toml import parse_toml
 
@@ -50,7 +50,10 @@ HOSTILE = (
 def demand(version="5.0.0", profile="cpu", task="checks", **pins):
     spec = CellSpec("3.11", (("transformers", version), *pins.items()))
     return Demand(
-        spec, Unit(spec.name, profile, task), INPUTS, frozenset([("gradients", "trainer", "llama", 2)])
+        spec,
+        EvidenceUnit(spec.name, profile, task),
+        INPUTS,
+        frozenset([("gradients", "trainer", "llama", 2)]),
     )
 
 
@@ -96,7 +99,9 @@ def policy(table=""):
 
 
 def verdict(demands, found, table="", unreadable=(), **changes):
-    folder = Folder({Path(str(i)): each for i, each in enumerate(found)}, {Path(x): x for x in unreadable})
+    folder = EvidenceFolder(
+        {Path(str(i)): each for i, each in enumerate(found)}, {Path(x): x for x in unreadable}
+    )
     gathered = Gathered(CHECKOUT, tuple(demands), (), folder, AUDIT, BUMP)
     return judge(replace(gathered, **changes), policy(table))
 

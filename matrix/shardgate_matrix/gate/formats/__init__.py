@@ -8,12 +8,12 @@ from shardgate_matrix.gate.formats.data import as_json
 from shardgate_matrix.gate.formats.junit import as_junit
 from shardgate_matrix.gate.formats.markdown import as_markdown
 from shardgate_matrix.gate.formats.page import as_html
-from shardgate_matrix.gate.verdict import Verdict
+from shardgate_matrix.gate.verdict import GateVerdict
 
 __all__ = ["FORMATS"]
 
 #: By the name of its option.
-FORMATS: dict[str, Callable[[Verdict], str]] = {
+FORMATS: dict[str, Callable[[GateVerdict], str]] = {
     "html": as_html,
     "json": as_json,
     "junit": as_junit,

@@ -9,16 +9,16 @@ from shardgate_compat.protocol import to_data
 from shardgate_matrix.audit.outcome import audit_data
 from shardgate_matrix.bump.results import bump_data
 from shardgate_matrix.check.report import SCHEMA
-from shardgate_matrix.gate.verdict import Verdict
+from shardgate_matrix.gate.verdict import GateVerdict
 
 __all__ = ["as_json"]
 
 
-def as_json(verdict: Verdict) -> str:
+def as_json(verdict: GateVerdict) -> str:
     return json.dumps(_data(verdict), indent=2, allow_nan=False) + "\n"
 
 
-def _data(verdict: Verdict) -> dict[str, Any]:
+def _data(verdict: GateVerdict) -> dict[str, Any]:
     checkout = verdict.checkout
     return {
         "schema": SCHEMA,

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shardgate_matrix.formats.junit import JunitCase, junit_xml
-from shardgate_matrix.gate.verdict import Blocker, CellVerdict, PartVerdict, Verdict
+from shardgate_matrix.gate.verdict import Blocker, CellVerdict, GateVerdict, PartVerdict
 
 __all__ = ["as_junit"]
 
 
-def as_junit(verdict: Verdict) -> str:
+def as_junit(verdict: GateVerdict) -> str:
     suites: dict[str, Iterator[JunitCase]] = {part.part: _cases(verdict, part) for part in verdict.parts}
     return junit_xml(suites, timestamp=f"{verdict.checkout.now:%Y-%m-%dT%H:%M:%S}")
 
 
-def _cases(verdict: Verdict, part: PartVerdict) -> Iterator[JunitCase]:
+def _cases(verdict: GateVerdict, part: PartVerdict) -> Iterator[JunitCase]:
     """The part as a whole, whose name never changes, and then each cell, finding or check."""
     blockers = [each for each in verdict.blockers if each.part == part.part]
     lines = (f"{each.title}: {each.reason} {each.remedy}".strip() for each in blockers)
@@ -28,7 +28,7 @@ def _cases(verdict: Verdict, part: PartVerdict) -> Iterator[JunitCase]:
         yield from (JunitCase(r.check, r.status, (r.reason, *r.details)) for r in verdict.bump.results)
 
 
-def _cell(verdict: Verdict, cell: CellVerdict) -> JunitCase:
+def _cell(verdict: GateVerdict, cell: CellVerdict) -> JunitCase:
     lines: list[str] = []
     for fault in (verdict.faults[number - 1] for number in cell.faults):
         own = (

@@ -16,14 +16,14 @@ from shardgate_matrix.formats.markdown import (
     table_row,
 )
 from shardgate_matrix.gate.formats.pivot import pivot
-from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Verdict, WaiverUse
+from shardgate_matrix.gate.verdict import Blocker, CellVerdict, GateVerdict, WaiverUse
 
 __all__ = ["as_markdown"]
 
 _MOST_DETAILS = 5
 
 
-def as_markdown(verdict: Verdict) -> str:
+def as_markdown(verdict: GateVerdict) -> str:
     parts = (table_row([each.part, status_word(each.status), prose(each.summary)]) for each in verdict.parts)
     blocks = [
         f"## shardgate: {verdict.word}",
@@ -51,7 +51,7 @@ def _blocker(blocker: Blocker) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def _grid(verdict: Verdict) -> Iterator[str]:
+def _grid(verdict: GateVerdict) -> Iterator[str]:
     grid = pivot(verdict.cells)
     if grid.fixed:
         yield f"All with {prose(', '.join(grid.fixed))}.\n"

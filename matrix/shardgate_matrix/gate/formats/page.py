@@ -12,13 +12,13 @@ from shardgate_matrix.check.findings import account, links_of
 from shardgate_matrix.common.terminal import safe
 from shardgate_matrix.formats.page import render_page
 from shardgate_matrix.gate.formats.pivot import pivot
-from shardgate_matrix.gate.verdict import Verdict
+from shardgate_matrix.gate.verdict import GateVerdict
 from shardgate_matrix.project import LIBRARIES
 
 __all__ = ["as_html"]
 
 
-def as_html(verdict: Verdict) -> str:
+def as_html(verdict: GateVerdict) -> str:
     audit = verdict.audit or Audit()
     return render_page(
         __package__,
