@@ -48,7 +48,8 @@ def place(result: Result, *, variant: bool = True) -> str:
 
 def account(group: Sequence[Result]) -> dict[str, str]:
     """What follows the first reason, by label: its size, whether it matters, the fix, and who has it."""
-    if not group:
+    # The project's own tests have no size, impact or known fix.
+    if not (group and group[0].subject):
         return {}
     first = group[0]
     parts = {
@@ -109,8 +110,7 @@ def _others(group: Sequence[Result]) -> str:
 def _impact(group: Sequence[Result]) -> str:
     if stopped(group[0]):
         return "The run stops, so you get no model."
-    logged = [each.check for each in group if each.check in _LOGGED and each.impact == "result"]
-    rest = [each for each in group if each.check not in logged]
-    usual = _IMPACTS[rest[0].impact or "result"] if rest else ""
-    said = next((each.effect for each in group if each.effect), usual)
-    return f"{said} {'The numbers that you log are wrong.' * bool(logged)}".strip()
+    # What happens to the weights matters more than what is logged.
+    telling = [each for each in group if each.check not in _LOGGED] or group
+    said = next((each.effect for each in telling if each.effect), _IMPACTS[telling[0].impact or "result"])
+    return said + " The numbers that you log are wrong too." * (len(telling) < len(group))

@@ -52,7 +52,9 @@ class KnownFault:
             and result.subject in (self.subjects or (result.subject,))
             # shardgate's own engine shares no code with any library.
             and result.subject != "reference"
-            and any(fnmatchcase(result.model.lower(), pattern) for pattern in self.models)
+            and any(
+                fnmatchcase(f"{result.model} {result.engagement}".lower(), pattern) for pattern in self.models
+            )
             and (not self.stages or zero.get("stage") in self.stages)
             and (not self.offload or (zero.get("offload_optimizer") or {}).get("device", "none") != "none")
             and self.precision in ("", result.precision)
@@ -73,7 +75,7 @@ def known_faults() -> tuple[KnownFault, ...]:
 
 
 def with_known(result: Result, versions: Mapping[str, str], config: Config) -> Result:
-    """`versions` are those of the libraries that ran. The check's own fix comes before the table's."""
+    """`versions` are those of the libraries that ran. The table's fix, being more particular, wins."""
     zero = (
         {"stage": 0, **config.deepspeed.get("zero_optimization", {})} if config.backend == "deepspeed" else {}
     )
@@ -81,7 +83,7 @@ def with_known(result: Result, versions: Mapping[str, str], config: Config) -> R
         if known.explains(result, versions.get(known.package, ""), zero):
             return replace(
                 result,
-                fix=result.fix or known.advice or None,
+                fix=known.advice or result.fix,
                 links=tuple(dict.fromkeys((*result.links, *known.links))),
                 releases=f"{known.package} {known.releases}",
             )

@@ -2,7 +2,8 @@
 # releases to it. No entry decides a verdict. `python docs/tables.py` writes docs/faults.md from this file.
 #
 # An entry fits if its `package` ran at one of its `versions`, and the finding is of one of its `checks`.
-# These narrow it further: `causes` (default: any but a crash), `subjects`, `models` (lower-case patterns),
+# These narrow it further: `causes` (default: any but a crash), `subjects`, `models` (lower-case patterns for
+# the model's name followed by the result's account of what ran),
 # `stages` (of ZeRO, in the config), `offload`, `precision`, and `message` (a part of the exception's).
 # `releases` says where it was seen. Ranges were sampled, not run release by release.
 
@@ -45,7 +46,7 @@
   package: transformers
   versions: ">=5.27.1"
   checks: *gradient
-  causes: [auxiliary-loss]
+  causes: [balancing-loss]
   releases: 5.27.1
   fix: Divide `router_aux_loss_coef` by the accumulation count times the number of ranks.
   links: [https://github.com/huggingface/transformers/issues/48690]
@@ -55,7 +56,7 @@
   checks: *gradient
   causes: [scale]
   subjects: [trainer, command]
-  models: ["*for[!c]*", "*forconditional*", "*bert*", "*t5*", "*.py*", "*:*"]
+  models: ["*bert*", "*t5*", "*classification*", "*conditionalgeneration*", "*maskedlm*", "*questionanswering*"]
   releases: from 5.0.0, and again from 5.5.4; 4.57.6 and 5.5.3 are right
   fix: If the model's forward returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
   links: [https://github.com/huggingface/transformers/issues/47688]
@@ -200,7 +201,7 @@
   stages: [3]
   releases: 0.10.3
   fixed_in: 0.11.1
-  links: [https://github.com/deepspeedai/DeepSpeed/issues/4321]
+  links: [https://github.com/deepspeedai/DeepSpeed/pull/4321]
 - what: A pipeline's timers grow for ever.
   package: deepspeed
   versions: "<0.11.1"

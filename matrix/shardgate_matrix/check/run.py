@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol import BadInput, Event, Plan, Progress
-from shardgate_compat.protocol.verdict import UNKNOWN_MODEL
+from shardgate_compat.protocol import Event, Plan, Progress
 from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
 from shardgate_matrix.check.findings import enforced
 from shardgate_matrix.check.known import with_known
@@ -49,8 +48,6 @@ def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> R
         return Report(request, planned, planned.results, notes=cell.notes)
     progress("Importing the libraries")
     outcome = run_plan(cell, planned.plan, _narrator(planned.plan, progress))
-    if outcome.results and all(result.cause == UNKNOWN_MODEL for result in outcome.results):
-        raise BadInput("\n".join(dict.fromkeys(result.reason for result in outcome.results)))
     known = (with_known(result, outcome.versions, request.config) for result in outcome.results)
     results = (*(enforced(result, request.options) for result in known), *planned.results)
     return Report(request, planned, results, outcome.versions, outcome.python, cell.notes)

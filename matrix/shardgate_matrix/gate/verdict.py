@@ -46,8 +46,7 @@ class Fault:
 
     @property
     def results(self) -> list[Result]:
-        """Of shardgate's checks. The project's own tests have no size, impact or known fix."""
-        return [each.result for each in self.sightings if each.result.subject]
+        return [each.result for each in self.sightings]
 
     @property
     def where(self) -> str:

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-
-from packaging.version import Version
+from dataclasses import replace
+from typing import NamedTuple
 
 from shardgate_compat.protocol import Result
-from shardgate_matrix.check.findings import place
-from shardgate_matrix.check.identity import same_fault
-from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
-from shardgate_matrix.common.terminal import Line, Style, safe
-from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.check.display import finding_body
+from shardgate_matrix.check.findings import causes, place
+from shardgate_matrix.check.identity import clusters, same_cause
+from shardgate_matrix.common.layout import aligned, length, section, stacked, wrapped
+from shardgate_matrix.common.terminal import Line, Style
+from shardgate_matrix.common.wording import counted, listed, some
 from shardgate_matrix.matrix.cell_list import Listing
+from shardgate_matrix.matrix.evidence import Evidence
+from shardgate_matrix.matrix.pivot import Pivot, pivot
 from shardgate_matrix.matrix.rows import Grid, Row
 from shardgate_matrix.matrix.spec import CellSpec
-from shardgate_matrix.project.choices import is_release
 
 __all__ = ["render_grid", "render_listing"]
-
-_MOST_NAMED = 3
 
 
 def render_listing(listing: Listing, obstacles: Mapping[CellSpec, str], width: int) -> list[Line]:
@@ -50,20 +49,26 @@ def _span(versions: Sequence[str]) -> str:
     return listed(versions) if len(versions) < 6 else f"{len(versions)} from {versions[0]} to {versions[-1]}"
 
 
-@dataclass(frozen=True)
-class _Fault:
-    """One fault, in however many cells."""
-
-    task: str
-    first: Result
+class _Seen(NamedTuple):
+    row: Row
+    evidence: Evidence
+    result: Result
     repeat: str
-    rows: list[Row] = field(default_factory=list)
-    checks: list[str] = field(default_factory=list)
-    bounds: list[str] = field(default_factory=list)
 
 
 def render_grid(grid: Grid, width: int) -> list[Line]:
-    faults = _faults(grid.rows)
+    seen = [
+        _Seen(row, each, *pair)
+        for row in grid.rows
+        for each in row.evidence
+        for pair in zip(each.results, each.repeats, strict=True)
+    ]
+    faulty = (each for each in seen if each.result.status == "fault")
+    faults = clusters(faulty, lambda one, other: same_cause(one.result, other.result))
+    warnings = (
+        f"{place(first)}. {first.reason} {first.fix or ''}"
+        for first, *_ in causes((each.result for each in seen), "pass")
+    )
     unchecked = (
         (row, text)
         for row in grid.rows
@@ -83,10 +88,11 @@ def render_grid(grid: Grid, width: int) -> list[Line]:
     return stacked(
         [
             section("Notes", [*grid.notes, *_by_text(notes, grid)], width),
+            section("Warnings", warnings, width, "warning"),
             section("Not checked", [*grid.gaps, *_by_text(unchecked, grid)], width, "unchecked"),
             *(_paragraph(number, fault, width) for number, fault in enumerate(faults, 1)),
             *(_table([row for row in grid.rows if row.profile == name], faults, width) for name in profiles),
-            [_verdict(grid)],
+            [_verdict(grid, len(faults))],
         ]
     )
 
@@ -98,106 +104,54 @@ def _by_text(pairs: Iterable[tuple[Row, str]], grid: Grid) -> list[str]:
     for row, text in pairs:
         rows.setdefault(text, {})[f"{row.spec.name} on {row.profile}" if several else row.spec.name] = None
     return [
-        f"{'Every cell' if len(names) == len(grid.rows) > 1 else _some(list(names))}:\n{text}"
+        f"{'Every cell' if len(names) == len(grid.rows) > 1 else some(names)}:\n{text}"
         for text, names in rows.items()
     ]
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return listed([*names[:_MOST_NAMED], *([f"{more} more"] if more > 0 else [])])
-
-
-def _faults(rows: Sequence[Row]) -> list[_Fault]:
-    faults: list[_Fault] = []
-    for row, each in ((one, evidence) for one in rows for evidence in one.evidence):
-        for result, repeat in zip(each.results, each.repeats, strict=True):
-            if result.status != "fault":
-                continue
-            fault = next((known for known in faults if _is_one(known, each.unit.task, result)), None)
-            if fault is None:
-                faults.append(fault := _Fault(each.unit.task, result, repeat))
-            if not fault.rows or fault.rows[-1] is not row:
-                fault.rows.append(row)
-            fault.checks.append(result.check)
-            fault.bounds.extend(bound.explanation for bound in each.bounds if bound.crash == result.reason)
-    return faults
-
-
-def _is_one(fault: _Fault, task: str, result: Result) -> bool:
-    first = fault.first
-    if (fault.task, first.subject, first.model) != (task, result.subject, result.model):
-        return False
-    return same_fault(first, result) if result.subject else first.reason == result.reason
-
-
-def _paragraph(number: int, fault: _Fault, width: int) -> list[Line]:
-    first = fault.first
-    where = f"{fault.task}, {place(first)}" if first.subject else fault.task
-    body = [first.reason, *dict.fromkeys(fault.bounds)]
-    if others := [check for check in fault.checks if check != first.check]:
-        body.append(f"The same fault in {listed(others)}.")
-    title = f"FAULT {number}, in {counted(len(fault.rows), 'cell')}: {where}"
-    return [
-        *wrapped(title, width, rest="  ", style="fault"),
-        *(line for text in body for line in wrapped(text, width, "  ", "  ")),
-        [("  Repeat: ", ""), (fault.repeat, "heading")],
+def _paragraph(number: int, fault: Sequence[_Seen], width: int) -> list[Line]:
+    _, evidence, first, repeat = fault[0]
+    where = f"{evidence.unit.task}, {place(first)}" if first.subject else evidence.unit.task
+    count = len({(each.row.spec, each.row.profile) for each in fault})
+    bounds = (b.explanation for each in fault for b in each.evidence.bounds if b.crash == each.result.reason)
+    results = [
+        replace(first, fix=" ".join(dict.fromkeys(bounds)) or first.fix),
+        *(each.result for each in fault[1:]),
     ]
+    title = f"FAULT {number}, in {counted(count, 'environment')}: {where}"
+    return wrapped(title, width, rest="  ", style="fault") + finding_body(results, repeat, width)
 
 
-def _table(rows: Sequence[Row], faults: Sequence[_Fault], width: int) -> list[Line]:
-    """One package's versions are the columns if that fills the grid well. Else each cell has a line."""
-    labels = [row.spec.labels for row in rows]
-    axes = {name: list(dict.fromkeys(each.get(name, "-") for each in labels)) for e in labels for name in e}
-    varied = [name for name, values in axes.items() if len(values) > 1]
-    fixed = [f"{name} {values[0]}" for name, values in axes.items() if name not in varied]
-    heading = wrapped(", ".join([*fixed, f"on {rows[0].profile}"]), width, style="heading")
+def _table(rows: Sequence[Row], faults: Sequence[Sequence[_Seen]], width: int) -> list[Line]:
+    """One package's versions are the columns if that fills the grid well and fits the width."""
 
-    def mark(row: Row) -> tuple[str, Style]:
-        numbers = [str(n) for n, fault in enumerate(faults, 1) if any(each is row for each in fault.rows)]
+    def mark(row: Row | None) -> tuple[str, Style]:
+        if row is None:
+            return "-", "quiet"
+        numbers = [str(n) for n, fault in enumerate(faults, 1) if any(each.row is row for each in fault)]
         return f"FAULT {','.join(numbers)}" if numbers else row.status, row.status
 
-    def lines(across: str | None) -> list[Line]:
-        down = [name for name in varied if name != across]
-        columns = _in_order(axes[across]) if across else ["-"]
-        marks: dict[tuple[str, ...], dict[str, tuple[str, Style]]] = {}
-        for row, own in zip(rows, labels, strict=True):
-            marks.setdefault(tuple(own.get(name, "-") for name in down), {})[own.get(across or "", "-")] = (
-                mark(row)
-            )
-        if 2 * len(rows) < len(marks) * len(columns):
-            return []
-        titles = [f"{across} {columns[0]}", *columns[1:]] if across else ["verdict"]
-        table: list[Line] = [[(safe(title), "heading") for title in (*down, *titles)]]
-        for key in sorted(marks, key=lambda key: list(map(_rank, key))):
-            verdicts = (marks[key].get(column, ("-", "quiet")) for column in columns)
-            table.append([*((safe(value), "") for value in key), *verdicts])
-        return aligned(table)
+    def lines(grid: Pivot[Row]) -> list[Line]:
+        titles = [f"{grid.across} {grid.columns[0]}", *grid.columns[1:]] if grid.across else ["verdict"]
+        body: list[Line] = [[*((value, "") for value in key), *map(mark, own)] for key, own in grid.rows]
+        return aligned([[(title, "heading") for title in (*grid.down, *titles)], *body])
 
-    for across in sorted(varied, key=lambda name: len(axes[name]))[::-1] if len(varied) > 1 else ():
-        if (table := lines(across)) and sum(len(text) for text, _ in table[0]) <= width:
-            return [*heading, *table]
-    return [*heading, *lines(None)]
+    grid = pivot(rows)
+    if not grid.down or max(map(length, lines(grid))) > width:
+        grid = pivot(rows, most_columns=0)
+    return wrapped(", ".join(grid.fixed), width, style="heading") + lines(grid)
 
 
-def _in_order(values: Iterable[str]) -> list[str]:
-    return sorted(values, key=_rank)
-
-
-def _rank(label: str) -> tuple[bool, Version, str]:
-    """Versions in their order, and then all else."""
-    return (False, Version(label), "") if is_release(label) else (True, Version("0"), label)
-
-
-def _verdict(grid: Grid) -> Line:
+def _verdict(grid: Grid, faults: int) -> Line:
     counts = Counter(row.status for row in grid.rows)
     parts = [
         *([f"{counts['fault']} with a fault"] if counts["fault"] else []),
         *([f"{counts['unchecked']} not checked"] if counts["unchecked"] else []),
         f"{counts['pass']} passed",
     ]
+    found = f"{counted(faults, 'fault')}; " if faults else ""
     tail = " Cells or evidence are missing: see above." if grid.gaps else ""
     return [
         (grid.status.upper(), grid.status),
-        (f": of {counted(len(grid.rows), 'cell')}, {', '.join(parts)}.{tail}", ""),
+        (f": {found}of {counted(len(grid.rows), 'environment')}, {', '.join(parts)}.{tail}", ""),
     ]

@@ -15,6 +15,7 @@ from shardgate_matrix.check.report import Report
 from shardgate_matrix.compare.attempts import Attempt
 from shardgate_matrix.compare.boundaries import boundaries, narrow, trails
 from shardgate_matrix.compare.display import render_upgrade
+from shardgate_matrix.compare.markdown import upgrade_markdown
 from shardgate_matrix.compare.upgrade import judge_upgrade, upgrade_data
 from tests.matrix.support import request_for, seeded
 
@@ -64,6 +65,21 @@ def test_what_an_upgrade_changes(before, after, change, status, is_hidden):
     assert ([result["change"] for result in data["results"]], data["status"]) == ([change], status)
     assert found.hidden == [before] * is_hidden
     assert render_upgrade(found, 100)[-1][0][0] == status.upper()
+
+
+def test_one_cause_in_two_checks_is_one_new_fault_in_the_text_and_the_comment():
+    found = upgrade([PASS, replace(PASS, check="loss")], [SCALE, replace(SCALE, check="loss")])
+    comment = upgrade_markdown(replace(found, moved={"transformers": ("5.5.3", "5.5.4")}))
+    assert render_upgrade(found, 100)[-1][1][0] == ": 1 new fault, 0 fixed, 0 unchanged."
+    assert comment.count(SCALE.reason) == 1 and "| transformers | 5.5.3 | 5.5.4 |" in comment
+    assert "gradients, loss | pass | **fault** |" in comment
+
+
+def test_a_model_that_one_side_does_not_know_leaves_the_others_checked():
+    young, unknown = replace(PASS, model="young"), replace(UNCHECKED, model="young", cause="unknown-model")
+    assert upgrade([PASS, unknown], [PASS, young]).status == "pass"
+    assert upgrade([PASS, young], [SCALE, unknown]).status == "fault"
+    assert upgrade([PASS, young], [PASS, unknown]).status == "unchecked"
 
 
 def test_a_fault_that_spreads_to_another_run_is_new():

@@ -55,7 +55,8 @@ def run(*arguments):
 
 
 def test_bisect_steps_over_what_cannot_be_built_and_says_what_moved(capsys):
-    status, data = run("bisect", "lossy", "--good", "1.0", "--bad", "2.0")
+    status, data = run("bisect", "lossy", "--good", "1.0", "--bad", "2.0", "--markdown", "o.md")
+    assert "The first bad release of lossy is 2.0" in Path("o.md").read_text()
     out, err = capsys.readouterr()
     assert (status, data["last_good"], data["first_bad"]) == (1, "1.0", "2.0"), out
     assert (data["stepped_over"], data["moved"]) == (["1.1"], {"helper": ["1.0", "2.0"]})

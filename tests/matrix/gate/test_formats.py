@@ -17,7 +17,7 @@ from shardgate_matrix.common.terminal import safe, show
 from shardgate_matrix.formats.plots import error_plot, weight_table
 from shardgate_matrix.gate.display import render_verdict
 from shardgate_matrix.gate.formats import FORMATS
-from shardgate_matrix.gate.formats.pivot import pivot
+from shardgate_matrix.matrix.pivot import pivot
 from tests.matrix.gate.helpers import (
     BUMP,
     FAULT,

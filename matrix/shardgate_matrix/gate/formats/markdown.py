@@ -15,8 +15,8 @@ from shardgate_matrix.formats.markdown import (
     table_head,
     table_row,
 )
-from shardgate_matrix.gate.formats.pivot import pivot
 from shardgate_matrix.gate.verdict import Blocker, CellVerdict, GateVerdict, WaiverUse
+from shardgate_matrix.matrix.pivot import pivot
 
 __all__ = ["as_markdown"]
 

@@ -1,22 +1,31 @@
-"""The cells as a table with versions on both axes."""
+"""The environments as a table with versions on both axes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from packaging.version import Version
 
-from shardgate_matrix.gate.verdict import CellVerdict
+from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project.choices import is_release
 
 __all__ = ["Pivot", "pivot"]
 
-_MOST_COLUMNS = 12
+
+class _Placed(Protocol):
+    @property
+    def spec(self) -> CellSpec: ...
+    @property
+    def profile(self) -> str: ...
+
+
+T = TypeVar("T", bound=_Placed)
 
 
 @dataclass(frozen=True)
-class Pivot:
+class Pivot(Generic[T]):
     #: What all cells share, such as "Python 3.11".
     fixed: tuple[str, ...]
     down: tuple[str, ...]
@@ -24,19 +33,19 @@ class Pivot:
     across: str
     columns: tuple[str, ...]
     #: The values of `down`, and for each column its cell, if that is declared.
-    rows: tuple[tuple[tuple[str, ...], tuple[CellVerdict | None, ...]], ...]
+    rows: tuple[tuple[tuple[str, ...], tuple[T | None, ...]], ...]
 
 
-def pivot(cells: Sequence[CellVerdict]) -> Pivot:
+def pivot(cells: Sequence[T], most_columns: int = 12) -> Pivot[T]:
     """The columns are the longest axis that leaves the table at least half full."""
     labels = [{**cell.spec.labels, "profile": cell.profile} for cell in cells]
     names = dict.fromkeys(name for each in labels for name in each)
     axes = {name: sorted({each.get(name, "-") for each in labels}, key=_rank) for name in names}
     varied = [name for name in names if len(axes[name]) > 1]
 
-    def table(across: str) -> Pivot:
+    def table(across: str) -> Pivot[T]:
         down, columns = tuple(name for name in varied if name != across), tuple(axes.get(across, ["-"]))
-        rows: dict[tuple[str, ...], dict[str, CellVerdict]] = {}
+        rows: dict[tuple[str, ...], dict[str, T]] = {}
         for cell, own in zip(cells, labels, strict=True):
             rows.setdefault(tuple(own.get(name, "-") for name in down), {})[own.get(across, "-")] = cell
         return Pivot(
@@ -50,8 +59,8 @@ def pivot(cells: Sequence[CellVerdict]) -> Pivot:
             ),
         )
 
-    for found in map(table, sorted(varied, key=lambda name: -len(axes[name]))):
-        if len(found.columns) <= _MOST_COLUMNS and len(found.rows) * len(found.columns) <= 2 * len(cells):
+    for found in map(table, sorted(reversed(varied), key=lambda name: -len(axes[name]))):
+        if len(found.columns) <= most_columns and len(found.rows) * len(found.columns) <= 2 * len(cells):
             return found
     return table("")
 

@@ -1,0 +1,116 @@
+"""What counts as a fault, what the table of known faults adds, and the files that a check writes."""
+
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from shardgate_matrix.check.exports import report_html, report_junit, report_markdown
+from shardgate_matrix.check.findings import enforced
+from shardgate_matrix.check.known import known_faults, with_known
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.report import report_data
+from tests.matrix.check.test_report import FAULT, PASS, report_of, text_of
+from tests.matrix.gate.helpers import HOSTILE
+from tests.matrix.support import load
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
+COST = replace(PASS, check="persistence", impact="cost", cause="offloaded", reason="It is offloaded.")
+DESIGN = replace(PASS, impact="design", cause="mean-of-means", reason="A mean of means.", place="train.py:31")
+BERT = replace(FAULT, model="BertForSequenceClassification")
+
+
+@pytest.mark.parametrize(
+    ("result", "options", "status"),
+    [
+        (COST, {}, "pass"),
+        (COST, {"only": ("all",)}, "pass"),
+        (COST, {"only": ("loss, persistence",)}, "fault"),
+        (COST, {"strict": True}, "fault"),
+        (DESIGN, {"only": ("gradients",)}, "pass"),
+        (DESIGN, {"strict": True}, "fault"),
+        (PASS, {"strict": True}, "pass"),
+        (replace(COST, status="unchecked"), {"strict": True}, "unchecked"),
+    ],
+)
+def test_a_warning_is_a_fault_only_on_request(result, options, status):
+    assert enforced(result, Options(**options)) == replace(result, status=status)
+
+
+def test_a_warning_is_shown_with_its_place_and_passes():
+    text = text_of(report_of(DESIGN, replace(PASS, check="loss")))
+    assert "WARNING in trainer, llama, 2 ranks: gradients, at train.py:31" in text
+    assert text.endswith("PASS: 1 warning, 2 checks passed.\n")
+
+
+def test_a_strict_fault_is_repeated_strictly():
+    (result,) = report_data(report_of(replace(DESIGN, status="fault"), strict=True))["results"]
+    assert result["repeat"].endswith("--strict") and result["impact"] == "design"
+
+
+def test_causes_and_models_are_counted_and_not_runs():
+    results = [
+        replace(FAULT if n < 2 else PASS, model=f"m{n}", check=check)
+        for n in range(11)
+        for check in ("gradients", "loss")
+    ]
+    text = text_of(report_of(*results))
+    assert text.endswith("FAULT: 1 fault, 9 of 11 models passed.\n") and len(text.splitlines()) < 36
+
+
+@pytest.mark.parametrize(
+    ("result", "version", "is_known"),
+    [
+        (BERT, "5.5.4", True),
+        (BERT, "5.0.0+local", True),
+        (BERT, "5.5.3", False),
+        (BERT, "4.57.6", False),
+        (BERT, "", False),
+        (FAULT, "5.5.4", False),
+        (replace(BERT, subject="ddp"), "5.5.4", False),
+        (replace(BERT, cause="stale"), "5.5.4", False),
+        (replace(PASS, model=BERT.model, cause="scale"), "5.5.4", False),
+    ],
+)
+def test_a_known_fault_adds_to_a_finding_and_changes_no_verdict(result, version, is_known):
+    found = with_known(result, {"transformers": version}, load(None))
+    assert replace(found, fix=None, links=(), releases="") == result
+    assert ("accepts_loss_kwargs" in (found.fix or ""), bool(found.links)) == (is_known, is_known)
+
+
+def test_the_config_tells_two_known_faults_apart():
+    lost = replace(FAULT, subject="deepspeed", cause="missing-micro-batch")
+
+    def link(**zero):
+        return with_known(lost, {"deepspeed": "0.18.2"}, load({"zero_optimization": zero})).links
+
+    assert link(stage=2, offload_optimizer={"device": "cpu"})[0].endswith("7967")
+    assert link(stage=2)[0].endswith("7718") and not link(stage=3)
+
+
+def test_no_known_fault_advises_a_release_that_has_it():
+    fixed = [each for each in known_faults() if each.fixed_in]
+    assert fixed and [each.what for each in fixed if each.fixed_in in SpecifierSet(each.versions)] == []
+
+
+def test_every_format_has_the_finding_and_its_fix():
+    fault = with_known(BERT, {"transformers": "5.27.1"}, load(None))
+    report = report_of(fault, COST, replace(PASS, check="lr", status="unchecked", reason="No time."))
+    markdown = report_markdown(report)
+    assert markdown.startswith("## shardgate: FAULT") and markdown.count("#### ") == 2
+    for text in (markdown, report_html(report), report_junit(report)):
+        assert all(words in text for words in ("4.00 times", "accepts_loss_kwargs", "47688", "No time."))
+    counts = ElementTree.fromstring(report_junit(report)).attrib
+    assert [counts[name] for name in ("tests", "failures", "errors")] == ["4", "2", "1"]
+
+
+def test_users_text_stays_text_in_every_format():
+    texts = dict.fromkeys(("model", "reason", "variant", "effect", "fix", "place", "engagement"), HOSTILE)
+    report = report_of(replace(FAULT, **texts, links=(HOSTILE, "javascript:alert(1)"), notes=(HOSTILE,)))
+    page, markdown = report_html(report), report_markdown(report)
+    assert "<img" not in page and 'href="javascript' not in page
+    assert all(text.replace("\n", "").isprintable() for text in (page, markdown))
+    assert "\n# heading" not in markdown and "`@mention`" in markdown
+    assert ElementTree.fromstring(report_junit(report)).get("failures") == "2"
