@@ -47,7 +47,7 @@ def test_the_grid_has_each_fault_and_the_floor_that_mends_a_crash(stack, capsys)
         "4.51.0        FAULT 1           FAULT 1",
         "5.0.0         FAULT 2           pass",
         "",
-        "FAULT: of 4 cells, 3 with a fault, 1 passed.",
+        "FAULT: 2 faults; of 4 environments, 3 with a fault, 1 passed.",
     ]
     stack.ran()
     assert matrix("run")[1]["results"] == data["results"] and stack.ran() == []
