@@ -13,11 +13,11 @@ from pathlib import Path
 import griffe
 
 from shardgate_matrix.bump.layout import NOT_SHIPPED, find_packages
-from shardgate_matrix.bump.manifest import Manifest, read_source
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.common.wording import listed
+from shardgate_matrix.project.manifest import Manifest, read_source
 
 __all__ = ["api_breaks", "grouped", "unstable_package"]
 

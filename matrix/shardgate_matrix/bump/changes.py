@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.bump.api import api_breaks, unstable_package
 from shardgate_matrix.bump.history import Tag
-from shardgate_matrix.bump.manifest import Manifest, read_manifest
 from shardgate_matrix.bump.requirements import dropped_pythons, raised_floors
 from shardgate_matrix.bump.results import CannotCompare, Check
 from shardgate_matrix.bump.settings import BumpSettings, setting
@@ -16,6 +15,7 @@ from shardgate_matrix.bump.steps import Size
 from shardgate_matrix.common.git import GitFailed, export
 from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.project.manifest import Manifest, read_manifest
 
 __all__ = ["KINDS", "Change", "changes_since"]
 
@@ -30,7 +30,7 @@ class _Kind:
 
 KINDS: dict[Check, _Kind] = {
     "api": _Kind(api_breaks, Size.MAJOR, "API break"),
-    "dependencies": _Kind(raised_floors, Size.MINOR, "raised dependency floor"),
+    "dependencies": _Kind(raised_floors, Size.MINOR, "raised dependency minimum"),
     "python": _Kind(dropped_pythons, Size.MINOR, "narrowed Python range"),
 }
 

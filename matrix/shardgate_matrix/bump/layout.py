@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from shardgate_matrix.bump.manifest import Manifest, strings
 from shardgate_matrix.common.git import source_files
+from shardgate_matrix.project.manifest import Manifest, strings
 
 __all__ = ["NOT_SHIPPED", "find_packages", "import_roots", "is_namesake"]
 

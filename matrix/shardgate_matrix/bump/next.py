@@ -43,8 +43,13 @@ def choose(survey: Survey) -> NextRelease:
             break
         base = later
     position, need = base.position, survey.need(base)
+    changes = []
+    for change in survey.changes(base):
+        tail = f" That takes at least a {change.need.word} release." if change.found else ""
+        status: Status = "unchecked" if change.unknown else "pass"
+        changes.append(BumpResult(change.check, status, change.summary + tail, change.found))
     if doubt := survey.doubt(base):
-        return NextRelease(None, base, (BumpResult("tag", "unchecked", doubt),))
+        return NextRelease(None, base, (BumpResult("tag", "unchecked", doubt), *changes))
     step = f"The last release on this line of history is {base.last.name}."
     if passed := [each for each in position.finals() if each < least and each in position.taken]:
         step += f" Already tagged elsewhere: {listed(passed)}."
@@ -53,12 +58,7 @@ def choose(survey: Survey) -> NextRelease:
     ]
     if others:
         step += f" Also allowed: {listed(others)}."
-    reasons = [BumpResult("step", "pass", step), *doubts]
-    for change in survey.changes(base):
-        tail = f" That takes at least a {change.need.word} release." if change.found else ""
-        status: Status = "unchecked" if change.unknown else "pass"
-        reasons.append(BumpResult(change.check, status, change.summary + tail, change.found))
-    return NextRelease(least, base, tuple(reasons))
+    return NextRelease(least, base, (BumpResult("step", "pass", step), *doubts, *changes))
 
 
 def _first(survey: Survey, doubts: list[BumpResult]) -> NextRelease:

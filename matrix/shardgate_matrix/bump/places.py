@@ -11,11 +11,11 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.bump.layout import find_packages, import_roots, is_namesake
-from shardgate_matrix.bump.manifest import Manifest, PythonFile, read_source, strings, text_of
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.git import GitFailed, ask
 from shardgate_matrix.common.wording import shortened
+from shardgate_matrix.project.manifest import Manifest, PythonFile, read_source, strings, text_of
 
 __all__ = ["Mention", "Stated", "find_places"]
 

@@ -15,19 +15,18 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from shardgate_matrix.bump.manifest import Manifest, strings, text_of
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.wording import shortened
-from shardgate_matrix.project.dependencies import INCLUDED
+from shardgate_matrix.project.dependencies import cleaned, requirement_lines
+from shardgate_matrix.project.manifest import Manifest, strings, text_of
 
 __all__ = ["dropped_pythons", "raised_floors"]
 
 _PYTHONS = ("2.7", *(f"3.{minor}" for minor in range(4, 25)))
 _PLATFORMS = (("linux", "Linux", "posix"), ("darwin", "Darwin", "posix"), ("win32", "Windows", "nt"))
 _NO_FLOOR = Version("0")
-_MAX_FILES = 50
 
 
 class _Computed(CannotCompare):
@@ -124,10 +123,10 @@ def _lines(manifest: Manifest) -> Iterable[str]:
         return _poetry_lines(table)
     if option := manifest.option("options", "install_requires"):
         is_file = option.startswith("file:")
-        return _from_files(folder, option[5:].split(",")) if is_file else _cleaned(option.splitlines())
+        return _from_files(folder, option[5:].split(",")) if is_file else cleaned(option.splitlines())
     if (node := manifest.argument("install_requires")) is not None:
         if (written := manifest.literal("install_requires")) is not None:
-            return _cleaned("\n".join(strings(written)).splitlines())
+            return cleaned("\n".join(strings(written)).splitlines())
         inner = ast.walk(manifest.setup_py.followed(node) or node)
         named = strings([each.value for each in inner if isinstance(each, ast.Constant)])
         paths = (
@@ -145,19 +144,7 @@ def _lines(manifest: Manifest) -> Iterable[str]:
 
 
 def _from_files(folder: Path, names: list[str]) -> Iterator[str]:
-    files = [folder / name.strip() for name in names]
-    for file in files:  # It grows by those that are included.
-        if not file.is_file() or len(files) > _MAX_FILES:
-            raise CannotCompare(f"{shortened(file.name)} is missing, or includes itself")
-        text = text_of(file)
-        files += (file.parent / name for name in INCLUDED.findall(text))
-        yield from _cleaned(text.splitlines())
-
-
-def _cleaned(lines: Iterable[str]) -> list[str]:
-    """Without comments, options and hashes."""
-    bare = (re.split(r"(?:^|\s)(?:#|--)|\\", line)[0].strip() for line in lines)
-    return [line for line in bare if line and not line.startswith("-")]
+    return requirement_lines([folder / name.strip() for name in names])
 
 
 def _inputs(manifest: Manifest) -> list[object]:
@@ -173,14 +160,11 @@ def _inputs(manifest: Manifest) -> list[object]:
 
 def _poetry_lines(table: dict[str, Any]) -> Iterator[str]:
     for name, value in table.items():
-        entries = [each if isinstance(each, dict) else {"version": each} for each in _as_list(value)]
+        choices = value if isinstance(value, list) else [value]
+        entries = [each if isinstance(each, dict) else {"version": each} for each in choices]
         ranges = [str(each.get("version", "*")) for each in entries if not each.get("optional")]
         if name != "python" and ranges:
             yield name + _from_poetry(" || ".join(ranges))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _from_poetry(constraint: Any) -> str:

@@ -17,9 +17,9 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import platformdirs
 
@@ -66,6 +66,19 @@ def _write(file: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def _locked(file: Path, waiting: Callable[[], None], mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """The system releases the lock however its holder ends."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a+b") as handle:
+        try:
+            fcntl.flock(handle, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            waiting()
+            fcntl.flock(handle, mode)
+        yield
+
+
 def default_cache() -> Cache:
     root = os.environ.get("SHARDGATE_CACHE") or platformdirs.user_cache_dir("shardgate")
     return Cache(Path(root).expanduser().resolve() / _FORMAT)
@@ -91,23 +104,15 @@ class Cache:
         with contextlib.ExitStack() as stack:
             # Where the lock cannot be made, nothing can be built or pruned either.
             with contextlib.suppress(OSError):
-                fcntl.flock(stack.enter_context(self._users()), fcntl.LOCK_SH)
+                stack.enter_context(_locked(self.root / "users", lambda: None, fcntl.LOCK_SH))
             yield
 
-    @contextlib.contextmanager
-    def alone(self, waiting: Callable[[], None]) -> Iterator[None]:
+    def alone(self, waiting: Callable[[], None]) -> AbstractContextManager[None]:
         """Waits until no run is using the cache, and keeps new ones waiting."""
-        with self._users() as users:
-            try:
-                fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                waiting()
-                fcntl.flock(users, fcntl.LOCK_EX)
-            yield
+        return _locked(self.root / "users", waiting)
 
-    def _users(self) -> BinaryIO:
-        self.root.mkdir(parents=True, exist_ok=True)
-        return (self.root / "users").open("a+b")
+    def lock(self, key: str, waiting: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+        return _locked(self.root / "locks" / key, waiting)
 
     def recall(self, request: str) -> CacheEntry | None:
         """The last answer to `request`, if its cell is still as it was built."""
@@ -117,24 +122,7 @@ class Cache:
         except (OSError, TypeError, ValueError):
             return None
 
-    @contextlib.contextmanager
-    def lock(self, key: str, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """The system releases the lock however its holder ends."""
-        import filelock  # It imports asyncio, which a cached cell need not wait for.
-
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.root / "locks" / key)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            waiting()
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def building_site(self) -> contextlib.AbstractContextManager[Path]:
+    def building_site(self) -> AbstractContextManager[Path]:
         """An empty folder beside the cells, so that relative links survive the rename."""
         (self.root / "cells").mkdir(exist_ok=True)
         return scratch_folder(self.root / "cells", ".building.")

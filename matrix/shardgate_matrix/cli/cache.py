@@ -13,7 +13,9 @@ _DEFAULT_DAYS = 30
 
 
 def command(
-    prune: Annotated[bool, Option("--prune", help="Remove unused cells, and what only they needed.")] = False,
+    prune: Annotated[
+        bool, Option("--prune", help="Remove unused environments, and what only they needed.")
+    ] = False,
     days: Annotated[
         int | None,
         Option(
@@ -21,11 +23,11 @@ def command(
             metavar="N",
             min=0,
             max=36_500,
-            help=f"Keep cells used this lately. Default: {_DEFAULT_DAYS}.",
+            help=f"Keep those used this lately. Default: {_DEFAULT_DAYS}.",
         ),
     ] = None,
 ) -> int:
-    """Show the cached cells, or prune them."""
+    """Show the cached environments, or prune them."""
     from shardgate_matrix.cells.cache import default_cache
     from shardgate_matrix.cells.prune import cached_cells
     from shardgate_matrix.cells.prune import prune as remove_unused
@@ -43,17 +45,17 @@ def command(
             removed = remove_unused(
                 cache, keep, lambda: say("Waiting for the runs that use the cache to end")
             )
-            say(f"Removed {counted(removed, 'cell')}.")
+            say(f"Removed {counted(removed, 'environment')}.")
         cells, usage = cached_cells(cache), usage_of(cache)
     except OSError as error:
         raise BadInput(f"{error.filename or cache.root}: {error.strerror}.") from None
-    table: list[Line] = [[(title, "heading") for title in ("cell", "last used", *LIBRARIES)]]
+    table: list[Line] = [[(title, "heading") for title in ("environment", "last used", *LIBRARIES)]]
     for cell in cells:
         versions = (cell.packages[name].version if name in cell.packages else "-" for name in LIBRARIES)
         day = time.strftime("%Y-%m-%d", time.localtime(cell.used))
         table.append([(text, "") for text in (cell.folder.name, day, *versions)])
     summary = (
-        f"{cache.root.parent}: {counted(len(cells), 'cell')}, {usage.total / 1e6:,.0f} MB.",
+        f"{cache.root.parent}: {counted(len(cells), 'environment')}, {usage.total / 1e6:,.0f} MB.",
         f"{(usage.total - usage.own) / 1e6:,.0f} MB of that is shared with uv's cache or environments.",
     )
     lines = aligned(table) if cells else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import shutil
 from pathlib import Path
@@ -10,12 +10,6 @@ from pathlib import Path
 from shardgate_compat.protocol import BadInput
 
 __all__ = ["read_text", "require_at_most", "require_writable", "write_atomic"]
-
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_text(path: Path, *, limit: int) -> str:
@@ -30,12 +24,8 @@ def read_text(path: Path, *, limit: int) -> str:
                 require_at_most(limit, len(raw), path)
     except (OSError, ValueError) as error:
         raise BadInput(f"{path}: cannot be read: {_why(error)}.") from None
-    encoding = next((name for marks, name in _MARKS if raw.startswith(marks)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        # A Windows editor's accent in a comment is no reason to refuse a file.
-        text = raw.decode("cp1252", errors="replace")
+    # A Windows editor's accent in a comment is no reason to refuse a file.
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     if "\0" in text:
         raise BadInput(f"{path}: is not a text file. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -12,7 +12,13 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
-from pypi_simple import ACCEPT_JSON_PREFERRED, DistributionPackage, Link, parse_links_stream
+from pypi_simple import (
+    ACCEPT_JSON_PREFERRED,
+    DistributionPackage,
+    Link,
+    UnsupportedRepoVersionError,
+    parse_links_stream,
+)
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 from urllib3.exceptions import InsecureRequestWarning
@@ -59,7 +65,7 @@ def read_page(url: str, transport: dict[str, str], seconds: float) -> list[Distr
             return [_linked(link) for link in parse_links_stream([text])]
         files = json.loads(text)["files"]
         return [DistributionPackage.from_json_data({"url": "", "hashes": {}, **file}) for file in files]
-    except (KeyError, RecursionError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, UnsupportedRepoVersionError, ValueError):
         raise UnreadablePage("the answer is not a package's page") from None
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
-import configparser
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +13,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.common.files import read_text
+from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.config.document import Document
+from shardgate_matrix.project.manifest import read_manifest, strings, text_of
 
-__all__ = ["INCLUDED", "declared_range", "project_requirements"]
+__all__ = ["cleaned", "declared_range", "project_requirements", "requirement_lines"]
 
-_MAX_BYTES = 1 << 20
-#: The files that a requirements file names.
-INCLUDED = re.compile(r"(?m)^(?:-r|--requirement)[ =]*(\S+)")
+_MAX_FILES = 50
+_QUOTED_RANGE = re.compile(r"""["']([A-Za-z][\w.-]*(?:\[[\w,-]*\])? ?[<>=~!]=[^"'\n]+)["']""")
 
 
 def project_requirements(pyproject: Document) -> dict[str, tuple[Requirement, ...]]:
@@ -30,10 +28,9 @@ def project_requirements(pyproject: Document) -> dict[str, tuple[Requirement, ..
     found: dict[str, tuple[Requirement, ...]] = {}
     for lines in _places(pyproject):
         here: dict[str, tuple[Requirement, ...]] = {}
-        for line in lines if isinstance(lines, list) else ():
-            # Options, comments and hashes, as a requirements file has them.
+        for line in cleaned(strings(lines)):
             with contextlib.suppress(InvalidRequirement):
-                requirement = Requirement(re.split(r"\s#|\s--|\\", str(line))[0].strip())
+                requirement = Requirement(line)
                 name = canonicalize_name(requirement.name)
                 here[name] = (*here.get(name, ()), requirement)
         found = {**here, **found}
@@ -48,51 +45,41 @@ def declared_range(requirements: tuple[Requirement, ...], python: str) -> Specif
 
 
 def _places(pyproject: Document) -> Iterator[Any]:
-    """What the project cannot run without comes before what is optional."""
+    """What the project cannot run without comes before what is optional. A broken file is passed over."""
     yield pyproject.get("project", "dependencies")
-    yield _setup_cfg()
-    yield _setup_py()
-    yield _requirements_file(Path("requirements.txt"))
+    script = ""
+    with contextlib.suppress(BadInput):
+        manifest = read_manifest(Path())
+        script = manifest.setup_py.text
+        yield manifest.option("options", "install_requires").splitlines()
+        yield manifest.literal("install_requires")
+    yield _lines(Path("requirements.txt"))
     for key in (("project", "optional-dependencies"), ("dependency-groups",)):
         if isinstance(groups := pyproject.get(*key), dict):
             yield from groups.values()
-    for file in sorted([*Path().glob("requirements?*.txt"), *Path().glob("requirements/*.txt")]):
-        yield _requirements_file(file)
-    yield from ([text] for text in _ranges_in_setup_py())
+    yield from map(_lines, sorted([*Path().glob("requirements?*.txt"), *Path().glob("requirements/*.txt")]))
+    # Where setup.py computes its lists, the ranges are still written somewhere in it.
+    yield from ([text] for text in _QUOTED_RANGE.findall(script))
 
 
-def _requirements_file(file: Path) -> list[str]:
-    """With the lines of the files that it includes itself."""
-    text = _text(file)
-    included = (_text(file.parent / name) for name in INCLUDED.findall(text))
-    return "\n".join([text, *included]).splitlines()
+def _lines(file: Path) -> list[str]:
+    lines: list[str] = []
+    with contextlib.suppress(BadInput):
+        lines.extend(requirement_lines([file]))
+    return lines
 
 
-def _text(file: Path) -> str:
-    try:
-        return read_text(file, limit=_MAX_BYTES)
-    except BadInput:
-        return ""
+def requirement_lines(files: list[Path]) -> Iterator[str]:
+    """Of requirements files, and of those that they include."""
+    for file in files:  # It grows.
+        if not file.is_file() or len(files) > _MAX_FILES:
+            raise BadInput(f"{shortened(file.name)} is missing, or includes itself")
+        text = text_of(file)
+        files += (file.parent / name for name in re.findall(r"(?m)^(?:-r|--requirement)[ =]*(\S+)", text))
+        yield from cleaned(text.splitlines())
 
 
-def _setup_cfg() -> list[str]:
-    parser = configparser.RawConfigParser()
-    with contextlib.suppress(configparser.Error):
-        parser.read_string(_text(Path("setup.cfg")))
-    return parser.get("options", "install_requires", fallback="").splitlines()
-
-
-def _setup_py() -> Any:
-    """The file is never run, so only a list that is written out is found."""
-    with contextlib.suppress(RecursionError, SyntaxError, TypeError, ValueError):
-        for node in ast.walk(ast.parse(_text(Path("setup.py")))):
-            if isinstance(node, ast.keyword) and node.arg == "install_requires":
-                return ast.literal_eval(node.value)
-    return None
-
-
-def _ranges_in_setup_py() -> list[str]:
-    """Where it computes its lists, the ranges are still written somewhere in it."""
-    return re.findall(
-        r"""["']([A-Za-z][\w.-]*(?:\[[\w,-]*\])? ?[<>=~!]=[^"'\n]+)["']""", _text(Path("setup.py"))
-    )
+def cleaned(lines: Iterable[str]) -> list[str]:
+    """Without comments, options and hashes."""
+    bare = (re.split(r"(?:^|\s)(?:#|--)|\\", line)[0].strip() for line in lines)
+    return [line for line in bare if line and not line.startswith("-")]

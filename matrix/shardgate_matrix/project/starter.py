@@ -34,6 +34,7 @@ _KINDS = (
 )
 #: What is shipped comes first, then what the project's tests run, then the rest.
 _ASIDE = {"test": 1, "tests": 1, "benchmarks": 2, "docs": 2, "examples": 2}
+_LLAMA = "LlamaForCausalLM"
 _TRAINS = re.compile(r"Trainer\b|\.backward\(")
 _IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
 _MAX_BYTES = 256 * 1024
@@ -168,4 +169,8 @@ def _models(code: Iterable[str]) -> list[str]:
         classes.update(sorted(set(_MODEL_CLASS.findall(" ".join(map("".join, _IMPORTED.findall(text)))))))
         hub_ids.update(_HUB_ID.findall(text))
     names = [name for name, _ in classes.most_common() or hub_ids.most_common()]
-    return sorted(names, key=lambda name: not name.endswith(("LM", "LMHeadModel", "SequenceClassification")))
+    names.sort(key=lambda name: not name.endswith(("LM", "LMHeadModel", "SequenceClassification")))
+    # The oldest release in range may lack a recent architecture, and every release has Llama.
+    if names and 0 < classes[names[0]] <= 2 * classes[_LLAMA]:
+        names.sort(key=lambda name: name != _LLAMA)
+    return names

@@ -130,7 +130,16 @@ def test_an_extra_index_that_is_slow_or_down_is_an_error_and_not_a_shorter_list(
         list_releases("my-lib", "3.11")
 
 
-@pytest.mark.parametrize("text", ["{", '{"files": 3}', '{"files": [{}]}', '{"error": "try later"}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{",
+        '{"files": 3}',
+        '{"files": [{}]}',
+        '{"error": "try later"}',
+        '<meta name="pypi:repository-version" content="9.0">',
+    ],
+)
 def test_a_page_that_makes_no_sense_is_an_error(text, page):
     page.write_text(text)
     with pytest.raises(IndexUnavailable, match="not a package's page"):
