@@ -16,16 +16,16 @@ from importlib.metadata import entry_points
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-__all__ = ["MAX_BYTES", "MAX_FILES", "Footprint", "footprint", "imported_names"]
+__all__ = ["MAX_BYTES", "MAX_FILES", "PROGRAMS", "SHELL_SUFFIXES", "Footprint", "footprint", "imported_names"]
 
 MAX_FILES = 2000
 #: A larger file is listed, but not read.
 MAX_BYTES = 2**20
 
-_SHELL = (".sh", ".bash", ".sbatch", ".slurm")
+SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _CONFIG = (".json", ".yaml", ".yml", ".toml")
 #: Programs whose package is known even where it is not installed.
-_PROGRAMS = {
+PROGRAMS = {
     "accelerate": "accelerate",
     "axolotl": "axolotl",
     "deepspeed": "deepspeed",
@@ -97,7 +97,7 @@ class _Reader:
         #: Where a relative path may start, and where a module may lie.
         self._folders = {directory: None}
         self._roots = {directory: None, directory / "src": None}
-        self._programs = _PROGRAMS | {
+        self._programs = PROGRAMS | {
             entry.name: entry.value.replace(":", ".").partition(".")[0]
             for entry in entry_points(group="console_scripts")
         }
@@ -134,7 +134,7 @@ class _Reader:
         text = content.decode("utf-8-sig", "replace")
         if path.suffix == ".py" or re.match("#!.*python", text):
             self._python(content, path)
-        elif path.suffix in _SHELL or text.startswith("#!"):
+        elif path.suffix in SHELL_SUFFIXES or text.startswith("#!"):
             self._shell(text, path.parent)
         elif path.suffix in _CONFIG:
             # A key that is set to nothing asks for nothing.

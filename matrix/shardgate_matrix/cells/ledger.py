@@ -18,6 +18,7 @@ from shardgate_compat.protocol import (
     Progress,
     Refused,
     Result,
+    Skipped,
     Started,
 )
 from shardgate_matrix.cells.cell import Cell
@@ -30,6 +31,8 @@ class PlanOutcome:
     python: str
     #: In the order of the plan's jobs.
     results: tuple[Result, ...]
+    #: The checks that do not apply, and so have no result.
+    skipped: tuple[Skipped, ...] = ()
 
 
 class Ledger:
@@ -41,6 +44,7 @@ class Ledger:
         self._started = Started({}, "")
         self._doubt = "The worker did not say which versions it imported."
         self._results: list[list[Result]] = [[] for _ in plan.jobs]
+        self._skipped: dict[tuple[int, str], Skipped] = {}
         self._current_job: int | None = None
 
     def add(self, event: Event) -> None:
@@ -58,6 +62,8 @@ class Ledger:
                     # A fault goes too: it would be laid at the door of a release that did not run.
                     event = Judged(event.job, self._unchecked(event.job, event.result.check, self._doubt))
                 self._results[event.job].append(event.result)
+            case Skipped():
+                self._skipped[event.job, event.check] = event
             case Finished():
                 self.finished = True
         self._on_event(event)
@@ -72,12 +78,16 @@ class Ledger:
             interrupted = index == self._current_job and not self.finished
             settled = {r.check for r in self._results[index] if r.status != "pass" or not interrupted}
             for check in job.checks:
-                if check not in settled:
+                if any(result.check == check for result in self._results[index]):
+                    self._skipped.pop((index, check), None)
+                if check not in settled and (index, check) not in self._skipped:
                     result = dataclasses.replace(self._unchecked(index, check, reason), stacks=log)
                     self._results[index].append(result)
                     self._on_event(Judged(index, result))
         results = tuple(result for of_job in self._results for result in of_job)
-        return PlanOutcome(self._started.versions, self._started.python, results)
+        return PlanOutcome(
+            self._started.versions, self._started.python, results, tuple(self._skipped.values())
+        )
 
     def _unchecked(self, index: int, check: str, reason: str) -> Result:
         job = self._plan.jobs[index]
@@ -86,7 +96,7 @@ class Ledger:
             check,
             job.subject,
             job.model,
-            job.world,
+            job.world or next((result.world for result in self._results[index]), 0),
             "unchecked",
             reason,
             precision=precision,

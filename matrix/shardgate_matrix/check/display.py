@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from shardgate_compat.protocol import Result
-from shardgate_compat.protocol.catalog import CHECKS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND
 from shardgate_compat.protocol.verdict import percent
 from shardgate_matrix.check.findings import account, causes, links_of, place, row, tally
 from shardgate_matrix.check.plan import CONFIG_CHECK
@@ -60,7 +60,7 @@ def heading(report: Report) -> list[str]:
             f"on {report.request.device}",
         ]
         lines.append(f"{report.request.options.config or 'No config file'}: {', '.join(facts)}")
-        if jobs[0].subject == "command":
+        if jobs[0].subject == COMMAND:
             lines = [f"{jobs[0].model}, on {report.request.device}"]
     versions = {**report.versions, "Python": report.python} if report.python else report.versions
     return [*lines, ", ".join(f"{name} {version}" for name, version in versions.items())]
@@ -74,7 +74,12 @@ def details(report: Report) -> dict[str, list[str]]:
         "What ran": _engagement(report, ran),
         "Shims": shims,
         "Left out": _left_out(report),
-        "Differences from the config": _differences(report),
+        "Does not apply": list(
+            dict.fromkeys(f"{each.check}: {each.reason}" for each in report.not_applicable)
+        ),
+        f"Differences from the {COMMAND if report.request.options.command else 'config'}": _differences(
+            report
+        ),
         "Notes": _notes(report, ran),
     }
     return {title: items for title, items in parts.items() if items}
@@ -88,7 +93,7 @@ def fine_print(report: Report, width: int, *, verbose: bool = False) -> list[lis
     shown = details(report) if verbose else {"Notes": _notes(report, _ran(report))}
     missed = (result for result in report.results if result.status == "unchecked" and result.stacks)
     # A script's own output is often all that says why it stopped.
-    output = next((result.stacks for result in missed if verbose or result.subject == "command"), "")
+    output = next((result.stacks for result in missed if verbose or result.subject == COMMAND), "")
     return [
         [*wrapped(first, width, style="heading"), *wrapped("\n".join(rest), width)],
         results_table(_ran(report), width),
@@ -140,6 +145,7 @@ def _folded(report: Report) -> list[str]:
         changes and f"Changed to fit: {some(change.key for change in changes)}",
         shims and f"Shims: {len(shims)}",
         (rest := _more_checks(report) + left_out) and f"Left out: {listed(rest)}",
+        (idle := [each.check for each in report.not_applicable]) and f"Does not apply: {listed(idle)}",
         proofs and report.request.device == "cpu" and _CPU_BLIND_SPOTS,
     ]
     shown = [line for line in lines if isinstance(line, str)]
@@ -147,7 +153,7 @@ def _folded(report: Report) -> list[str]:
 
 
 def _more_checks(report: Report) -> list[str]:
-    jobs = report.planned.plan.jobs
+    jobs = [job for job in report.planned.plan.jobs if job.subject != COMMAND]
     rest = [
         n for n, entry in CHECKS.items() if any(entry.covers(j.subject) and n not in j.checks for j in jobs)
     ]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from shardgate_compat.protocol import Result
+from shardgate_compat.protocol import Job, Result
+from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import percent
 from shardgate_matrix.check.identity import by_cause, stopped
 from shardgate_matrix.check.options import Options
-from shardgate_matrix.common.wording import counted, some
+from shardgate_matrix.common.wording import counted, shortened, some
 
 __all__ = ["account", "causes", "enforced", "links_of", "place", "row", "tally"]
 
@@ -37,8 +38,9 @@ def causes(results: Iterable[Result], status: str) -> list[list[Result]]:
     return by_cause(result for result in results if result.status == status)
 
 
-def row(result: Result) -> str:
-    return f"{result.subject}, {result.model}, {counted(result.world, 'rank')}"
+def row(run: Result | Job) -> str:
+    what = shortened(run.model, 60) if run.subject == COMMAND else f"{run.subject}, {run.model}"
+    return f"{what}, {counted(run.world, 'rank')}" if run.world else what
 
 
 def place(result: Result, *, variant: bool = True) -> str:

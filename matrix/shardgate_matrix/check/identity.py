@@ -57,6 +57,10 @@ def counterpart(run: Run, others: dict[Run, Result]) -> Result | None:
     """A check that cannot start has one result with no variant, which stands for all of its runs."""
     if run in others:
         return others[run]
+    # A command that did not get far enough to say how many ranks it has is on 0.
+    worlds = [other.world for other in others if other[:2] == run[:2] and other.check == run.check]
+    if worlds and run.world not in worlds and 0 in (run.world, *worlds):
+        return counterpart(run._replace(world=worlds[0]), others)
     if run.variant:
         return others.get(run._replace(variant="", ordinal=0))
     return next((result for other, result in others.items() if other[:4] == run[:4]), None)

@@ -33,3 +33,6 @@ class Options:
     deadline: float | None = None
     #: Whether warnings count as faults.
     strict: bool = False
+    #: The user's own command, which is checked in place of a config, and the arguments that make it resume.
+    command: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()

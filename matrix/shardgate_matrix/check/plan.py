@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardgate_compat.protocol import Adjustment, Job, Plan, Result, Setup
-from shardgate_compat.protocol.catalog import CHECKS, MINIATURES, SUBJECTS, packages_needed
+from shardgate_compat.protocol.catalog import (
+    CHECKS,
+    COMMAND,
+    COMMAND_CHECKS,
+    MINIATURES,
+    SUBJECTS,
+    packages_needed,
+)
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.scale import scaled_setup, worlds_of
 from shardgate_matrix.common.wording import listed
@@ -42,11 +50,15 @@ def needs_of(request: Request, at_hand: Collection[str]) -> tuple[str, ...]:
 
     `at_hand` are those that are installed here or named by the user, and decide the default subjects.
     """
+    if request.options.command:
+        return ("torch",)
     jobs, _ = _jobs(request, _subjects(request, at_hand)[0])
     return tuple(dict.fromkeys(name for job in jobs for name in _needed(job)))
 
 
 def make_plan(request: Request, installed: Collection[str]) -> Planned:
+    if request.options.command:
+        return _for_command(request, installed)
     subjects, left_out = _subjects(request, installed)
     jobs, adjustments = _jobs(request, subjects)
     runnable: list[Job] = []
@@ -64,11 +76,33 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
     results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
     if not subjects:
         results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
-    plan = Plan(tuple(runnable), directory=str(Path.cwd()), torchrun=request.torchrun)
-    if request.options.deadline is not None:
-        plan = replace(plan, deadline=request.options.deadline)
     adjustments += [*_misfits(request, subjects), *request.config.adjustments, *gaps]
-    return Planned(plan, tuple(left_out), tuple(dict.fromkeys(adjustments)), tuple(results))
+    return Planned(
+        _plan(request, runnable), tuple(left_out), tuple(dict.fromkeys(adjustments)), tuple(results)
+    )
+
+
+def _for_command(request: Request, installed: Collection[str]) -> Planned:
+    options = request.options
+    job = Job(
+        COMMAND,
+        shlex.join(options.command),
+        0,
+        request.checks or tuple(COMMAND_CHECKS),
+        device=request.device,
+        seed=options.seed,
+        command=options.command,
+        resume=options.resume,
+    )
+    jobs = [replace(job, world=world) for world in request.worlds] or [job]
+    if absent := _absent(["torch"], installed):
+        return Planned(_plan(request, []), (), (), tuple(r for job in jobs for r in unchecked(job, absent)))
+    return Planned(_plan(request, jobs), (), (), ())
+
+
+def _plan(request: Request, jobs: Iterable[Job]) -> Plan:
+    deadline = request.options.deadline or Plan.deadline
+    return Plan(tuple(jobs), str(Path.cwd()), deadline, request.torchrun)
 
 
 def unchecked(job: Job, reason: str) -> list[Result]:

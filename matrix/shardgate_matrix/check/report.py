@@ -10,7 +10,7 @@ from shardgate_compat.protocol import Adjustment, Result, Status, to_data
 from shardgate_matrix.check.plan import Planned
 from shardgate_matrix.check.request import Request, repeat_command
 
-__all__ = ["EXIT_STATUS", "Report", "report_data", "worst"]
+__all__ = ["EXIT_STATUS", "NotApplicable", "Report", "report_data", "worst"]
 
 SCHEMA = 1
 EXIT_STATUS: dict[Status, int] = {"pass": 0, "fault": 1, "unchecked": 3}
@@ -25,6 +25,16 @@ def worst(results: Iterable[Result]) -> Status:
 
 
 @dataclass(frozen=True)
+class NotApplicable:
+    """A check that has nothing to judge in a command, such as `resume` where nothing is saved."""
+
+    check: str
+    #: As it was asked for: 0 if the command decides.
+    world: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Report:
     request: Request
     planned: Planned
@@ -34,6 +44,7 @@ class Report:
     python: str = ""
     #: What there is to say about the environment, such as which versions had to move.
     notes: tuple[str, ...] = ()
+    not_applicable: tuple[NotApplicable, ...] = ()
 
     @property
     def status(self) -> Status:
@@ -55,11 +66,13 @@ def report_data(report: Report) -> dict[str, Any]:
         "versions": report.versions,
         "python": report.python,
         "config": None if options.config is None else str(options.config),
+        "command": list(options.command) or None,
         "device": report.request.device,
         "seed": options.seed,
         "warnings": list(report.request.config.warnings),
         "notes": list(report.notes),
         "left_out": to_data(report.planned.left_out),
+        "not_applicable": to_data(report.not_applicable),
         "adjustments": to_data(report.adjustments),
         "results": [
             to_data(result)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardgate_compat.protocol import BadInput, Device, Precision, Result
-from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, SUBJECTS
+from shardgate_matrix.check.command import command_errors, normalised
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD, Options
 from shardgate_matrix.common.wording import listed, shortened, suggestion
 from shardgate_matrix.config import Config, load_config
@@ -37,7 +38,8 @@ class Request:
 
 def make_request(options: Options) -> Request:
     """Raises one `BadInput` that lists everything wrong with the options and the config."""
-    errors: list[str] = []
+    options = normalised(options)
+    errors = list(command_errors(options))
 
     def choose(option: str, values: Sequence[str], known: Mapping[str, object]) -> tuple[str, ...]:
         names = _split(option, values, errors)
@@ -52,7 +54,14 @@ def make_request(options: Options) -> Request:
             errors.append(f"{option}: {shortened(str(value))} is not from {least} to {most}.")
 
     subjects = choose("--via", options.via, SUBJECTS)
-    checks = choose("--only", options.only, {**CHECKS, "all": None})
+    own, other = (COMMAND_CHECKS, CHECKS) if options.command else (CHECKS, COMMAND_CHECKS)
+    checks = choose("--only", options.only, {**own, **other, "all": None})
+    if options.command and "all" in checks:
+        checks = ()  # It has all of its checks anyway, and one that is named must apply.
+    for name in checks:
+        if name in other and name not in own:
+            kind = "a config, and not of a command" if options.command else "a command. Put one after --"
+            errors.append(f"--only: {name} is a check of {kind}.")
     models = _split("--model", options.models, errors)
     worlds = []
     for word in _split("--world", options.worlds, errors):
@@ -70,7 +79,7 @@ def make_request(options: Options) -> Request:
     require_within("--seed", options.seed, 0, MAX_SEED)
     require_within("--deadline", options.deadline, 1, MAX_DEADLINE)
     try:
-        config = load_config(options.config, options.settings)
+        config = load_config(None) if options.command else load_config(options.config, options.settings)
     except BadInput as error:
         errors.append(str(error))
     if errors:
@@ -81,7 +90,7 @@ def make_request(options: Options) -> Request:
         subjects,
         models,
         tuple(dict.fromkeys(worlds)),
-        tuple(name for name in CHECKS if name in checks or "all" in checks),
+        tuple(name for name in own if name in checks or "all" in checks),
         _PRECISIONS.get(options.precision or ""),
         _DEVICES[options.device],
     )
@@ -101,6 +110,9 @@ def repeat_command(options: Options, results: Sequence[Result]) -> str:
     def joined(values: Iterable[object]) -> tuple[str]:
         return (",".join(dict.fromkeys(map(str, values))),)
 
+    if options.command:
+        worlds = joined(result.world for result in results) if options.worlds else ()
+        return _command(replace(options, worlds=worlds, only=joined(result.check for result in results)))
     return _command(
         replace(
             options,
@@ -136,4 +148,7 @@ def _command(options: Options) -> str:
         if value != getattr(default, name):
             for each in value if isinstance(value, tuple) else (value,):
                 words += [flag, str(each)]
-    return shlex.join(words + ["--strict"] * options.strict)
+    words += ["--strict"] * options.strict
+    if options.resume:
+        words += ["--resume-args", shlex.join(options.resume)]
+    return shlex.join([*words, "--", *options.command] if options.command else words)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import Event, Plan, Progress
 from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
-from shardgate_matrix.check.findings import enforced
+from shardgate_matrix.check.command import require_program
+from shardgate_matrix.check.findings import enforced, row
 from shardgate_matrix.check.known import with_known
 from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
-from shardgate_matrix.check.report import Report
+from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import Request
-from shardgate_matrix.common.wording import counted
 
 __all__ = ["check_in", "needs_for", "not_run", "run_check"]
 
@@ -46,11 +47,20 @@ def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> R
     planned = make_plan(request, cell.versions)
     if not planned.plan.jobs:
         return Report(request, planned, planned.results, notes=cell.notes)
+    if request.options.command:
+        require_program(request.options.command, cell.python, list(cell.versions))
     progress("Importing the libraries")
     outcome = run_plan(cell, planned.plan, _narrator(planned.plan, progress))
     known = (with_known(result, outcome.versions, request.config) for result in outcome.results)
     results = (*(enforced(result, request.options) for result in known), *planned.results)
-    return Report(request, planned, results, outcome.versions, outcome.python, cell.notes)
+    idle = []
+    for each in outcome.skipped:
+        job = planned.plan.jobs[each.job]
+        if each.check in request.checks:
+            results += tuple(unchecked(replace(job, checks=(each.check,)), each.reason))
+        else:
+            idle.append(NotApplicable(each.check, job.world, each.reason))
+    return Report(request, planned, results, outcome.versions, outcome.python, cell.notes, tuple(idle))
 
 
 def _at_hand(request: Request) -> set[str]:
@@ -65,8 +75,6 @@ def _name_in(requirement: str) -> str:
 def _narrator(plan: Plan, progress: Callable[[str], None]) -> Callable[[Event], None]:
     def on_event(event: Event) -> None:
         if isinstance(event, Progress):
-            job = plan.jobs[event.job]
-            where = f"{job.subject}, {job.model}, {counted(job.world, 'rank')}"
-            progress(f"[{event.job + 1}/{len(plan.jobs)}] {where}: {event.doing}")
+            progress(f"[{event.job + 1}/{len(plan.jobs)}] {row(plan.jobs[event.job])}: {event.doing}")
 
     return on_event

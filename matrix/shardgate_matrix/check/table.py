@@ -19,7 +19,7 @@ def rows_of(results: Sequence[Result]) -> dict[tuple[str, str, str], list[Result
     rows: dict[tuple[str, str, str], list[Result]] = {}
     for result in results:
         if result.subject:
-            rows.setdefault((result.subject, result.model, str(result.world)), []).append(result)
+            rows.setdefault((result.subject, result.model, str(result.world or "-")), []).append(result)
     return rows
 
 

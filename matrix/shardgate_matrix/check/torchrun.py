@@ -34,6 +34,8 @@ class Seat:
 
     def adopt(self, request: Request) -> Request:
         """The request, run on torchrun's ranks."""
+        if request.options.command:
+            raise BadInput("A command starts its own ranks. Write: shardgate check -- torchrun ... train.py")
         if self.world > MAX_WORLD:
             raise BadInput(f"torchrun started {self.world} ranks, and the checks take up to {MAX_WORLD}.")
         if request.worlds not in ((), (self.world,)):

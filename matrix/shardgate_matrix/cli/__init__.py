@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import shlex
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -96,10 +98,22 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
         else:
             app.command(name)(_exiting(module.command))
     try:
-        app(args=arguments, prog_name="shardgate")
+        app(args=_with_command(sys.argv[1:] if arguments is None else arguments), prog_name="shardgate")
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else _INTERNAL_ERROR
     return _INTERNAL_ERROR
+
+
+def _with_command(arguments: Sequence[str]) -> list[str]:
+    """The parser would mix the words after ``--`` with the other arguments, so they become one option."""
+    from shardgate_matrix.check.command import is_command
+    from shardgate_matrix.cli.shared import COMMAND_OPTION
+
+    if "--" in arguments and arguments[0] in ("check", "upgrade", "bisect"):
+        at = arguments.index("--")
+        if is_command(words := arguments[at + 1 :]):
+            return [arguments[0], f"{COMMAND_OPTION}={shlex.join(words)}", *arguments[1:at]]
+    return list(arguments)
 
 
 def _exiting(command: Callable[..., int]) -> Callable[..., NoReturn]:

@@ -9,13 +9,13 @@ from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
 
-@shared.takes_check_options
+@shared.takes_a_command
 def command(
     options: Options,
     package: Annotated[str, Argument(metavar="PACKAGE", help="Whose releases to search.")],
     good: Annotated[str, Option("--good", metavar="V", help="A release without the fault.")],
     bad: Annotated[str, Option("--bad", metavar="V", help="A release with it, later or earlier.")],
-    config: shared.ConfigFile = None,
+    config: shared.ScriptOrConfig = None,
     scan: Annotated[
         bool, Option("--all", help="Run every release in between, and list each change.")
     ] = False,

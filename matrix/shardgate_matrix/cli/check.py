@@ -7,19 +7,20 @@ from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
 
-@shared.takes_check_options
+@shared.takes_a_command
 def command(
     options: Options,
-    config: shared.ConfigFile = None,
+    config: shared.ScriptOrConfig = None,
     json_file: shared.JsonFile = None,
     markdown: shared.Markdown = None,
     html: shared.Html = None,
     junit: shared.Junit = None,
     verbose: shared.Verbose = False,
 ) -> int:
-    """Train a miniature with a config, and compare with a float64 reference.
+    """Check your training command, or a config, against a float64 reference.
 
-    Under torchrun, the checks use the ranks that it started.
+    A command runs unedited for a few steps, scaled down to this machine. With a config, a miniature model is
+    trained, and under torchrun it uses the ranks that torchrun started.
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
     """

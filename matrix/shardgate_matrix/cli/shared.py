@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -13,7 +14,8 @@ from typing import Annotated, Any, TextIO
 from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput, Plan
-from shardgate_compat.protocol.catalog import CHECKS, MINIATURES, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, MINIATURES, SUBJECTS
+from shardgate_matrix.check.command import is_script, words_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
 from shardgate_matrix.common.files import require_writable, write_atomic
 from shardgate_matrix.common.terminal import Line, emit, show, width_of
@@ -29,6 +31,14 @@ _Many = list[str] | None
 ConfigFile = Annotated[
     Path | None,
     Argument(metavar="CONFIG", help="A DeepSpeed JSON or an accelerate YAML.", show_default=False),
+]
+ScriptOrConfig = Annotated[
+    Path | None,
+    Argument(
+        metavar="[SCRIPT | CONFIG | -- COMMAND]",
+        help="A training script, a DeepSpeed JSON, an accelerate YAML, or the command that starts your job.",
+        show_default=False,
+    ),
 ]
 Place = Annotated[
     Path | None,
@@ -65,7 +75,7 @@ Settings = Annotated[
     ),
 ]
 Device = Annotated[str, _option("--device", "cpu|cuda", "Default: cpu.")]
-Only = Annotated[_Many, _option("--only", "CHECK,..", f"{', '.join(CHECKS)}. Default: all.")]
+Only = Annotated[_Many, _option("--only", "CHECK,..", f"{', '.join(CHECKS | COMMAND_CHECKS)}. Default: all.")]
 Requirements = Annotated[
     _Many,
     _option("--with", "REQUIREMENT", "Check in an environment built with this, such as deepspeed==0.18.9."),
@@ -106,6 +116,43 @@ _CHECK_OPTIONS: dict[str, Any] = {
     "deadline": Deadline,
     "strict": Strict,
 }
+
+
+#: `cli.main` passes the words after ``--`` on as this option.
+COMMAND_OPTION = "--command"
+_COMMAND_OPTIONS: dict[str, Any] = {
+    "command": Annotated[str | None, Option(COMMAND_OPTION, hidden=True)],
+    "resume": Annotated[
+        str | None,
+        _option("--resume-args", "ARGS", "What makes a hand-written loop resume from its checkpoint."),
+    ],
+}
+
+
+def takes_a_command(command: Callable[..., int]) -> Callable[..., int]:
+    """As `takes_check_options`, and a script or ``-- COMMAND`` may stand in place of the config."""
+
+    @functools.wraps(command)
+    def run(options: Options, **given: Any) -> int:
+        typed, resume = given.pop("command"), given.pop("resume")
+        if typed is not None:
+            options = replace(options, command=words_of(typed, "The command after --"))
+        elif is_script(script := str(options.config)):
+            options = replace(options, config=None, command=(f"./{script}" if script[0] == "-" else script,))
+        named = {os.path.realpath(word.rpartition("=")[2]) for word in options.command}
+        for name, path in given.items():
+            if name != "config" and isinstance(path, Path) and os.path.realpath(path) in named:
+                raise BadInput(f"{path}: the command names it too. Write the results to another file.")
+        if resume is not None:
+            options = replace(options, resume=words_of(resume, "--resume-args"))
+        return command(options, **given)
+
+    more = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in _COMMAND_OPTIONS.items()
+    )
+    run.__signature__ = inspect.Signature([*inspect.signature(command).parameters.values(), *more])  # type: ignore[attr-defined]
+    return takes_check_options(run)
 
 
 def takes_check_options(command: Callable[..., int]) -> Callable[..., int]:

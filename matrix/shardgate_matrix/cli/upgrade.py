@@ -21,7 +21,7 @@ _Config = Annotated[
 ]
 
 
-@shared.takes_check_options
+@shared.takes_a_command
 def command(
     options: Options,
     candidates: _Candidates,
@@ -33,6 +33,7 @@ def command(
     """Compare today's versions with candidates: new, fixed and unchanged faults.
 
     Today's versions are those of this environment, or those that --with and --python describe.
+    To check your own job, put its command last, after --.
 
     Exit status: 0 no new fault, 1 a new fault, 2 bad input, 3 something could not be checked.
     """

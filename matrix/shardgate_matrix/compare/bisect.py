@@ -10,7 +10,7 @@ from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from shardgate_compat.protocol import BadInput, Result
-from shardgate_compat.protocol.catalog import CHECKS, packages_needed
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, packages_needed
 from shardgate_matrix.cells.interpreters import check_supported, environment_at, is_version
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.findings import place
@@ -129,6 +129,8 @@ def _faults(runs: _Runs, results: Sequence[Result]) -> list[Result]:
     """The plainest first: in a subject that uses the package, in the earliest check, in the least code."""
 
     def rank(fault: Result) -> tuple[int, ...]:
+        if fault.subject == COMMAND:
+            return (list(COMMAND_CHECKS).index(fault.check),)
         needed = packages_needed(fault.subject, runs.request.config.backend, fault.model, [fault.check])
         return runs.package not in needed, list(CHECKS).index(fault.check), len(needed)
 
@@ -151,6 +153,8 @@ def _narrowed(request: Request, like: Sequence[Result]) -> Request:
         tuple(dict.fromkeys(getattr(result, name) for result in like))
         for name in ("subject", "model", "world", "check")
     )
+    if request.options.command:
+        return replace(request, worlds=worlds if request.worlds else (), checks=checks)
     # Left to the default, each subject keeps its own model.
     models = models if request.models else ()
     return replace(request, subjects=subjects, models=models, worlds=worlds, checks=checks)
@@ -159,7 +163,7 @@ def _narrowed(request: Request, like: Sequence[Result]) -> Request:
 def _no_fault(name: str, results: Sequence[Result]) -> str:
     if reasons := [result.reason for result in results if result.status == "unchecked"]:
         return f"The bad end, {name}, shows no fault, and was not fully checked: {reasons[0]}"
-    return f"The bad end, {name}, passes every check. Give the config, model and ranks that show the fault."
+    return f"The bad end, {name}, passes every check. Give the command or config that shows the fault."
 
 
 def _not_good(name: str, at_good: Sequence[Result], at_bad: Sequence[Result]) -> str:

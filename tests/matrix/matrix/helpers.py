@@ -10,12 +10,13 @@ from tests.matrix.cells.helpers import Shop, wheel
 
 MATRIX = [sys.executable, "-m", "shardgate_matrix", "matrix"]
 
-#: This torch takes the worker's place as Python starts. Each check is a call of `transformers.train`.
+#: This torch takes the worker's place as Python starts. Each check is a call of `transformers.train`,
+#: or for a command the verdict that it prints, where "resume" never applies.
 TORCH = """
-import json, os, sys, time, traceback
+import json, os, subprocess, sys, time, traceback
 
 def work(plan, events):
-    from shardgate_compat.protocol import Finished, Judged, Result, Started, encode_event
+    from shardgate_compat.protocol import Finished, Judged, Result, Skipped, Started, encode_event
     from shardgate_compat.protocol.crash import read_crash
     import accelerate, transformers
 
@@ -30,8 +31,16 @@ def work(plan, events):
         verdict["crash"] = read_crash(type(error).__name__, str(error), verdict["stacks"])
     said = [Started({each.__name__: each.__version__ for each in (accelerate, transformers)}, "3")]
     for index, job in enumerate(json.load(open(plan))["jobs"]):
+        world = job["world"]
+        if job["command"]:
+            ran = subprocess.run(job["command"], capture_output=True, text=True)
+            verdict = json.loads(ran.stdout or "0") or dict(status="unchecked", reason=ran.stderr[-200:])
+            world = world or 2 * bool(ran.stdout)
         for check in job["checks"]:
-            said.append(Judged(index, Result(check, job["subject"], job["model"], job["world"], **verdict)))
+            if job["command"] and check == "resume":
+                said.append(Skipped(index, check, "It saves nothing."))
+            else:
+                said.append(Judged(index, Result(check, job["subject"], job["model"], world, **verdict)))
     with open(events, "a") as file:
         file.writelines(map(encode_event, [*said, Finished()]))
     os._exit(0)
@@ -40,6 +49,7 @@ if sys.orig_argv[-1].endswith("events.jsonl"):
     work(*sys.orig_argv[-2:])
 """
 PASSES = 'import accelerate\ndef train():\n    {}\n    return dict(status="pass")\n'
+SCRIPT = "import json, transformers\nprint(json.dumps(transformers.train()))\n"
 TRANSFORMERS = {
     "4.50.0": PASSES.format("accelerate.old()"),
     "4.51.0": 'def train(): return dict(status="fault", cause="scale", scale=4, reason="4 times too large.")',

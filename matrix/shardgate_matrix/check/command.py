@@ -1,0 +1,122 @@
+"""A user's command as it was typed: what it stands for, and what is wrong with it before it runs."""
+
+# ruff: noqa: PTH110, PTH113 - pathlib raises for a word that is too long to be a name.
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from os.path import exists, isfile
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.catalog import LIBRARIES
+from shardgate_compat.protocol.imports import PROGRAMS, SHELL_SUFFIXES
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.common.wording import shortened, suggestion
+
+__all__ = ["command_errors", "is_command", "is_script", "normalised", "require_program", "words_of"]
+
+_CONFIGS = (".json", ".hjson", ".yaml", ".yml")
+#: What a command decides for itself.
+_OF_A_CONFIG = {
+    "via": "--via",
+    "models": "--model",
+    "settings": "--set",
+    "precision": "--precision",
+    "accumulate": "--accumulate",
+}
+
+
+def is_script(word: str) -> bool:
+    return word.endswith((".py", *SHELL_SUFFIXES)) and "=" not in word
+
+
+def is_command(words: Sequence[str]) -> bool:
+    """Of the words after ``--``, which may also be plain arguments: a config, a package or requirements."""
+
+    def is_argument(word: str) -> bool:
+        is_data = isfile(word) and not is_script(word) and not os.access(word, os.X_OK)
+        is_requirement = re.match(r"[\w.\[\],-]+ ?([=~!]=|[<>@])", word)
+        return bool(word.endswith(_CONFIGS) or is_data or is_requirement or word in LIBRARIES)
+
+    return not words or not all(map(is_argument, words))
+
+
+def words_of(text: str, what: str) -> tuple[str, ...]:
+    """Split as a shell does. Nothing is expanded."""
+    try:
+        words = tuple(shlex.split(text))
+    except ValueError as error:
+        raise BadInput(f"{what}: {error} in {shortened(text)}") from None
+    if not words:
+        raise BadInput(f"{what}: is empty.")
+    return words
+
+
+def normalised(options: Options) -> Options:
+    """A bare script gets its interpreter. A program that is typed as a path selects its environment."""
+    at = _start(options.command)
+    if at == len(options.command):
+        return options
+    word, python = options.command[at], options.python
+    path, program = Path(word), [word]
+    is_python = re.fullmatch(r"python[\d.]*", path.name)
+    if is_script(word):
+        program = ["python" if word.endswith(".py") else "bash", word]
+    elif "/" in word and isfile(word) and (is_python or _is_in_environment(path)):
+        # Without its folder it is looked for in whichever environment is checked.
+        program = ["python" if is_python else path.name]
+        if python is None and path.absolute().parent != Path(sys.executable).parent:
+            python = word if is_python else str(path.with_name("python"))
+    command = (*options.command[:at], *program, *options.command[at + 1 :])
+    return replace(options, command=command, python=python)
+
+
+def command_errors(options: Options) -> Iterator[str]:
+    if not options.command:
+        if options.resume:
+            yield "--resume-args: is for a command. Put the command after --."
+        return
+    if options.config is not None:
+        yield f"{options.config}: give a config or a command, not both. A command names its own config."
+    for name, flag in _OF_A_CONFIG.items():
+        if getattr(options, name) not in (None, ()):
+            yield f"{flag}: is for a config. A command runs with its own model and settings."
+    words = options.command[_start(options.command) :]
+    if not words or not words[0]:
+        yield "The command names no program. Write, for example: shardgate check -- python train.py"
+    elif "/" in words[0] and not shutil.which(words[0]):
+        yield f"{shortened(words[0])}: {'is not executable' if exists(words[0]) else 'does not exist'}."
+    # After -m or -c, and after the script, a word that ends in .py may be anything.
+    script = next((word for word in words if is_script(word) or word in ("-m", "-c")), "")
+    if is_script(script) and not isfile(script) and not shutil.which(script):
+        beside = (str(path) for path in Path(script[:200]).parent.glob("*"))
+        yield f"{shortened(script)}: there is no such script.{suggestion(script, beside)}"
+
+
+def require_program(command: Sequence[str], python: Path, installed: Sequence[str]) -> None:
+    """`installed` are the distributions in the environment of `python`."""
+    program = command[_start(command)]
+    paths = [word.removeprefix("PATH=") for word in command if word.startswith("PATH=")]
+    path = os.pathsep.join([*paths, str(python.parent), os.environ.get("PATH", os.defpath)])
+    package = PROGRAMS.get(program)
+    if package not in installed and not shutil.which(program, path=path):
+        advice = f"Add --with {package}." if package else "Check its name, or add its package with --with."
+        if " " in program:
+            advice = "Leave out the quotes around the command."
+        raise BadInput(f"{shortened(program)}: there is no such program here. {advice}")
+
+
+def _start(command: Sequence[str]) -> int:
+    """Where the program stands, after the variables that are set for it."""
+    return next((at for at, word in enumerate(command) if not re.match(r"\w+=", word)), len(command))
+
+
+def _is_in_environment(program: Path) -> bool:
+    root = program.absolute().parent.parent
+    return (root / "pyvenv.cfg").exists() or (root / "conda-meta").exists()
