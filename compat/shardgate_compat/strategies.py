@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hypothesis import strategies as st
 
@@ -18,7 +18,10 @@ from shardgate_compat.hunt.settings import (
     value_at,
     without_idle_keys,
 )
-from shardgate_compat.protocol.shapes import FLAGS, ModelShape
+from shardgate_compat.protocol.shapes import FLAGS, Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 __all__ = ["ModelShape", "bucket_sizes", "configs", "models"]
 
@@ -26,6 +29,24 @@ T = TypeVar("T")
 
 STAGES = (0, 1, 2, 3)
 PRECISIONS = ("fp32", "bf16", "fp16")
+
+
+class ModelShape(Shape):
+    """A shape that can be built. Only that imports torch."""
+
+    def build(self, seed: int = 0) -> nn.Module:
+        """A new model, the same on every rank. ``model(**batch)["loss"]`` is its loss."""
+        from shardgate_compat.models import load_specimen
+
+        return load_specimen(self.name, seed, ".").build()
+
+    def batch(self, rows: int, seed: int = 0) -> dict[str, Tensor]:
+        """A micro-batch for this model."""
+        import torch
+
+        from shardgate_compat.models.generated import task_of
+
+        return task_of(self).sample(rows, torch.Generator().manual_seed(seed), False)
 
 
 def models() -> st.SearchStrategy[ModelShape]:

@@ -180,7 +180,7 @@ def test_the_examples_of_the_page(tmp_path):
 @given(models())
 def test_a_shape_knows_its_sizes_and_name(shape):
     assert shape.sizes == tuple(p.numel() for p in shape.build().parameters() if p.requires_grad)
-    assert parse_shape(shape.name) == shape
+    assert vars(parse_shape(shape.name)) == vars(shape)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast
 
-from shardgate_compat.checks.blame import confirm
+from shardgate_compat.checks.blame import blame, confirm
 from shardgate_compat.checks.readings import rehearse
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
@@ -130,9 +131,28 @@ class Bench:
             )
         # A model that fails in one process must not be blamed on the subject.
         rehearse(self.truth, trial)
-        ranks = self._on_ranks(run_trial, trial)
+        try:
+            ranks = self._on_ranks(run_trial, trial)
+        except RanksFailed as failed:
+            self._rule_out_arguments(trial, failed)
+            raise
         prove_engagement(trial, ranks)
         return ranks
+
+    def _rule_out_arguments(self, trial: Trial, failed: RanksFailed) -> None:
+        """Nothing has validated the user's Trainer arguments, so an error that they cause is no fault."""
+        given = self._planned.setup.trainer.keys() & trainer_arguments(trial.job).keys()
+        if not given or failed.worst.kind != "raised" or blame(failed).status != "fault":
+            return
+        ours = {name: value for name, value in trial.job.setup.trainer.items() if name not in given}
+        job = dataclasses.replace(trial.job, setup=dataclasses.replace(trial.job.setup, trainer=ours))
+        with contextlib.suppress(RanksFailed):
+            self._on_ranks(run_trial, dataclasses.replace(trial, job=job))
+            names = ", ".join(f"trainer.{name}" for name in sorted(given))
+            raise Unchecked(
+                f"The run fails with {names}, and works without: {failed.worst.summary.rstrip('.')}. "
+                "Check what was given to --set against this release's TrainingArguments."
+            )
 
     def _on_ranks(
         self, body: Callable[..., T], *arguments: Any, world: int | None = None, join: bool = True

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardgate_compat.models.dropout import dropout_off
 from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, loss_of, make_checkable
 from shardgate_compat.models.tasks import Batch, Task, place
 from shardgate_compat.models.truth import Truth, gradients_of
@@ -172,7 +173,7 @@ def _checkable_copy(model: nn.Module) -> nn.Module:
 def _take_step(step: Callable[..., Any], model: nn.Module, batches: Any) -> tuple[Any, frozenset[str]]:
     """What was trained, and the kinds of torch optimizer that stepped."""
     stepped: set[str] = set()
-    with register_optimizer_step_pre_hook(lambda optimizer, *_: stepped.add(type(optimizer).__name__)):
+    with dropout_off(), register_optimizer_step_pre_hook(lambda each, *_: stepped.add(type(each).__name__)):
         trained = step(model, batches, PROBE_LR)
     if not isinstance(trained, nn.Module):
         raise TypeError(

@@ -40,6 +40,24 @@ class ExpectedStep(Expectation):
             self if promise == self.promise else dataclasses.replace(self, promise=promise, weights=weights)
         )
 
+    def readings(self, promises: Sequence[str]) -> list[ExpectedStep]:
+        """The step under each promise. None says if a balancing loss is weighted by tokens or equally."""
+        found = [self.under(promise) for promise in promises]
+        return found + [step._balanced_equally() for step in found if step.balancing is not None]
+
+    def _balanced_equally(self) -> ExpectedStep:
+        more = (self.weights.mean() / self.weights - 1).flatten().tolist()
+        exact, rounded = (
+            [
+                each.plus(factor, true.balancing)
+                for each, factor, true in zip(run, more, self.exact, strict=True)
+            ]
+            for run in (self.exact, self.rounded)
+        )
+        return dataclasses.replace(
+            self, parts=gradients_of(exact), rounded_parts=gradients_of(rounded), exact=exact, rounded=rounded
+        )
+
     @property
     def used(self) -> frozenset[str]:
         return frozenset().union(*(evaluation.used for evaluation in self.exact))
@@ -86,8 +104,9 @@ def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> li
             continue
         counts = torch.tensor([truth.specimen.task.count(batch) for batch in batches], dtype=torch.float64)
         counts = counts.view(len(steps), -1)
-        exact = truth.evaluate(weights, batches, index)
-        rounded = truth.evaluate(weights, batches, index, arithmetic)
+        choices = [chosen for step in steps for chosen in step.choices]
+        exact = truth.evaluate(weights, batches, index, None, choices)
+        rounded = truth.evaluate(weights, batches, index, arithmetic, choices)
         found.append(
             ExpectedStep(
                 truth.layout,
@@ -95,6 +114,9 @@ def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> li
                 gradients_of(rounded),
                 _share(trial, counts.shape[1]) * weighting(promise, counts),
                 arithmetic,
+                balancing=gradients_of([e.balancing for e in exact if e.balancing])
+                if truth.balances
+                else None,
                 number=index + 1,
                 ranks=steps,
                 exact=exact,
@@ -118,6 +140,11 @@ def _may_overflow(truth: Truth, weights: Tensor, batches: list[Batch], step: int
     return not largest * scale < torch.finfo(torch.float16).max
 
 
+def allowed_runs(trial: Trial, steps: list[ExpectedStep]) -> list[list[ExpectedStep]]:
+    """The whole run, in each of the ways that would be right."""
+    return [list(run) for run in zip(*(step.readings(promises(trial)) for step in steps), strict=True)]
+
+
 def read_probe(
     truth: Truth, trial: Trial, ranks: Sequence[Observation]
 ) -> list[tuple[ExpectedStep, Comparison]]:
@@ -131,5 +158,5 @@ def read_probe(
         seen = step.ranks[0]
         return step, step.compare_update(seen.before.master, seen.after.master, PROBE_LR, trial.recipe.clip)
 
-    readings = [[read(step.under(promise)) for step in expected] for promise in promises(trial)]
+    readings = [list(map(read, run)) for run in allowed_runs(trial, expected)]
     return min(readings, key=lambda reading: max(1.0, *(comparison.excess for _, comparison in reading)))

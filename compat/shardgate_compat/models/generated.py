@@ -1,4 +1,4 @@
-"""The model of a `ModelShape`. Its source is copied into the scripts of a hunt, so it is kept short."""
+"""The model of a `Shape`. Its source is copied into the scripts of a hunt, so it is kept short."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import Sometimes
 from shardgate_compat.models.specimen import Specimen
-from shardgate_compat.protocol.shapes import ModelShape
+from shardgate_compat.protocol.shapes import Shape
 
 _LENGTH = 3
 
@@ -56,7 +56,7 @@ class Model(nn.Module):
         return {"loss": loss, "logits": logits} if self.returns_logits else {"loss": loss}
 
 
-def task_of(shape: ModelShape) -> tasks.Task:
+def task_of(shape: Shape) -> tasks.Task:
     def sample(count: int, generator: Generator, ragged: bool) -> tasks.Batch:
         tokens, labels = torch.randint(shape.vocabulary, (2, count, _LENGTH), generator=generator)
         return {"input_ids": tokens, "labels": labels}
@@ -65,5 +65,5 @@ def task_of(shape: ModelShape) -> tasks.Task:
     return dataclasses.replace(usual, sample=sample, per_token=False)
 
 
-def from_shape(shape: ModelShape) -> Specimen:
+def from_shape(shape: Shape) -> Specimen:
     return Specimen(Model(**dataclasses.asdict(shape)), task_of(shape), shape.width)

@@ -16,7 +16,7 @@ from torch import nn
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from shardgate_compat.models import shrink, tasks
-from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen
+from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, UnknownModel
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.catalog import MINIATURES
 from shardgate_compat.protocol.verdict import Unchecked
@@ -49,7 +49,7 @@ def from_name(name: str, directory: str) -> Specimen:
     if name in heads:
         return _miniature(name, {"model_type": heads[name][0]}, name)
     if not path.exists() and "/" not in name and name[:1].isupper() and hasattr(transformers, name):
-        raise BadInput(f"--model {name} has no loss that shardgate knows. {_nearest(name)}")
+        raise UnknownModel(f"--model {name} has no loss that shardgate knows. {_nearest(name)}")
     saved = _read_config(path if path.exists() else _download_config(name), name)
     return _miniature(name, saved, next((a for a in saved.get("architectures") or () if a in heads), None))
 
@@ -81,13 +81,15 @@ def _heads() -> dict[str, tuple[str, str]]:
 def _miniature(name: str, saved: dict[str, Any], class_name: str | None) -> Specimen:
     model_type = saved.get("model_type")
     if not isinstance(model_type, str) or model_type not in configuration_auto.CONFIG_MAPPING_NAMES:
-        raise BadInput(
+        raise UnknownModel(
             f"--model {name}: transformers {transformers.__version__} has no model_type {model_type!r}. "
             "For a model with code of its own, use module:factory."
         )
     class_name = class_name or _default_head(model_type)
     if class_name is None:
-        raise BadInput(f"--model {name} has no head with a loss that shardgate knows. Use module:factory.")
+        raise UnknownModel(
+            f"--model {name} has no head with a loss that shardgate knows. Use module:factory."
+        )
     try:
         model = _build(getattr(transformers, class_name), model_type, saved)
     except Exception as error:
@@ -134,7 +136,7 @@ def _download_config(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:
-        raise BadInput(
+        raise UnknownModel(
             f"--model {name} is no built-in model, folder, or model_type or class of transformers "
             f"{transformers.__version__}, and the hub gave no config.json for it ({type(error).__name__}). "
             + _nearest(name)

@@ -26,8 +26,7 @@ _SIZES = {
     _VOCABULARY: "vocab_size decoder_vocab_size",
     64: "max_position_embeddings n_positions n_ctx max_seq_len",
     16: "image_size",
-    # Every token goes to every expert: otherwise rounding changes the routing, and with it the gradient.
-    EXPERTS: "num_local_experts num_experts n_routed_experts num_experts_per_tok moe_topk",
+    EXPERTS: "num_local_experts num_experts n_routed_experts",
     1: "n_group topk_group first_k_dense_replace",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -55,6 +54,9 @@ def _shrink(key: str, value: Any, depths: set[int]) -> Any:
         return False if key == "use_cache" else value
     if key.endswith("_token_id"):
         return _SPECIAL_TOKENS.get(key, 3)
+    if isinstance(value, int) and key in ("num_experts_per_tok", "moe_topk"):
+        # Fewer than all: with every token at every expert, a balancing loss is constant and hides its faults.
+        return min(value, EXPERTS - 1)
     if isinstance(value, int) and key in _SIZE_OF:
         return _SIZE_OF[key]
     if isinstance(value, (int, float)) and any(word in key for word in _RANDOM):

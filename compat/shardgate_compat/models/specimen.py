@@ -12,9 +12,14 @@ from torch import Tensor, nn
 
 from shardgate_compat.models.miniatures import Sometimes
 from shardgate_compat.models.tasks import Task
+from shardgate_compat.protocol import BadInput
 
 #: Truth keeps a float64 gradient for every rank and micro-batch, so size is paid for many times over.
 MAX_PARAMETERS = 5_000_000
+
+
+class UnknownModel(BadInput):
+    """Another release of transformers may know it, so the other models of a plan still run."""
 
 
 @dataclass(frozen=True)

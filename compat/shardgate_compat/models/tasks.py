@@ -33,6 +33,8 @@ class Task:
     #: Whether there is a label for each token, so that rows can differ in how many count.
     per_token: bool = False
     causal: bool = False
+    #: Whether the samples are the user's, whose label counts are what they are.
+    given: bool = False
 
     def count(self, batch: Batch) -> int:
         """How many terms the batch's loss is the mean of."""

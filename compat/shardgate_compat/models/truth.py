@@ -1,20 +1,24 @@
-"""Truth: the same model on the same samples, in one process, in float64, with plain torch.
+"""The float64 reference: the same model on the same samples, in one process, with plain torch.
 
-Beside it runs the twin: the same computation in the subject's precision. Its error is the noise floor.
+The same computation also runs in the subject's precision. Its error is what rounding alone does.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from shardgate_compat.models.dropout import dropout_off
+from shardgate_compat.models.float64 import InFloat64
+from shardgate_compat.models.routing import repeating_choices
 from shardgate_compat.models.specimen import Specimen, enter_step, loss_of
 from shardgate_compat.models.tasks import TARGETS, Batch, place
 from shardgate_compat.oracle.expectation import Arithmetic
@@ -22,6 +26,7 @@ from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.protocol.verdict import Unchecked
 
 _KEPT_BYTES = 512 << 20
+_NONE = "The float64 reference could not be computed"
 
 
 @dataclass(frozen=True)
@@ -34,21 +39,18 @@ class Evaluation:
     used: frozenset[str]
     #: The precision of the loss itself.
     dtype: torch.dtype
+    #: The part of it that is the experts' balancing loss, if the model adds one.
+    balancing: Evaluation | None = None
+
+    def plus(self, factor: float, term: Evaluation | None) -> Evaluation:
+        if term is None:
+            return self
+        loss, gradient = self.loss + factor * term.loss, self.gradient + factor * term.gradient
+        return dataclasses.replace(self, loss=loss, gradient=gradient)
 
 
 def gradients_of(evaluations: list[Evaluation]) -> Tensor:
     return torch.stack([evaluation.gradient for evaluation in evaluations])
-
-
-class _StayInFloat64(TorchFunctionMode):
-    """Models upcast norms and softmaxes to fp32 for accuracy. In float64 that would be a downcast."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.float:
-            func = Tensor.double
-        args = [torch.float64 if arg is torch.float32 else arg for arg in args]
-        kwargs = {k: torch.float64 if v is torch.float32 else v for k, v in (kwargs or {}).items()}
-        return func(*args, **kwargs)
 
 
 class Truth:
@@ -60,34 +62,42 @@ class Truth:
         self._models: dict[tuple[torch.dtype, str], nn.Module] = {}
         self._kept: dict[Any, Evaluation] = {}
         self._widen = True
+        #: Whether the model adds a balancing loss for its experts to the standard loss.
+        self.balances = False
         #: Why truth uses the model's own loss and not the standard one. Empty if it does not.
         self.own_loss = "" if specimen.task.loss else "The model's own loss is taken as the true one."
         try:
-            self._calibrate()
+            with dropout_off():
+                self._calibrate()
         except Unchecked:
             raise
         except Exception as error:
             why = f"{type(error).__name__}: {error}"
             raise Unchecked(
-                f"There is no truth: the model fails in one process, in float64 ({why}). "
+                f"{_NONE}: the model fails in one process, in float64 ({why}). "
                 "Tensors that it makes must take the dtype of its inputs or weights."
             ) from None
 
     def evaluate(
-        self, weights: Tensor, batches: list[Batch], step: int, arithmetic: Arithmetic | None = None
+        self,
+        weights: Tensor,
+        batches: list[Batch],
+        step: int,
+        arithmetic: Arithmetic | None = None,
+        choices: Sequence[Sequence[Tensor]] = (),
     ) -> list[Evaluation]:
-        """Truth for each micro-batch at these weights, or with `arithmetic` the twin."""
+        """Each micro-batch at these weights, in float64 or in `arithmetic`, with its `choices` of experts."""
         place_key = (_digest(weights), self.specimen.phase(step), arithmetic)
         model = None
         found = []
         if len(self._kept) * weights.nbytes > _KEPT_BYTES:
             self._kept.clear()
-        for batch in batches:
-            key = (place_key, *map(_digest, batch.values()))
+        for batch, chosen in zip(batches, choices or [()] * len(batches), strict=True):
+            key = (place_key, *map(_digest, (*batch.values(), *chosen)))
             if key not in self._kept:
                 model = model or self._model(weights, step, arithmetic)
                 try:
-                    self._kept[key] = self._differentiate(model, batch, arithmetic)
+                    self._kept[key] = self._evaluate(model, batch, arithmetic, chosen)
                 except Exception as error:
                     dtype = str(arithmetic.compute if arithmetic else torch.float64).removeprefix("torch.")
                     why = f"{type(error).__name__}: {error}"
@@ -107,21 +117,30 @@ class Truth:
             self._widen = False
             first = self._forward(model, batch, None, own=True).item()
         if not math.isfinite(first):
-            raise Unchecked(f"There is no truth: the model's loss is {first} in float64.")
+            raise Unchecked(f"{_NONE}: the model's loss is {first} in float64.")
         if self._forward(model, batch, None, own=True).item() != first:
             raise Unchecked(
-                "There is no truth: the same batch gave two losses. Turn the model's randomness off, and any "
+                f"{_NONE}: the same batch gave two losses. Turn the model's randomness off, and any "
                 "state that its forward pass changes, such as spectral_norm's."
             )
         if task.loss is not None:
             standard = self._forward(model, batch, None, own=False, smoothing=0.0).item()
-            if not math.isclose(first, standard, rel_tol=1e-5):
+            with torch.no_grad(), InFloat64(self._widen):
+                output = model(**batch)
+            if (
+                isinstance(output, Mapping)
+                and output.get("aux_loss") is not None
+                and not math.isclose(first, standard)
+            ):
+                self.balances = True
+                self.own_loss = "The model adds a balancing loss for its experts, which is taken as true."
+            elif not math.isclose(first, standard, rel_tol=1e-5):
                 self.own_loss = (
                     f"The model's loss is {first:.5g} where the standard loss of a {task.name} is "
                     f"{standard:.5g}, so its own is taken as the true one."
                 )
         if self._smoothing and self.own_loss:
-            raise Unchecked(f"There is no truth for label smoothing. {self.own_loss}")
+            raise Unchecked(f"There is no float64 reference for label smoothing. {self.own_loss}")
 
     def _model(self, weights: Tensor, step: int, arithmetic: Arithmetic | None) -> nn.Module:
         dtype, device = _storage(arithmetic)
@@ -134,10 +153,23 @@ class Truth:
         enter_step(model, step)
         return model
 
-    def _differentiate(self, model: nn.Module, batch: Batch, arithmetic: Arithmetic | None) -> Evaluation:
+    def _evaluate(
+        self, model: nn.Module, batch: Batch, arithmetic: Arithmetic | None, choices: Sequence[Tensor]
+    ) -> Evaluation:
+        def differentiate(own: bool) -> Evaluation:
+            with dropout_off(), repeating_choices(choices):
+                return self._differentiate(model, batch, arithmetic, own)
+
+        # The rounded run must round as the subject does, and the subject is handed the model's own loss.
+        whole = differentiate(bool(self.own_loss) or (arithmetic is not None and not self._smoothing))
+        if arithmetic is None and self.balances:
+            return dataclasses.replace(whole, balancing=whole.plus(-1, differentiate(own=False)))
+        return whole
+
+    def _differentiate(
+        self, model: nn.Module, batch: Batch, arithmetic: Arithmetic | None, own: bool
+    ) -> Evaluation:
         dtype, device = _storage(arithmetic)
-        # The twin rounds as the subject does, and the subject is handed the model's own loss.
-        own = bool(self.own_loss) or (arithmetic is not None and not self._smoothing)
         loss = self._forward(model, place(batch, device, dtype), arithmetic, own, self._smoothing)
         scale = arithmetic.loss_scale if arithmetic else 1.0
         model.zero_grad()
@@ -150,9 +182,9 @@ class Truth:
         self, model: nn.Module, batch: Batch, arithmetic: Arithmetic | None, own: bool, smoothing: float = 0.0
     ) -> Tensor:
         context: Any = contextlib.nullcontext()
-        if arithmetic is None and self._widen:
-            context = _StayInFloat64()
-        elif arithmetic is not None and arithmetic.autocast:
+        if arithmetic is None:
+            context = InFloat64(self._widen)
+        elif arithmetic.autocast:
             context = torch.autocast(arithmetic.device, arithmetic.compute)
         with context:
             if own or self.specimen.task.loss is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import inspect
 import sys
@@ -36,17 +37,25 @@ def from_factory(name: str, directory: str) -> Specimen:
     if not any(p.requires_grad for p in model.parameters()):
         raise BadInput(f"--model {name} has no parameter that requires a gradient.")
     model.cpu()
-    if samples is not None:
-        model.register_forward_hook(_name_the_loss)
-        return Specimen(model, _given_samples(samples, name), _hidden(model))
-    if any(type(module).__module__.startswith("transformers.") for module in model.modules()) or any(
-        base.__name__ == "PreTrainedModel" for base in type(model).__mro__
-    ):
-        from shardgate_compat.models import pretrained
+    known = _known_to_transformers(model)
+    if samples is None:
+        return known or from_module(model, name)
+    task = _given_samples(samples, name)
+    if known and known.task.causal and task.per_token:
+        # Its labels are shifted, and Trainer promises it the mean over all tokens.
+        return dataclasses.replace(
+            known, task=dataclasses.replace(known.task, sample=task.sample, given=True)
+        )
+    model.register_forward_hook(_name_the_loss)
+    return Specimen(model, task, _hidden(model))
 
-        if (specimen := pretrained.from_instance(model)) is not None:
-            return specimen
-    return from_module(model, name)
+
+def _known_to_transformers(model: nn.Module) -> Specimen | None:
+    if not any(base.__name__ == "PreTrainedModel" for each in model.modules() for base in type(each).__mro__):
+        return None
+    from shardgate_compat.models import pretrained
+
+    return pretrained.from_instance(model)
 
 
 def from_module(model: nn.Module, name: str) -> Specimen:
@@ -124,11 +133,11 @@ def _given_samples(samples: Any, name: str) -> tasks.Task:
 
     labels = held.get("labels")
     per_token = labels is not None and labels.dim() == 2 and not labels.is_floating_point()
-    return tasks.Task("model", sample, loss=None, per_token=per_token)
+    return tasks.Task("model", sample, loss=None, per_token=per_token, given=True)
 
 
 def _name_the_loss(module: nn.Module, arguments: Any, output: Any) -> Any:
-    """Trainer cannot take a bare tensor. A hook mends that and leaves the signature, which Trainer reads."""
+    """Trainer cannot take a bare tensor. A hook fixes that and leaves the signature, which Trainer reads."""
     return {"loss": output} if isinstance(output, Tensor) else output
 
 

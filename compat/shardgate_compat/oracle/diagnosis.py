@@ -67,6 +67,8 @@ def diagnose(
             return Diagnosis("scale", sentence, seen.scale * expected.weights)
         if (found := _other_weighting(run, expected, seen)) is not None:
             return found
+        if (found := _balancing(run, expected, seen)) is not None:
+            return found
         weights = fit_weights(expected.parts, seen.observed)
         if seen.fits(weights @ expected.parts):
             return _reweighted(weights.view_as(expected.weights), expected.weights)
@@ -115,6 +117,27 @@ def _other_weighting(run: Circumstances, expected: Expectation, seen: Comparison
             scaled = abs(scale - 1) > 2 * seen.noise.scale
             besides = f" It is also {describe_scale(scale, run)}." if scaled else ""
             return Diagnosis(name, f"The gradient is {words}.{besides}", scale * weights)
+    return None
+
+
+def _balancing(run: Circumstances, expected: Expectation, seen: Comparison) -> Diagnosis | None:
+    """The main loss is right, and the balancing loss beside it has another weight."""
+    if expected.balancing is None:
+        return None
+    weighted = expected.weights.flatten() @ expected.balancing
+    main = seen.truth - weighted
+    # In units of each tensor's rounding error, or the large tensors' noise would drown the routers.
+    unit = seen.layout.spread(seen.noise.floors)
+    for term in (weighted, expected.weights.sum() * expected.balancing.mean(0)):
+        scale = float(fit_weights((term / unit).view(1, -1), (seen.observed - main) / unit))
+        if seen.fits(main + scale * term):
+            how = describe_scale(scale, run) if abs(scale) > 0.01 else "missing"
+            routers = seen.layout.names[int((seen.layout.norms(term) / seen.noise.floors).argmax())]
+            sentence = (
+                f"The experts' balancing loss, which the model adds to its main loss, is {how}. "
+                f"That falls mostly on the routers, such as {routers}."
+            )
+            return Diagnosis("balancing-loss", sentence)
     return None
 
 

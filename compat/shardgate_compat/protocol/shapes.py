@@ -1,16 +1,12 @@
-"""The models that a search makes up, as plain data. Imports no torch until one is built."""
+"""The models that a search makes up, as plain data. Imports no torch."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from shardgate_compat.protocol import BadInput
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
 
 PREFIX = "shape:"
 #: The least and the most of each size.
@@ -19,7 +15,7 @@ FLAGS = ("bias", "tied", "frozen", "unused", "idle", "logits")
 
 
 @dataclass(frozen=True)
-class ModelShape:
+class Shape:
     """An embedding, `depth` residual layers and a head, which predict a label for each token."""
 
     width: int = 2
@@ -59,23 +55,9 @@ class ModelShape:
         head = (table,) * (not self.tied) + (self.vocabulary,) * self.bias
         return (table, *layer * self.depth, *(square,) * (self.idle + self.unused), *head)
 
-    def build(self, seed: int = 0) -> nn.Module:
-        """A new model, the same on every rank. ``model(**batch)["loss"]`` is its loss."""
-        from shardgate_compat.models import load_specimen
 
-        return load_specimen(self.name, seed, ".").build()
-
-    def batch(self, rows: int, seed: int = 0) -> dict[str, Tensor]:
-        """A micro-batch for this model."""
-        import torch
-
-        from shardgate_compat.models.generated import task_of
-
-        return task_of(self).sample(rows, torch.Generator().manual_seed(seed), False)
-
-
-def parse_shape(name: str) -> ModelShape:
-    """The reverse of `ModelShape.name`."""
+def parse_shape(name: str) -> Shape:
+    """The reverse of `Shape.name`."""
     fields: dict[str, int] = {}
     for word in name.removeprefix(PREFIX).split("-"):
         if word in FLAGS:
@@ -86,6 +68,6 @@ def parse_shape(name: str) -> ModelShape:
             words = ", ".join([*(f"{key}N" for key in LIMITS), *FLAGS])
             raise BadInput(f"--model {name}: {word!r} is not known. Join any of these with '-': {words}.")
     try:
-        return ModelShape(**fields)  # type: ignore[arg-type]
+        return Shape(**fields)  # type: ignore[arg-type]
     except ValueError as error:
         raise BadInput(f"--model {name}: {error}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardgate_compat.models.dropout import dropout_off
+from shardgate_compat.models.routing import recording_choices
 from shardgate_compat.models.specimen import enter_step
 from shardgate_compat.models.tasks import Batch, place, select
 from shardgate_compat.observe.weights import WeightAccess, local
 from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment
-from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.trial import Observation, ObservedStep, Trial
@@ -38,6 +40,9 @@ class Recorder:
         self.adjustments: list[Adjustment] = []
         self.notes: list[str] = []
         self.losses: list[float] = []
+        self.choices: list[Tensor] = []
+        #: Where in `choices` each micro-batch starts.
+        self._starts: list[int] = []
         self._steps: list[ObservedStep] = []
         self._rows: list[tuple[int, ...]] = []
         self._lrs: tuple[float, ...] = ()
@@ -73,6 +78,7 @@ class Recorder:
         """Note that these samples are trained on now, and return them as the model takes them."""
         enter_step(self.model, self.done)
         self._rows.append(rows)
+        self._starts.append(len(self.choices))
         self._lrs = tuple(float(group["lr"]) for group in self._optimizer.param_groups)
         self._decays = tuple(float(group.get("weight_decay", 0)) for group in self._optimizer.param_groups)
         dtype = self.trial.dtype if self.trial.backend == "deepspeed" else torch.float32
@@ -82,12 +88,12 @@ class Recorder:
         after = self._weights.read()
         stepped = frozenset(self._stepped)
         rows, losses, norm = tuple(self._rows), tuple(self.losses), None if norm is None else float(norm)
+        choices = tuple(tuple(self.choices[a:b]) for a, b in pairwise([*self._starts, len(self.choices)]))
         self._steps.append(
-            ObservedStep(rows, losses, self._lrs, self._decays, stepped, self._before, after, norm)
+            ObservedStep(rows, losses, self._lrs, self._decays, stepped, self._before, after, norm, choices)
         )
-        self._rows.clear()
-        self.losses.clear()
-        self._stepped.clear()
+        for held in (self._rows, self.losses, self._stepped, self.choices, self._starts):
+            held.clear()
         if self.trial.recipe.probe and len(self._steps) < self.trial.steps:
             with torch.no_grad():
                 for tensor, original in self._optimized.values():
@@ -140,5 +146,6 @@ def run_trial(trial: Trial) -> Observation:
     recorder = Recorder(trial)
     if trial.job.device == "cpu":
         install_shims(recorder.shims)
-    importlib.import_module(SUBJECTS[trial.job.subject].module).train(trial, recorder)
+    with dropout_off(), recording_choices(recorder.choices):
+        importlib.import_module(trial.subject.module).train(trial, recorder)
     return recorder.observation()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
@@ -175,6 +176,8 @@ class ObservedStep:
     after: Snapshot
     #: The gradient norm that the subject reported, if it reports one.
     norm: float | None = None
+    #: For each micro-batch, the experts that its routers chose.
+    choices: tuple[tuple[Tensor, ...], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from shardgate_compat import protocol
 from shardgate_compat.protocol import BadInput, Event, Plan
 from shardgate_compat.protocol.catalog import LIBRARIES
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.verdict import UNKNOWN_MODEL, Unchecked, Verdict
 from shardgate_compat.ranks import Launcher
 from shardgate_compat.worker.preload import cell_environment, modules_for, preload
 
@@ -37,6 +37,8 @@ def import_libraries(plan: Plan) -> tuple[protocol.Started, dict[int, Verdict], 
             obstacles[index] = obstacle
     gc.freeze()
     gc.enable()
+    if plan.jobs and sum(each.cause == UNKNOWN_MODEL for each in obstacles.values()) == len(plan.jobs):
+        raise BadInput(obstacles[0].reason)
     versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
     modules = [
         name for index, job in enumerate(plan.jobs) if index not in obstacles for name in modules_for(job)
@@ -60,11 +62,14 @@ def run_plan(plan: Plan) -> Iterator[Event]:
 
 def _load_model(job: protocol.Job, plan: Plan) -> Verdict | None:
     from shardgate_compat.models import load_specimen
+    from shardgate_compat.models.specimen import UnknownModel
 
     try:
         load_specimen(job.model, job.seed, plan.directory)
     except Unchecked as unchecked:
         return unchecked.verdict
+    except UnknownModel as unknown:
+        return Verdict("unchecked", str(unknown), UNKNOWN_MODEL)
     return None
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from shardgate_compat.hunt.messages import HUNTED, Ready
 from shardgate_compat.hunt.settings import STAGE, changed
 from shardgate_compat.protocol import BadInput, Plan, Result, Status
-from shardgate_compat.protocol.shapes import ModelShape
+from shardgate_compat.protocol.shapes import Shape
 from shardgate_compat.protocol.verdict import INTERNAL
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
 from shardgate_matrix.check.plan import Planned, make_plan
@@ -80,7 +80,7 @@ def run_hunt(request: Request, budget: Budget, folder: Path, progress: Callable[
     request = _narrowed(request)
     options = request.options
     # Without a model, `trainer` would load its default one.
-    loading = dataclasses.replace(request, models=request.models or (ModelShape().name,))
+    loading = dataclasses.replace(request, models=request.models or (Shape().name,))
     try:
         cell = prepare_cell(
             options.requirements, python=options.python, needs=needs_for(loading), progress=progress

@@ -20,7 +20,7 @@ from shardgate_compat.hunt.settings import (
 )
 from shardgate_compat.protocol import Job
 from shardgate_compat.protocol.catalog import SUBJECTS
-from shardgate_compat.protocol.shapes import LIMITS, ModelShape
+from shardgate_compat.protocol.shapes import LIMITS, Shape
 
 Case = Mapping[str, Any]
 
@@ -60,7 +60,7 @@ class Space:
         """The value of a knob that a case leaves out."""
         setup = self.job.setup
         if knob.startswith(SHAPE):
-            return getattr(ModelShape(), knob.removeprefix(SHAPE))
+            return getattr(Shape(), knob.removeprefix(SHAPE))
         own = {
             "world": min(self.worlds, default=1),
             "accumulate": setup.accumulate if "accumulate" in self.pinned else 1,
@@ -114,7 +114,7 @@ class Space:
         fields = {name: self.value(case, name) for name in (PRECISION, "accumulate", "micro_batch")}
         job = dataclasses.replace(
             self.job,
-            model=case.get(MODEL) or ModelShape(**shape).name,
+            model=case.get(MODEL) or Shape(**shape).name,
             world=self.value(case, "world"),
             checks=(_check(case),),
             setup=dataclasses.replace(self.job.setup, deepspeed=self._config(case), **fields),

@@ -24,8 +24,6 @@ from shardgate_matrix.project.keys import DAY, ITEMS, PYTHON, SCHEMA, TABLE
 
 __all__ = ["LIBRARIES", "NamedCell", "Project", "read_project"]
 
-#: The packages that are varied if the declaration names none and the project depends on them.
-
 #: These lists may be empty. An empty one of the others would quietly mean its default.
 _MAY_BE_EMPTY = ("select", "with", "set", "pytest", "inputs", "configs")
 

@@ -52,7 +52,7 @@ def test_a_broken_entry_point_is_bad_input(tmp_path):
     assert done.returncode == 2
     assert done.stderr == (
         "The entry point mine = acme_missing:ENTRY in [shardgate.checks] of acme-checks is broken: "
-        "ModuleNotFoundError: No module named 'acme_missing'. Mend or uninstall acme-checks.\n"
+        "ModuleNotFoundError: No module named 'acme_missing'. Fix or uninstall acme-checks.\n"
     )
 
 

@@ -15,7 +15,7 @@ from shardgate_compat.subjects.trial import Trial
 
 def check(bench: Bench) -> Iterator[Result]:
     variant = "first label left in"
-    if not (bench.specimen.task.causal and bench.specimen.from_transformers):
+    if bench.specimen.task.given or not (bench.specimen.task.causal and bench.specimen.from_transformers):
         bench, variant = bench.beside(model="llama"), f"{variant}, on llama"
     trial = dataclasses.replace(trials.first_probe(bench), variant=variant, steps=1, first_label=True)
     yield bench.judge("first-label", trial, _decide)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from shardgate_compat.checks.bench import Bench, Ranks
-from shardgate_compat.checks.readings import ExpectedStep, expectations, promises
+from shardgate_compat.checks.readings import ExpectedStep, allowed_runs, expectations
 from shardgate_compat.checks.training import trials
 from shardgate_compat.oracle.diagnosis import describe_scale
 from shardgate_compat.oracle.tolerance import MARGIN
@@ -27,15 +28,16 @@ def check(bench: Bench) -> Iterator[Result]:
 def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     steps = expectations(bench.truth, trial, ranks)
     observed = _reported(trial, steps)
-    truths = {name: _true(trial, steps, name) for name in (*promises(trial), *WEIGHTINGS)}
-    true = min((truths[name] for name in promises(trial)), key=lambda t: float((observed - t).norm()))
+    truths = {name: _true(trial, [step.under(name) for step in steps]) for name in WEIGHTINGS}
+    right = (_true(trial, run) for run in allowed_runs(trial, steps))
+    true = min(right, key=lambda each: float((observed - each).norm()))
     allowed = allowed_error(steps, observed)
     size = float(true.abs().mean())
     error = float((observed - true).abs().nan_to_num(nan=math.inf).max())
     scale = float(observed.dot(true) / true.dot(true))
     figures = {"error": error / size, "tolerance": allowed / size, "scale": scale}
     if error <= allowed:
-        if bench.truth.own_loss and bench.specimen.from_transformers:
+        if bench.truth.own_loss and bench.specimen.from_transformers and not bench.truth.balances:
             raise Unchecked(bench.truth.own_loss)
         return Verdict("pass", **figures)  # type: ignore[arg-type]
     worst = int((observed - true).abs().argmax())
@@ -45,6 +47,11 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     for name, words in WEIGHTINGS.items():
         if cause == "values" and (observed - truths[name]).abs().max() <= allowed:
             cause, how = name, words
+    if cause == "values" and bench.truth.balances and (factor := _balancing(steps, observed - true, allowed)):
+        cause, how = (
+            "balancing-loss",
+            f"wrong: its balancing loss is {describe_scale(factor, trial.circumstances)}",
+        )
     reason = (
         f"The loss is {how}. It reads {float(observed[worst]):.5g} where truth is {float(true[worst]):.5g}."
     )
@@ -57,13 +64,22 @@ def _reported(trial: Trial, steps: list[ExpectedStep]) -> Tensor:
     return torch.tensor([loss for rank in seen for loss in rank.losses], dtype=torch.float64)
 
 
-def _true(trial: Trial, steps: list[ExpectedStep], promise: str) -> Tensor:
+def _true(trial: Trial, steps: list[ExpectedStep]) -> Tensor:
     losses = [torch.tensor([e.loss for e in step.exact], dtype=torch.float64) for step in steps]
     if not trial.subject.is_trainer:
         return torch.cat(losses)
-    return torch.stack(
-        [step.under(promise).weights.flatten().dot(x) for step, x in zip(steps, losses, strict=True)]
-    )
+    return torch.stack([step.weights.flatten().dot(x) for step, x in zip(steps, losses, strict=True)])
+
+
+def _balancing(steps: list[ExpectedStep], gap: Tensor, allowed: float) -> float | None:
+    """The factor on the experts' balancing loss that explains the `gap` in each step's loss, if one does."""
+    term = torch.tensor(
+        [fmean(e.balancing.loss for e in step.exact if e.balancing) for step in steps]
+    ).double()
+    if term.shape != gap.shape:
+        return None
+    more = float(gap.dot(term) / term.dot(term))
+    return 1 + more if (gap - more * term).abs().max() <= allowed + 0.05 * gap.abs().max() else None
 
 
 def allowed_error(steps: list[ExpectedStep], observed: Tensor) -> float:

@@ -17,7 +17,7 @@ _CALLS: dict[Calls, str] = {
 def first_probe(bench: Bench) -> Trial:
     """The config as written. Three steps, because some faults start at the second, or after an idle layer."""
     # Trainer's promise for ragged counts is a separate one, and is checked apart.
-    ragged = not bench.subject.token_mean
+    ragged = not bench.subject.token_mean or bench.specimen.task.given
     variant = "equal label counts" if not ragged and bench.specimen.task.per_token else "as written"
     return Trial(bench.job, bench.plan.directory, variant, probe_recipe(), steps=3, ragged=ragged)
 
