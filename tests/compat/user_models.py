@@ -54,3 +54,44 @@ def no_model():
 
 def no_hint():
     return Contrastive()
+
+
+SIZES = {
+    "vocab_size": 67,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+
+
+def masked_prompts():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    tokens = torch.randint(2, 60, (64, 12))
+    labels = tokens.masked_fill(torch.arange(12) <= torch.arange(64).view(-1, 1) * 5 % 9, -100)
+    return LlamaForCausalLM(LlamaConfig(**SIZES)), {"input_ids": tokens, "labels": labels}
+
+
+def balanced_experts():
+    """With the default kernel for experts, which has no float64."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    experts = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    return Qwen3MoeForCausalLM(Qwen3MoeConfig(**SIZES, **experts, output_router_logits=True))
+
+
+class Awkward(nn.Module):
+    """Dropout by calls, a router whose scores tie in 16 bits, and a tower that never runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(6, 4), nn.Linear(6, 4)
+        self.tower = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def forward(self, x):
+        x = nn.functional.dropout(x, 0.5)
+        x = x + nn.functional.scaled_dot_product_attention(*[x[:, None]] * 3, dropout_p=0.5)[:, 0]
+        return self.experts(x).gather(-1, (self.router(x) + 300).topk(2).indices).sum(-1, keepdim=True)

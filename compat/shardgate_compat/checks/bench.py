@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast
 
+from shardgate_compat.checks.advice import advised
 from shardgate_compat.checks.blame import blame, confirm
 from shardgate_compat.checks.readings import rehearse
 from shardgate_compat.models import load_specimen
@@ -71,7 +72,16 @@ class Bench:
     def judge(self, check: str, trial: Trial, decide: Callable[[Bench, Trial, Ranks], Verdict]) -> Result:
         """The result of `decide` on what the ranks saw in this trial."""
         verdict = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
-        result = label(self._planned, check, verdict, trial.variant)
+        if (
+            verdict.status == "pass"
+            and trial.recipe.optimizer_in_config
+            and self.job.setup.optimizer_replaced
+        ):
+            reason = (
+                f"{trial.recipe.title} ran in place of the config's optimizer, which shardgate cannot run."
+            )
+            verdict = Verdict("unchecked", reason)
+        result = label(self._planned, check, advised(check, verdict), trial.variant)
         if trial.thresholds:
             result = dataclasses.replace(result, variant_kind="bucket")
         ranks = self._runs.get((trial.variant, 0))

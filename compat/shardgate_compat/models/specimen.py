@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ def enter_step(model: nn.Module, step: int) -> None:
     for module in model.modules():
         if isinstance(module, Sometimes):
             module.active = step % 2 == 0
+
+
+def parts_outside(model: nn.Module, used: Collection[str]) -> list[str]:
+    """The trainable parameters that are not `used`, each as the outermost module that holds none that is."""
+
+    def paths(name: str) -> Iterator[str]:
+        return accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}")
+
+    busy = {path for name in used for path in paths(name)}
+    idle = (name for name, p in model.named_parameters() if p.requires_grad and name not in used)
+    return list(dict.fromkeys(next(path for path in paths(name) if path not in busy) for name in idle))
 
 
 def loss_of(output: Any) -> Tensor:

@@ -14,6 +14,8 @@ from shardgate_compat.protocol import Impact
 from shardgate_compat.protocol.verdict import percent
 
 CHANGES_THE_MODEL = "It changes the model that you get."
+#: An update that is further off than this is never called masked.
+MASKED_BELOW = 0.1
 
 
 def effect_of(
@@ -26,7 +28,7 @@ def effect_of(
     """
     if not all(step.observed.isfinite().all() for step in steps):
         return "result", f"{CHANGES_THE_MODEL} Nothing hides it: the weights would become NaN."
-    hidden = min(0.1, max(step.error for step in steps) / 4)
+    hidden = min(MASKED_BELOW, max(step.error for step in steps) / 4)
 
     def hides(left: float) -> str:
         return "hides it" if left < hidden else "does not hide it"

@@ -48,7 +48,7 @@ class Expectation:
     arithmetic: Arithmetic
     #: The number of labels by [rank, micro-batch]. With it, a diagnosis can name another weighting.
     counts: Tensor | None = None
-    #: How much of each of `parts` comes from a balancing loss for experts. With it, a diagnosis can name that.
+    #: What a balancing loss for experts adds to each of `parts`. With it, a diagnosis can name that.
     balancing: Tensor | None = None
 
     @cached_property

@@ -346,7 +346,7 @@ COMMAND_CHECKS = {
 SUBJECTS |= extensions.added(
     extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS, {"trainer": SUBJECTS["trainer"]}
 )
-CHECKS |= extensions.added(extensions.CHECK_GROUP, CheckEntry, CHECKS, {})
+CHECKS |= extensions.added(extensions.CHECK_GROUP, CheckEntry, CHECKS)
 
 
 def packages_needed(

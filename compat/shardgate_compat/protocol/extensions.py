@@ -19,7 +19,9 @@ def declared() -> list[EntryPoint]:
     return [point for group in (SUBJECT_GROUP, CHECK_GROUP) for point in entry_points(group=group)]
 
 
-def added(group: str, kind: type[T], taken: Collection[str], bases: Mapping[str, T]) -> dict[str, T]:
+def added(
+    group: str, kind: type[T], taken: Collection[str], bases: Mapping[str, T] | None = None
+) -> dict[str, T]:
     """The entries of this group. Each entry point names a dict with the fields of the dataclass `kind`.
 
     It is a dict, so that the declaring module need not import the catalog that is loading it. With
@@ -32,7 +34,7 @@ def added(group: str, kind: type[T], taken: Collection[str], bases: Mapping[str,
                 raise ValueError("a name has only lower-case letters, digits, - and _")
             if point.name in (*taken, *found, "all", "config"):
                 raise ValueError("that name is taken")
-            found[point.name] = kind(**_fields(point.load(), kind, bases))
+            found[point.name] = kind(**_fields(point.load(), kind, bases or {}))
         except Exception as error:
             owner = point.dist.name if point.dist else "its package"
             why = error if type(error) is ValueError else f"{type(error).__name__}: {error}"

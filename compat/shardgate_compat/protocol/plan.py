@@ -39,6 +39,8 @@ class Setup:
     fsdp: dict[str, Any] = field(default_factory=dict)
     #: Keyword arguments for ``TrainingArguments``.
     trainer: dict[str, Any] = field(default_factory=dict)
+    #: Whether the optimizer in `deepspeed` stands in for the user's, which cannot be run.
+    optimizer_replaced: bool = False
 
 
 @dataclass(frozen=True)

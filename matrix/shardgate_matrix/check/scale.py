@@ -34,7 +34,10 @@ def scaled_setup(request: Request, world: int) -> tuple[Setup, list[Adjustment]]
     micro, accumulate = _batch(request, world, changes)
     written = config.deepspeed if config.backend == "deepspeed" else default_config()
     deepspeed = _in_step(written, precision, micro, accumulate)
-    setup = Setup(config.backend, precision, accumulate, micro, deepspeed, config.fsdp, config.trainer)
+    replaced = any(gap.key == "optimizer.type" for gap in config.gaps)
+    setup = Setup(
+        config.backend, precision, accumulate, micro, deepspeed, config.fsdp, config.trainer, replaced
+    )
     return setup, changes
 
 

@@ -55,6 +55,7 @@ def test_a_check_fails(libraries, check, subject, setup, fault, cause, words):
     found = first_failure(libraries, job(subject, check, **setup), fault)
     assert (found.check, found.status, found.cause) == (check, "fault", cause), found.reason
     assert words in found.reason
+    assert check == "gather-metrics" or (found.effect and found.fix)
 
 
 @pytest.mark.parametrize(
@@ -88,3 +89,9 @@ def test_trainer_counts_gpt2s_first_label(libraries):
     (found,) = results(libraries, job("trainer", "first-label", model="gpt2", world=1))
     assert (found.status, found.cause) == ("fault", "first-label")
     assert found.scale == pytest.approx(10 / 11, abs=1e-5)
+
+
+def test_a_stand_in_for_the_configs_optimizer_earns_no_pass(launcher):
+    config = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}}
+    asked = job("reference", ("together", "optimizer", "lr"), deepspeed=config, optimizer_replaced=True)
+    assert [found.status for found in results(launcher, asked)] == ["pass", "unchecked", "unchecked"]

@@ -1,14 +1,16 @@
 """Every form of ``--model``, and knowing when there is no truth."""
 
 import json
+import os
 
 import pytest
 import torch
 
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.truth import Truth
-from shardgate_compat.protocol import BadInput
-from tests.compat.running import assert_passes, first_failure, job, results
+from shardgate_compat.protocol import BadInput, Plan
+from shardgate_compat.worker.main import import_libraries
+from tests.compat.running import assert_passes, first_failure, job, results, stream
 
 MINE = "tests.compat.user_models"
 
@@ -79,6 +81,27 @@ def test_truth_stays_in_float64_where_the_model_would_downcast():
 )
 def test_a_plain_module_is_checked(libraries, name, subject):
     assert_passes(results(libraries, job(subject, ("loss", "clipping"), model=name, precision="bf16")))
+
+
+def test_dropout_by_call_and_tied_routing_get_a_verdict_that_names_what_never_ran(launcher):
+    found = next(stream(launcher, job("ddp", "gradients", model=f"{MINE}:Awkward", precision="bf16")))
+    assert found.status == "pass", found.reason
+    assert found.notes[-1].endswith("no gradient: model.router, model.tower.")
+
+
+def test_a_miniature_routes_to_some_experts_only():
+    config = load_specimen("mixtral", 0, ".").template.config
+    assert config.num_experts_per_tok == 2 < config.num_local_experts
+
+
+def test_an_unknown_model_is_bad_input_only_if_all_are(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    (tmp_path / "config.json").write_text('{"model_type": "nonesuch"}')
+    known, unknown = (job("ddp", "together", model=name) for name in ("mlp", str(tmp_path)))
+    obstacles = import_libraries(Plan((unknown, known)))[1]
+    assert {i: (v.status, v.cause) for i, v in obstacles.items()} == {0: ("unchecked", "unknown-model")}
+    with pytest.raises(BadInput, match="no model_type 'nonesuch'"):
+        import_libraries(Plan((unknown,)))
 
 
 @pytest.mark.parametrize(

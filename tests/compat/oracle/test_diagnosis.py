@@ -42,11 +42,13 @@ def test_a_scale_is_measured_and_its_effect_given(launcher):
     assert [w for rank in found.weights for w in rank] == pytest.approx([0.5] * 4)
     assert found.expected_weights == ((0.25, 0.25), (0.25, 0.25))
     assert "AdamW hides it" in found.effect and "Clipping hides it" in found.effect
+    assert found.impact == "masked" and found.fix
 
 
 def test_a_missing_rank_is_hidden_by_neither_adam_nor_clipping(launcher):
     found = first_failure(launcher, job("reference", "gradients"), faults.dropped_rank)
     assert found.effect.count("does not hide it") == 2
+    assert found.impact == "result"
 
 
 def test_a_fault_that_does_not_repeat_is_still_one_and_says_so(launcher, tmp_path):

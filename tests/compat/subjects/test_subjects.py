@@ -88,7 +88,10 @@ def test_trainer_is_held_to_the_token_mean_only_for_a_causal_model_with_ragged_c
     assert (ragged.status, ragged.cause) == ("fault", "mean-of-means")
     by_design = results(libraries, job("trainer", "gradients", world=1))
     assert_passes(by_design)
-    assert "By design this is a mean of means" in by_design[1].notes[0]
+    assert "By design this is a mean of means" in by_design[1].reason
+    assert [found.impact for found in by_design] == [None, "design"]
+    assert by_design[1].error > 0.01 and "num_items_in_batch" in by_design[1].fix
+    assert ragged.impact == "result" and "token count" in ragged.fix
 
 
 def test_label_smoothing_is_part_of_truth(libraries):

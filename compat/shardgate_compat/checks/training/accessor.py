@@ -29,7 +29,6 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     # Every run compares the accessor with the model's weights before it trusts it.
     if any(WRONG_ACCESSOR in rank.notes for rank in ranks):
         reason = "Before any step, safe_get_full_fp32_param returns other values than the parameter's own."
-        return Verdict(
-            "fault", reason, "accessor", effect="Training is not affected, only code that reads them."
-        )
+        effect = "It does not change the model that you get, only what code that calls it reads."
+        return Verdict("fault", reason, "accessor", effect=effect)
     return Verdict("pass")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from shardgate_compat.checks.advice import by_design
 from shardgate_compat.checks.bench import Bench, Ranks
 from shardgate_compat.checks.training import gradients, samples, trials
 from shardgate_compat.protocol import Result
@@ -27,9 +28,11 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     verdict = gradients.decide(bench, trial, ranks)
     if verdict.status == "pass" and trial.subject.underweights_last_window:
         share = 1 - trial.shortfall / trial.job.setup.accumulate
-        note = (
+        reason = (
             "By design accelerate divides by the whole accumulation count in a short window too, so the "
             f"gradient of {trial.variant} is {share:.2f} times their mean."
         )
-        return dataclasses.replace(verdict, notes=(*verdict.notes, note))
+        effect = "It barely changes the model that you get: one step in each epoch has a smaller gradient."
+        fix = "Make an epoch's number of micro-batches a multiple of the accumulation count."
+        return by_design(verdict, "short-window", 1 - share, reason, effect, fix)
     return gradients.trace_to_gradient(bench, verdict)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from shardgate_compat.checks.advice import by_design
 from shardgate_compat.checks.bench import Bench, Ranks
 from shardgate_compat.checks.training import trials
+from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.recipe import Recipe
 from shardgate_compat.oracle.schedules import true_lr
 from shardgate_compat.protocol import Result
@@ -33,15 +35,18 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
             recipe, schedule_options=recipe.schedule_options | {"warmup_max_lr": 1e-3}
         )
         if (older := _against(fixed, ranks)).status == "pass":
-            note = "Without warmup_max_lr, this release warms up to 0.001, not to the optimizer's rate."
-            return dataclasses.replace(older, notes=(*older.notes, note))
+            reason = "Without warmup_max_lr, this release warms up to 0.001, not to the optimizer's rate."
+            size, fix = verdict.error or 0.0, "Set scheduler.params.warmup_max_lr."
+            return by_design(older, "default-peak", size, reason, CHANGES_THE_MODEL, fix)
     scripted = not (recipe.schedule_in_config or recipe.optimizer_in_config)
     if verdict.status == "pass" and trial.subject.schedules_per_rank and scripted and world > 1:
-        note = (
+        reason = (
             f"By design accelerate advances the scheduler once for each process, {world} times a step. "
             f"A schedule written in optimizer steps would end {world} times too soon."
         )
-        return dataclasses.replace(verdict, notes=(*verdict.notes, note))
+        effect = "It changes the model that you get, unless your script already allows for it."
+        fix = "Multiply the schedule's step counts by accelerator.num_processes."
+        return by_design(verdict, "schedule-per-rank", world - 1, reason, effect, fix)
     return verdict
 
 

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardgate_compat.checks.advice import by_design
 from shardgate_compat.checks.bench import Bench, Ranks
 from shardgate_compat.checks.readings import ExpectedStep, expectations
 from shardgate_compat.checks.training import trials
 from shardgate_compat.checks.training.gradients import trace_to_gradient
+from shardgate_compat.oracle.effect import MASKED_BELOW
 from shardgate_compat.oracle.expectation import clip_factor
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.optimizers import Stepper, true_optimizer, true_options
+from shardgate_compat.oracle.recipe import Recipe
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
@@ -24,10 +27,6 @@ from shardgate_compat.subjects.trial import Observation, Trial
 
 #: Kernels take betas in fp32, where 1 - 0.999 is off by about this much.
 _HYPERPARAMETER_ROUNDING = 1e-5
-_PRIMED = (
-    "By design DeepSpeed steps this optimizer once on zeros during set-up, so Adam's bias correction is a "
-    "step ahead: with the usual betas the first update is 0.74 times torch's."
-)
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,27 @@ def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     number, worst = next((c for c in compared if c[1].excess > 1), max(compared, key=lambda c: c[1].excess))
     if worst.excess <= 1:
         primed = ranks[0].primed and trial.recipe.optimizer in ("adam", "adamw")
-        return dataclasses.replace(worst.verdict(), notes=(_PRIMED,) if primed else ())
+        return _primed(worst.verdict(), trial.recipe) if primed else worst.verdict()
     what = f"{trial.recipe.title} update of step {number}"
     cause, reason = "update-scale", f"The {what} is {worst.scale:.4g} times the true one."
     if not worst.fits(worst.scale * worst.truth):
         cause, reason = "update", locate(trial.circumstances, worst, what)[1]
-    return trace_to_gradient(bench, dataclasses.replace(worst.verdict(), cause=cause, reason=reason))
+    fault = dataclasses.replace(worst.verdict(), cause=cause, reason=reason)
+    return trace_to_gradient(bench, fault, maskable=worst.error < MASKED_BELOW)
+
+
+def _primed(passed: Verdict, recipe: Recipe) -> Verdict:
+    beta1, beta2 = recipe.options.get("betas", (0.9, 0.999))
+    first = (1 + beta2) ** 0.5 / (1 + beta1)
+    return by_design(
+        passed,
+        "primed",
+        abs(1 - first),
+        "By design DeepSpeed steps this optimizer once on zeros during set-up, so Adam's bias correction "
+        f"is a step ahead: the first update is {first:.2f} times torch's.",
+        "It barely changes the model that you get: the difference fades within the first steps.",
+        "Nothing, unless you compare the first steps with a run without DeepSpeed.",
+    )
 
 
 def _updates(

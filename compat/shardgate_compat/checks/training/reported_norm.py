@@ -31,6 +31,6 @@ def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
                     f"It is {true:.4g} before clipping to {trial.recipe.clip:.4g}."
                 )
                 fault = Verdict("fault", reason, "norm", error, tolerance, step.norm / true)
-                return trace_to_gradient(bench, fault)
+                return trace_to_gradient(bench, fault, maskable=False)
             passes.append(Verdict("pass", error=error, tolerance=tolerance))
     return max(passes, key=lambda verdict: verdict.error or 0.0)
