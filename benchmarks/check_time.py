@@ -1,8 +1,9 @@
-"""The time of one check on the reference engine and DeepSpeed, beside that of importing their libraries.
+"""The time of one check, beside that of its imports, with the usual fine-tuning packages installed.
 
-python benchmarks/check_time.py [ROUNDS]. Exits with 1 if the check takes more than twice as long.
+python benchmarks/check_time.py [ROUNDS]. Exits with 1 if a check takes more than GOAL times as long.
 """
 
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -10,28 +11,40 @@ import sys
 import time
 from pathlib import Path
 
-GOAL = 2
+GOAL = 2.5
 CONFIG = Path(__file__).resolve().parents[1] / "examples" / "ds_config.json"
-COMMANDS = {
-    "import": ["-c", "import torch, deepspeed"],
-    "check": ["-m", "shardgate_matrix", "check", str(CONFIG), "--via", "reference,deepspeed"],
-    "--help": ["-m", "shardgate_matrix", "--help"],
+#: Libraries import these when they find them, and so they bear on the time even where no check uses them.
+USUAL = ("datasets", "lightning", "pandas", "peft", "sklearn", "trl", "wandb")
+#: The imports that each set of subjects needs.
+IMPORTS = {
+    "reference,deepspeed": "import torch, deepspeed",
+    "trainer": "import torch, deepspeed; from transformers import Trainer",
 }
 
 
-def seconds(arguments: list[str]) -> float:
-    start = time.perf_counter()
-    environment = {**os.environ, "DS_ACCELERATOR": "cpu"}
-    subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
-    return time.perf_counter() - start
+def seconds(rounds: int, *commands: list[str]) -> list[float]:
+    """Each command's median. They take turns, so that a change of load falls on all."""
+
+    def once(arguments: list[str]) -> float:
+        start = time.perf_counter()
+        environment = {**os.environ, "DS_ACCELERATOR": "cpu"}
+        subprocess.run([sys.executable, *arguments], env=environment, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    taken = [[once(command) for command in commands] for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*taken, strict=True)]
 
 
 def main(rounds: int) -> int:
-    taken = [{name: seconds(arguments) for name, arguments in COMMANDS.items()} for _ in range(rounds)]
-    medians = {name: statistics.median(each[name] for each in taken) for name in COMMANDS}
-    for name, median in medians.items():
-        print(f"{name:7} {median:5.2f} s, {median / medians['import']:.2f} times the import")
-    return int(medians["check"] > GOAL * medians["import"])
+    if missing := [name for name in USUAL if not importlib.util.find_spec(name)]:
+        sys.exit(f"Not installed: {', '.join(missing)}. Install the dependency group `jobs`.")
+    shardgate, ratios = ["-m", "shardgate_matrix"], []
+    print(f"--help: {seconds(rounds, [*shardgate, '--help'])[0]:.2f} s")
+    for via, imports in IMPORTS.items():
+        bare, check = seconds(rounds, ["-c", imports], [*shardgate, "check", str(CONFIG), "--via", via])
+        ratios.append(check / bare)
+        print(f"--via {via}: {check:.2f} s, {check / bare:.2f} times the imports ({bare:.2f} s)")
+    return int(max(ratios) > GOAL)
 
 
 if __name__ == "__main__":

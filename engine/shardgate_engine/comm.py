@@ -23,6 +23,9 @@ WORTH_SENDING = 1 << 20
 _TAG = 0x5347  # keeps our paired sends apart from the user's own on the same group
 #: The groups made beside each default group. They have threads and sockets, so engines share them.
 _MADE: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
+# torch 2.13 renames these two, and deprecates the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def init_distributed(
@@ -43,7 +46,8 @@ def init_distributed(
 
 def local_device() -> torch.device:
     """Where this rank computes: its own GPU under NCCL, otherwise the host."""
-    if "nccl" not in dist.get_backend() or not torch.cuda.is_available():
+    # Not `get_backend`, which is "undefined" for a group that was made without naming one.
+    if "nccl" not in dist.get_backend_config() or not torch.cuda.is_available():
         return HOST
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
     torch.cuda.set_device(index)
@@ -67,7 +71,7 @@ class Group:
         """This rank's team, out of teams that every rank lists alike. `on_host` is for host tensors."""
         mine = next((list(team) for team in teams if dist.get_rank() in team), [])
         world, device = Group.world(), local_device()
-        backend = "gloo" if on_host and "gloo" not in dist.get_backend() else None
+        backend = "gloo" if on_host and "gloo" not in dist.get_backend_config() else None
         if all(len(team) == 1 for team in teams):
             return Group()
         if len(teams[0]) == world.size and backend is None and device != HOST:
@@ -100,7 +104,7 @@ class Group:
         parts = full.view(self.size, -1).unbind()
         if full.is_cpu:  # on gloo, paired sends take less than half the time of its own all-gather
             return _after(self._swap([parts[self.rank]] * self.size, parts), lambda: full)
-        work = dist.all_gather_into_tensor(full, parts[self.rank], self.handle, async_op=True)
+        work = _all_gather(full, parts[self.rank], self.handle, async_op=True)
         return _after([work], lambda: full)
 
     def reduce_scatter(self, full: Tensor) -> Wait:
@@ -110,7 +114,7 @@ class Group:
         parts = full.view(self.size, -1).unbind()
         if not full.is_cpu:
             mine = torch.empty_like(parts[0])
-            work = dist.reduce_scatter_tensor(mine, full, group=self.handle, async_op=True)
+            work = _reduce_scatter(mine, full, group=self.handle, async_op=True)
             return _after([work], lambda: mine)
         terms = [part if rank == self.rank else torch.empty_like(part) for rank, part in enumerate(parts)]
 

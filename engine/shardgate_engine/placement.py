@@ -14,10 +14,15 @@ from .config import Zero
 class Placement:
     compute: torch.device  # where the parameter is used
     persistent: bool  # it stays whole on `compute`; otherwise only a shard is kept between uses
-    shard: torch.device  # this rank's share of the running weights
+    offloaded: bool  # its shard is kept on the host
     optimizer: torch.device  # its master weights, reduced gradient and optimizer state
     pinned: bool = False
     alignment: int = 1  # in elements: GPU kernels need, or are faster with, weights on 16-byte boundaries
+
+    @property
+    def shard(self) -> torch.device:
+        """Where this rank's share of the running weights is."""
+        return HOST if self.offloaded else self.compute
 
 
 class Placer:
@@ -37,7 +42,7 @@ class Placer:
         return Placement(
             compute=self.device,
             persistent=persistent,
-            shard=HOST if offload else self.device,
+            offloaded=offload,
             optimizer=HOST if zero.offload_optimizer else self.device,
             pinned=offload and zero.pin_memory and self.device != HOST,
             alignment=1 if self.device == HOST else 8,

@@ -10,9 +10,16 @@ from torch import Tensor, nn
 
 from .comm import Group, local_device
 from .construction import Init
+from .placement import Placement
 from .unit import slot_of
 
-__all__ = ["GatheredParameters", "Init"]
+__all__ = ["GatheredParameters", "Init", "placement_of"]
+
+
+def placement_of(param: Tensor) -> Placement | None:
+    """Where `Init` or an engine keeps this parameter: whether it is `persistent`, and whether `offloaded`."""
+    slot = slot_of(param)
+    return slot.unit.kind.placement if slot else vars(param).get("_placement")
 
 
 @contextmanager

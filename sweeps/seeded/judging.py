@@ -17,6 +17,11 @@ class Outcome:
     doubts: tuple[str, ...]
 
 
+def _strictly(result: Result) -> str:
+    """A seeded fault that only costs time or memory is caught by a warning."""
+    return "fault" if result.impact == "cost" else result.status
+
+
 class Judge:
     def __init__(self, launcher, deadline: float) -> None:
         self.launcher, self.deadline = launcher, deadline
@@ -32,7 +37,9 @@ class Judge:
         return Outcome(None, tuple(doubts))
 
     def _failures(self, job: Job, patch) -> Iterator[Result]:
-        return (r for r in stream(self.launcher, job, patch, deadline=self.deadline) if r.status != "pass")
+        return (
+            r for r in stream(self.launcher, job, patch, deadline=self.deadline) if _strictly(r) != "pass"
+        )
 
     def _doubt(self, fault: Fault, job: Job, result: Result) -> str:
         if BrokenPatch.__name__ in result.reason + result.stacks:
@@ -52,8 +59,8 @@ class Judge:
             statuses = []
             for result in stream(self.launcher, job, deadline=self.deadline):
                 if result.variant == variant:
-                    statuses = [result.status]
+                    statuses = [_strictly(result)]
                     break
-                statuses.append(result.status)
+                statuses.append(_strictly(result))
             self.controls[key] = next((status for status in statuses if status != "pass"), "pass")
         return self.controls[key]

@@ -44,11 +44,15 @@ def results(launcher, job, fault=None, **plan):
     return found
 
 
+def _is_clean(result):
+    return result.status == "pass" and result.impact != "cost"
+
+
 def first_failure(launcher, job, fault=None, **plan):
-    """The first result that is no pass. What comes after it is not run."""
-    return next((r for r in stream(launcher, job, fault, **plan) if r.status != "pass"), None)
+    """The first result that is no pass, or that costs. What comes after it is not run."""
+    return next((r for r in stream(launcher, job, fault, **plan) if not _is_clean(r)), None)
 
 
 def assert_passes(found):
     assert found
-    assert [(r.check, r.variant, r.status, r.reason, r.stacks) for r in found if r.status != "pass"] == []
+    assert [(r.check, r.variant, r.status, r.reason, r.stacks) for r in found if not _is_clean(r)] == []

@@ -70,7 +70,7 @@ class Connection:
         return self._process.pid
 
     def greeting(self) -> dict[str, str]:
-        """The server's `root` folder and `method`, once it has finished importing."""
+        """The server's `root` folder, `method` and `obstacle` to forking. Waits for its imports."""
         with self._greeting_lock:
             if not self._greeting:
                 self._control.settimeout(IMPORT_SECONDS)

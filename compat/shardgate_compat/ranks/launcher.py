@@ -30,6 +30,7 @@ class Launcher:
     """
 
     def __init__(self, preload: Sequence[str] = ("torch",), *, spawn: bool = False) -> None:
+        self._obstacle = ""
         self._start(preload, fork=False, spawn=spawn)
 
     @classmethod
@@ -40,7 +41,8 @@ class Launcher:
         is the same as `Launcher(preload)`.
         """
         launcher = cls.__new__(cls)
-        launcher._start(preload, fork=system.safe_to_fork(), spawn=False)
+        launcher._obstacle = system.fork_obstacle()
+        launcher._start(preload, fork=not launcher._obstacle, spawn=False)
         return launcher
 
     def _start(self, preload: Sequence[str], *, fork: bool, spawn: bool) -> None:
@@ -75,6 +77,13 @@ class Launcher:
         """How ranks start: "fork" or "spawn". Waits for the server's imports."""
         return self._server().greeting()["method"]
 
+    @property
+    def slow_start(self) -> str:
+        """A sentence on why ranks repeat imports that a fork would spare them. Empty if they do not."""
+        if obstacle := self._server().greeting()["obstacle"]:
+            return f"Each rank starts a new interpreter, which is several times slower: {obstacle}."
+        return self._obstacle and f"The libraries were imported a second time: {self._obstacle}."
+
     def run(
         self,
         fn: Callable[..., T],
@@ -90,9 +99,9 @@ class Launcher:
 
         `fn`, `args` and the values are pickled. The ranks get this process's `sys.path`, working directory
         and environment, torchrun's variables, a TMPDIR that is removed with them, and then `env`. With `join`
-        they start in a default process group: gloo for "cpu", NCCL with a GPU each for "cuda". `deadline` is
-        in seconds from the start of the ranks. Once they have ended, `on_output(rank, text)` is given what
-        each one printed.
+        they start in a default process group: gloo for "cpu", and for "cuda" NCCL beside it, with a GPU each.
+        `deadline` is in seconds from the start of the ranks, less up to ten minutes spent compiling torch
+        extensions. Once they have ended, `on_output(rank, text)` is given what each one printed.
         """
         job = _job(world, deadline, device, join, env or {})
         server = self._server()

@@ -11,11 +11,15 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from shardgate_compat.patches import around, when_imported
 from shardgate_compat.ranks import pickling, system
 from shardgate_compat.ranks.folder import Assignment, Folder, Raised, read_record, write_record
 from shardgate_compat.ranks.outcomes import blames_peer
+
+#: By device. FSDP2's offloading and full state dicts hand the group host tensors, which NCCL refuses.
+BACKENDS = {"cpu": "gloo", "cuda": "cuda:nccl,cpu:gloo"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def _run(seat: Seat) -> int:
     system.take_turns()
     job = Assignment(**read_record(folder.job))
     try:
+        _stop_the_clock_while_compiling(seat)
         _move_in(job, seat, folder)
         function, arguments = pickling.load(folder.call, job.main)
         if job.join:
@@ -101,6 +106,20 @@ def _capture(folder: Folder, rank: int) -> None:
     faulthandler.register(system.STACK_SIGNAL, stack, chain=True)
 
 
+def _stop_the_clock_while_compiling(seat: Seat) -> None:
+    """DeepSpeed builds its kernels when they are first used, which takes minutes and is no hang."""
+
+    def build(original: Any, *args: Any, **kwargs: Any) -> Any:
+        _report(seat, "compiling")
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _report(seat, "compiled")
+
+    # Behind both `load` and `load_inline`, which a library may already have imported by name.
+    when_imported("torch.utils.cpp_extension", lambda module: around(module, "_jit_compile")(build))
+
+
 def _move_in(job: Assignment, seat: Seat, folder: Folder) -> None:
     loopback = "lo" if system.LINUX else "lo0"
     environment = {
@@ -148,7 +167,7 @@ def _join(job: Assignment, rank: int, folder: Folder) -> None:
             raise RuntimeError(f"{job.world} ranks need a GPU each, and torch sees {found}.")
         torch.cuda.set_device(rank)
     dist.init_process_group(
-        "nccl" if job.device == "cuda" else "gloo",
+        BACKENDS[job.device],
         store=dist.FileStore(str(folder.rendezvous), job.world),  # type: ignore[attr-defined,unused-ignore]
         rank=rank,
         world_size=job.world,

@@ -65,6 +65,7 @@ class _Server:
     preload: list[str]
     spawn: bool
     preload_env: dict[str, str] = field(default_factory=dict)
+    obstacle: str = ""
     terminated: bool = False
 
     def run(self) -> None:
@@ -73,7 +74,11 @@ class _Server:
         wakeup = self._listen_for_signals()
         root = Path(tempfile.mkdtemp(prefix="shardgate-")).absolute()
         try:
-            greeting = {"root": str(root), "method": "spawn" if self.spawn else "fork"}
+            greeting = {
+                "root": str(root),
+                "method": "spawn" if self.spawn else "fork",
+                "obstacle": self.obstacle,
+            }
             self.control.sendall(json.dumps(greeting).encode() + b"\n")
             while request := self._next_request(wakeup):
                 name, channel = request
@@ -95,23 +100,29 @@ class _Server:
         signal.signal(signal.SIGHUP, leave_if_dismissed)
         system.signal_when_parent_dies(signal.SIGHUP)
         leave_if_dismissed()
-        self.spawn = self.spawn or not system.LINUX
-        if self.spawn:
-            return
+        if not self.spawn:
+            self.obstacle = system.fork_obstacle() or self._preload()
+            self.spawn = bool(self.obstacle)
+
+    def _preload(self) -> str:
+        """Returns what, if anything, then stands in the way of a fork."""
         os.environ.update(system.ONE_THREAD)
         # Lets a library ask at import whether there is a GPU without starting the driver.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         before = dict(os.environ)
         gc.disable()  # Imports make little garbage and many objects to scan.
+        since: dict[str, str] = {}
         for name in self.preload:
             importlib.import_module(name)
+            since.setdefault(system.fork_obstacle(), f" since {name} was imported")
         self.preload_env = {name: value for name, value in os.environ.items() if name not in before}
         if (torch := sys.modules.get("torch")) and torch.get_num_threads() != 1:
             torch.set_num_threads(1)
         # A collection in a rank would otherwise write to, and so copy, every page of the libraries' objects.
         gc.freeze()
         gc.enable()
-        self.spawn = not system.safe_to_fork()
+        obstacle = system.fork_obstacle()
+        return obstacle and obstacle + since.get(obstacle, "")
 
     def _listen_for_signals(self) -> int:
         def terminate(*_: object) -> None:

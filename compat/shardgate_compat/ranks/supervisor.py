@@ -18,6 +18,8 @@ GRACE_SECONDS = 0.5
 CAUSE_SECONDS = 5.0
 # How long ranks get to write their stacks. Only one that blocks the signal uses it up.
 STACK_SECONDS = 3.0
+# How long the ranks of one launch may compile kernels before that counts against the deadline.
+COMPILE_SECONDS = 600.0
 
 
 class Supervisor:
@@ -36,6 +38,7 @@ class Supervisor:
         self._alive: set[int] = set()
         self._endings: dict[int, Ending] = {}  # in the order in which they happened
         self._cut_off: set[int] = set()  # ranks that raised only because another had gone
+        self._compiling: set[int] = set()
         self._cancelled = False
 
     def run(self, start: Callable[[int, int], int]) -> list[Ending]:
@@ -46,7 +49,7 @@ class Supervisor:
                 self._pids.append(start(rank, self._ranks_end))
                 self._alive.add(rank)
             self._caller.sendall(json.dumps({"pids": self._pids}).encode() + b"\n")
-            self._wait(lambda: self._all_ended() or self._any_failed(), deadline)
+            self._wait_for_an_end(deadline)
             if self._any_failed():
                 self._wait(lambda: self._all_ended() or self._cause_known(), time.monotonic() + CAUSE_SECONDS)
                 self._wait(self._all_ended, time.monotonic() + GRACE_SECONDS)
@@ -57,6 +60,17 @@ class Supervisor:
             self._kill_all()
             os.close(self._reports)
             os.close(self._ranks_end)
+
+    def _wait_for_an_end(self, deadline: float) -> None:
+        def ended() -> bool:
+            return self._all_ended() or self._any_failed() or self._cancelled
+
+        latest = deadline + COMPILE_SECONDS
+        while not ended() and time.monotonic() < deadline:
+            self._wait(lambda: ended() or bool(self._compiling), deadline)
+            paused = time.monotonic()
+            self._wait(lambda: ended() or not self._compiling, latest)
+            deadline = min(deadline + time.monotonic() - paused, latest)
 
     def _all_ended(self) -> bool:
         return len(self._endings) == self._job.world
@@ -89,6 +103,9 @@ class Supervisor:
                 system.kill_group(pid)  # Its children may hold its connections open.
         for line in drain(self._reports).decode().splitlines():
             number, kind = line.split()
+            if kind in ("compiling", "compiled"):
+                (self._compiling.add if kind == "compiling" else self._compiling.discard)(int(number))
+                continue
             if kind == "cut-off":
                 self._cut_off.add(int(number))
                 kind = "raised"

@@ -6,31 +6,45 @@ import os
 import signal
 import stat
 import sys
+import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 LINUX = sys.platform == "linux"
 
 # Thread pools do not survive a fork, and N ranks with a pool each would only fight for the same cores.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # pyarrow's allocator starts a thread on import, and datasets, pandas and scikit-learn import pyarrow.
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
 
 # Asks a rank for its stack. Training code often takes SIGUSR1 and SIGUSR2 for preemption notices.
 STACK_SIGNAL = int(getattr(signal, "SIGRTMAX", signal.SIGUSR2))
 
+_THREADS = Path("/proc/self/task")
 _LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def safe_to_fork() -> bool:
-    """Whether a fork of this process can go on to use torch."""
-    if not LINUX or not Path("/proc/self/task").is_dir():
-        return False
+def fork_obstacle() -> str:
+    """Why a fork of this process could not go on to use torch. Empty if it could."""
+    if not LINUX or not _THREADS.is_dir():
+        return "forking is safe only on Linux"
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
-        return False
-    # Counts native threads too: those of OpenMP, of gloo, and the one that the CUDA driver starts.
-    return len(list(Path("/proc/self/task").iterdir())) == 1
+        return "CUDA has been started"
+    # Native threads count too: those of OpenMP, of gloo, and the one that the CUDA driver starts.
+    known = {str(thread.native_id): thread.name for thread in threading.enumerate()}
+    for task in _THREADS.iterdir():
+        if int(task.name) != threading.get_native_id():
+            with contextlib.suppress(OSError):  # It has just ended.
+                name = known.get(task.name) or (task / "comm").read_text(errors="replace").strip()
+                return f"the thread {name!r} is running"
+    return ""
 
 
 def signal_when_parent_dies(number: int) -> None:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
 import platform
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from shardgate_compat import protocol
 from shardgate_compat.protocol import BadInput, Event, Plan
 from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_compat.protocol.verdict import UNKNOWN_MODEL, Unchecked, Verdict
-from shardgate_compat.ranks import Launcher
+from shardgate_compat.ranks import Launcher, LauncherError
+from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.preload import cell_environment, modules_for, preload
 
 
@@ -51,13 +54,27 @@ def run_plan(plan: Plan) -> Iterator[Event]:
     yield started
     from shardgate_compat.worker.jobs import run_jobs
 
-    with Launcher.from_this_process(modules) as launcher:
+    with PrivateKernels.from_this_process(modules) as launcher:
         if plan.torchrun:
             from shardgate_compat.worker.torchrun.group import run_together
 
-            yield from run_together(plan, started.versions, launcher, obstacles)
+            events = run_together(plan, started.versions, launcher, obstacles)
         else:
-            yield from run_jobs(plan, launcher, obstacles)
+            events = run_jobs(plan, launcher, obstacles)
+        yield from _with_slow_start(events, launcher)
+
+
+def _with_slow_start(events: Iterator[Event], launcher: Launcher) -> Iterator[Event]:
+    """If ranks could not be forked, the first result says why."""
+    for event in events:
+        if isinstance(event, protocol.Judged):
+            with contextlib.suppress(LauncherError):  # The result has said so.
+                if note := launcher.slow_start:
+                    event = replace(event, result=replace(event.result, notes=(*event.result.notes, note)))
+            yield event
+            break
+        yield event
+    yield from events
 
 
 def _load_model(job: protocol.Job, plan: Plan) -> Verdict | None:

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable
 from unittest import mock
 
-from shardgate_compat.checks.blame import raised_by_us
+from shardgate_compat.checks.blame import blames_machine, raised_by_us
 from shardgate_compat.protocol import Job
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS, packages_needed
 from shardgate_compat.protocol.crash import read_crash
@@ -73,6 +73,9 @@ def preload(job: Job) -> Verdict | None:
                 type(cause).__name__, str(cause), "".join(traceback.format_tb(cause.__traceback__))
             )
             reason = f"Importing {what} raised {crash.exception}: {crash.message}"
+            if blames_machine(str(cause)):
+                reason = f"This machine lacks something. {reason}"
+                return Verdict("unchecked", reason, stacks=traceback.format_exc())
             if raised_by_us(traceback.format_tb(cause.__traceback__)[-1]) and name not in packages:
                 return Verdict("unchecked", f"shardgate could not drive this release. {reason}", INTERNAL)
             return Verdict("fault", reason, "import", stacks=traceback.format_exc(), crash=crash)

@@ -6,15 +6,18 @@ import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ..config import Config
 from ..grid import Grid
+from ..lockstep import Lockstep
 from ..loss_scale import LossScale
 from ..optimizers import is_elementwise
-from ..unit import Slot, shape_of, slot_of, split_of
+from ..unit import Slot, Unit, shape_of, slot_of, split_of
 from .store import (
     WEIGHT,
     CheckpointError,
@@ -28,15 +31,31 @@ from .store import (
     write_shard,
 )
 
-if TYPE_CHECKING:
-    from ..engine import Engine
-
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 # Keys of a parameter group that describe this process, not the run.
 _NOT_RESTORED = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def save(engine: Engine, directory: PathLike, tag: str, client_state: Any, *, latest: bool) -> None:
+class Saved(Protocol):
+    """What a checkpoint needs of an engine, besides the counters above."""
+
+    module: nn.Module
+    settings: Config
+    grid: Grid
+    units: list[Unit]
+    lockstep: Lockstep
+    optimizer: Optimizer | None
+    pieces: dict[Slot, Tensor]
+    lr_scheduler: Any
+    scale: LossScale
+    micro_steps: int
+
+    def gradient_accumulation_steps(self) -> int: ...
+
+    def forget_gradients(self) -> None: ...
+
+
+def save(engine: Saved, directory: PathLike, tag: str, client_state: Any, *, latest: bool) -> None:
     grid = engine.grid
     if any(unit.kind.quantization for unit in engine.units):
         raise CheckpointError("A quantised model cannot be saved. Keep the weights that it was made from.")
@@ -64,7 +83,7 @@ def save(engine: Engine, directory: PathLike, tag: str, client_state: Any, *, la
 
 
 def load(
-    engine: Engine, directory: PathLike, tag: str | None, *, strict: bool, parts: Mapping[str, bool]
+    engine: Saved, directory: PathLike, tag: str | None, *, strict: bool, parts: Mapping[str, bool]
 ) -> tuple[str | None, Any]:
     grid = engine.grid
     tag = together(grid, f"{directory} cannot be read", lambda: tag or latest_tag(directory))[0]
@@ -79,7 +98,7 @@ def load(
     return str(folder), client_state[0]
 
 
-def _named(engine: Engine) -> dict[Tensor, list[str]]:
+def _named(engine: Saved) -> dict[Tensor, list[str]]:
     named: dict[Tensor, list[str]] = {}
     for name, tensor in engine.module.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor) or name.endswith("_extra_state"):
@@ -88,7 +107,7 @@ def _named(engine: Engine) -> dict[Tensor, list[str]]:
     return named
 
 
-def _optimizer_state(engine: Engine, slot: Slot, *, elementwise: bool) -> dict[str, Any]:
+def _optimizer_state(engine: Saved, slot: Slot, *, elementwise: bool) -> dict[str, Any]:
     """The entries that have a number for each weight, or the others, such as a step count."""
     if engine.optimizer is None or (piece := engine.pieces.get(slot)) is None:
         return {}
@@ -96,7 +115,7 @@ def _optimizer_state(engine: Engine, slot: Slot, *, elementwise: bool) -> dict[s
     return {key: value for key, value in state.items() if is_elementwise(key, value, piece) == elementwise}
 
 
-def _pieces(engine: Engine) -> Iterator[tuple[Piece, Tensor]]:
+def _pieces(engine: Saved) -> Iterator[tuple[Piece, Tensor]]:
     grid = engine.grid
     for tensor, names in _named(engine).items():
         slot, split = slot_of(tensor), split_of(tensor)
@@ -109,7 +128,7 @@ def _pieces(engine: Engine) -> Iterator[tuple[Piece, Tensor]]:
                 yield Piece(names, field, slot.shape, slot.span(owners.rank).start, split), value
 
 
-def _state(engine: Engine, client_state: Any) -> dict[str, Any]:
+def _state(engine: Saved, client_state: Any) -> dict[str, Any]:
     grid, scalars = engine.grid, {}
     for tensor, names in _named(engine).items():
         if (slot := slot_of(tensor)) and slot.unit.kind.trained:
@@ -134,7 +153,7 @@ def _shape(grid: Grid) -> list[Any]:
 
 @torch.no_grad()
 def _restore(
-    engine: Engine, stored: Stored, *, strict: bool, optimizer: bool, scheduler: bool, progress: bool
+    engine: Saved, stored: Stored, *, strict: bool, optimizer: bool, scheduler: bool, progress: bool
 ) -> Any:
     grid = engine.grid
     same_grid = stored.state(0, "grid") == _shape(grid)
@@ -162,7 +181,7 @@ def _restore(
     return stored.state(me, "client_state")
 
 
-def _match(engine: Engine, stored: Stored, *, strict: bool) -> dict[Tensor, str]:
+def _match(engine: Saved, stored: Stored, *, strict: bool) -> dict[Tensor, str]:
     """The stored name of each of the model's tensors. Raises before anything is changed."""
     found, errors, named = {}, [], _named(engine)
     for tensor, names in named.items():
@@ -182,7 +201,7 @@ def _match(engine: Engine, stored: Stored, *, strict: bool) -> dict[Tensor, str]
     return found
 
 
-def _restore_optimizer(engine: Engine, stored: Stored, found: Mapping[Tensor, str], me: int) -> None:
+def _restore_optimizer(engine: Saved, stored: Stored, found: Mapping[Tensor, str], me: int) -> None:
     assert engine.optimizer
     current, groups = engine.optimizer.state_dict(), stored.state(me, "groups")
     kind = type(engine.optimizer).__name__

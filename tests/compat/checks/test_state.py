@@ -33,7 +33,9 @@ def test_deepspeed_passes_without_offload_and_says_what_it_ignored(libraries):
 
 def test_deepspeed_offloads_persistent_shards(libraries):
     found = first_failure(libraries, job("deepspeed", "persistence", zero=OFFLOADED))
-    assert (found.status, found.cause) == ("fault", "offloaded")
+    assert (found.status, found.impact, found.cause) == ("pass", "cost", "offloaded")
+    assert "3 of 3 persistent parameters, 200,000 elements" in found.effect
+    assert "offload_param" in found.fix
 
 
 def init_reads_its_thresholds():
@@ -65,7 +67,7 @@ def there_is_always_room():
 
 
 def every_shard_is_offloaded():
-    after(placement.Placer, "place", lambda _, place: dataclasses.replace(place, shard=placement.HOST))
+    after(placement.Placer, "place", lambda _, place: dataclasses.replace(place, offloaded=True))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,8 @@ def every_shard_is_offloaded():
 )
 def test_a_seeded_persistence_fault_is_named(libraries, fault, words):
     found = first_failure(libraries, job("reference", "persistence", zero=OFFLOADED), fault)
-    assert found.status == "fault"
+    assert (found.status, found.impact) == ("pass", "cost")
+    assert found.effect and found.fix
     assert words in found.reason
 
 
@@ -122,5 +125,6 @@ def later_stages_time_nothing():
 )
 def test_a_seeded_growth_fault_is_named(libraries, fault, words):
     found = first_failure(libraries, growth("reference"), fault)
-    assert found.status == "fault"
+    wrong_number = fault is later_stages_time_nothing
+    assert (found.status, found.impact) == (("fault", "result") if wrong_number else ("pass", "cost"))
     assert words in found.reason

@@ -261,11 +261,12 @@ def test_a_preload_that_fails_is_the_launchers_error():
 
 
 def test_a_preload_that_starts_a_thread_means_spawn(tmp_path, monkeypatch):
-    source = "import threading, time; threading.Thread(target=time.sleep, args=[3600], daemon=True).start()"
+    source = "import threading as t; t.Thread(target=t.Event().wait, daemon=True, name='pet').start()"
     (tmp_path / "threaded.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     with Launcher(["threaded"]) as launcher:
         assert launcher.method == "spawn"
+        assert "the thread 'pet' is running since threaded was imported" in launcher.slow_start
         assert launcher.run(threading.active_count, join=False) == [2, 2]
         assert failure_of(launcher, os._exit, 3, join=False).worst.exit_status == 3
     with pytest.raises(LauncherError, match="closed"):

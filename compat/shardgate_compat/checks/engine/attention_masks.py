@@ -31,7 +31,7 @@ Outputs = dict[str, Tensor]
 def check(bench: Bench) -> Iterator[Result]:
     result = bench.scenario("attention-masks", "under ZeRO-3", _logits, decide=partial(_decide_logits, bench))
     yield dataclasses.replace(result, model=language_model.MODEL)
-    for layer in _INJECTED if bench.job.subject == "deepspeed" else ():
+    for layer in _INJECTED if engines.is_deepspeed(bench.job) else ():
         decide = partial(_decide_layer, bench.job, layer)
         result = bench.scenario("attention-masks", layer, _attend, layer, decide=decide, world=1)
         yield dataclasses.replace(result, precision="fp32")
@@ -142,4 +142,7 @@ def _verdict(what: str, seen: list[tuple[str, Comparison]]) -> Verdict:
     reason = f"With {form} mask, {what} {percent(worst.error)} from what the rows give without padding."
     if right:
         reason += f" With {' or '.join(right)} mask there is no such error."
-    return dataclasses.replace(worst.verdict(), cause="mask-type" if right else "padding", reason=reason)
+    cause, fix = (
+        ("mask-type", f"Pass {right[0]} mask.") if right else ("padding", "Batch rows of one length.")
+    )
+    return dataclasses.replace(worst.verdict(), cause=cause, reason=reason, fix=fix)

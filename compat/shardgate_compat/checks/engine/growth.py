@@ -99,6 +99,11 @@ def _watch(job: Job, engine: Any, step: Callable[[], object]) -> _Seen:
 
 
 def _decide(ranks: list[_Seen]) -> Verdict:
+    for rank, seen in enumerate(ranks):
+        if seen.timer is not None and not 0 < seen.timer < math.inf:
+            return Verdict(
+                "fault", f"After a batch, rank {rank}'s train_batch timer reads {seen.timer}.", "timer"
+            )
     for seen in ranks:
         for (what, unit), sizes in seen.grown.items():
             where = engines.ranks_in_words(r for r, other in enumerate(ranks) if (what, unit) in other.grown)
@@ -107,12 +112,10 @@ def _decide(ranks: list[_Seen]) -> Verdict:
                 f"{sizes[0]:,} {unit} after {_CENSUSES[0]} steps, "
                 f"and {sizes[-1]:,} after {_CENSUSES[-1]}."
             )
-            return Verdict("fault", reason, "growth")
-    for rank, seen in enumerate(ranks):
-        if seen.timer is not None and not 0 < seen.timer < math.inf:
-            return Verdict(
-                "fault", f"After a batch, rank {rank}'s train_batch timer reads {seen.timer}.", "timer"
-            )
+            rate = (sizes[-1] - sizes[0]) / (_CENSUSES[-1] - _CENSUSES[0])
+            effect = f"It costs memory, {100_000 * rate:,.0f} {unit} in 100,000 steps, and changes no result."
+            fix = "Restart from a checkpoint before memory runs out, or move to a release without it."
+            return Verdict("pass", reason, "growth", effect=effect, impact="cost", fix=fix)
     if (updates := min(seen.updates for seen in ranks)) < _CENSUSES[-1] - _CENSUSES[0]:
         raise Unchecked(
             f"Only {updates} of {_CENSUSES[-1]} steps updated the weights. The others overflowed."

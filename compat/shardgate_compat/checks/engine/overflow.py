@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios import dictated, engines
-from shardgate_compat.checks.engine.scenarios.dictated import Step
+from shardgate_compat.checks.engine.scenarios.dictated import Update
 from shardgate_compat.protocol import Adjustment, Job, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.recorder import require_shared
@@ -39,15 +39,15 @@ def check(bench: Bench) -> Iterator[Result]:
     config, gradients = _config(bench.job), dictated.exact_gradients(bench.job, _STEPS)
     for step, (place, value) in _SPOILT.items():
         gradients[step][place] = value
-    label = partial(dataclasses.replace, precision="fp16", adjustments=(_SCALING,))
-    decide = partial(_decide, gradients)
-    yield label(
-        bench.scenario("overflow", "skipping", dictated.train, config, _SGD, gradients, decide=decide)
-    )
+
+    def run(variant: str, body: Any, *arguments: Any, decide: Any) -> Result:
+        result = bench.scenario("overflow", variant, body, config, *arguments, decide=decide)
+        result = engines.with_fix(result, "Train in bf16, which needs no loss scale.")
+        return dataclasses.replace(result, precision="fp16", adjustments=(_SCALING,))
+
+    yield run("skipping", dictated.train, _SGD, gradients, decide=partial(_decide, gradients))
     with tempfile.TemporaryDirectory() as folder:
-        yield label(
-            bench.scenario("overflow", "resuming", _resume, config, gradients, folder, decide=_resumed)
-        )
+        yield run("resuming", _resume, gradients, folder, decide=_resumed)
 
 
 def _config(job: Job) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _config(job: Job) -> dict[str, Any]:
     )
 
 
-def _decide(gradients: Tensor, ranks: list[list[Step]]) -> Verdict:
+def _decide(gradients: Tensor, ranks: list[list[Update]]) -> Verdict:
     replay = dictated.Replay(_SGD, ranks[0][0].primed)
     verdict = Verdict("pass")
     for index, steps in enumerate(zip(*ranks, strict=True)):
@@ -79,7 +79,7 @@ def _decide(gradients: Tensor, ranks: list[list[Step]]) -> Verdict:
     return verdict
 
 
-def _skipped(index: int, ranks: tuple[Step, ...]) -> Verdict:
+def _skipped(index: int, ranks: tuple[Update, ...]) -> Verdict:
     (rank, _, _), value = _SPOILT[index]
     how = "was NaN" if math.isnan(value) else "overflowed"
     what = f"At step {index + 1}, one element of rank {rank % len(ranks)}'s gradient {how}"

@@ -83,19 +83,16 @@ class _Layer(nn.Module):
 
 def _build(job: Job, case: _Case) -> _Seen:
     zero: dict[str, Any] = {"stage": 3, "stage3_prefetch_bucket_size": 0, **case.thresholds}
-    ours = job.subject == "reference"
     if case.offload:
-        zero["offload_param"] = {"device": "cpu", "pin_memory": not ours}
+        zero["offload_param"] = {"device": "cpu", "pin_memory": True}
         zero["offload_optimizer"] = {"device": "cpu"}
     config = engines.plain_config(zero)
     library = engines.library_of(job)
     library.init_distributed()
-    with (_watch_engine if ours else _watch_deepspeed)(job) as is_offloaded:
-        with library.zero.Init(config_dict_or_path=config):
-            model = nn.Sequential(*map(_Layer, case.sizes))
-        parameters: list[Any] = list(model.parameters())
-        marked = [bool(p.numel() if ours else p.ds_persist) for p in parameters]
-        offloaded = [is_offloaded(p) for p in parameters]
+    with _placements(job) as placement, library.zero.Init(config_dict_or_path=config):
+        model = nn.Sequential(*map(_Layer, case.sizes))
+    parameters = list(model.parameters())
+    marked, offloaded = map(list, zip(*map(placement, parameters), strict=True))
     if case.offload and job.device == "cpu":
         zero["offload_param"]["pin_memory"] = False
     engine = engines.start_engine(job, model, config, torch.optim.SGD(parameters, lr=0.1))
@@ -105,28 +102,24 @@ def _build(job: Job, case: _Case) -> _Seen:
 
 
 @contextlib.contextmanager
-def _watch_deepspeed(job: Job) -> Iterator[Callable[[Any], bool]]:
-    """On a CPU every shard is on the host. DeepSpeed still pins those that it offloads, and no others."""
-    if job.device == "cuda":
-        yield lambda p: p.ds_tensor.is_cpu
-        return
-    from deepspeed.accelerator import get_accelerator
+def _placements(job: Job) -> Iterator[Callable[[Any], tuple[bool, bool]]]:
+    """For a parameter that is built inside this block: whether it persists, and whether it is offloaded."""
+    if not engines.is_deepspeed(job):
+        placement_of = engines.library_of(job).zero.placement_of
+        yield lambda p: (p.numel() > 0, placement_of(p).offloaded)
+    elif job.device == "cuda":
+        yield lambda p: (bool(p.ds_persist), p.ds_tensor.is_cpu)
+    else:
+        from deepspeed.accelerator import get_accelerator
 
-    with mock.patch.object(get_accelerator(), "pin_memory", side_effect=lambda t, *_, **__: t) as pin:
-        yield lambda p: any(call.args[0] is p.ds_tensor for call in pin.call_args_list)
-
-
-@contextlib.contextmanager
-def _watch_engine(job: Job) -> Iterator[Callable[[Any], bool]]:
-    """On a CPU the engine computes on "cpu:0", which is the host under another name."""
-    device = torch.device("cpu", 0) if job.device == "cpu" else engines.device_of(job)
-    with mock.patch("shardgate_engine.construction.local_device", return_value=device):
-        yield lambda p: p._placement.shard != device
+        # On a CPU every shard is on the host. DeepSpeed still pins those that it offloads, and no others.
+        with mock.patch.object(get_accelerator(), "pin_memory", side_effect=lambda t, *_, **__: t) as pin:
+            yield lambda p: (bool(p.ds_persist), any(c.args[0] is p.ds_tensor for c in pin.call_args_list))
 
 
 def _decide(job: Job, case: _Case, ranks: list[_Seen]) -> Verdict:
     verdicts = [_judge(job, case, rank, seen) for rank, seen in enumerate(ranks)]
-    return max(verdicts, key=lambda verdict: verdict.status == "fault")
+    return max(verdicts, key=lambda verdict: verdict.impact is not None)
 
 
 def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
@@ -145,15 +138,25 @@ def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
     if not ignored and seen.marked != expected:
         index = _first_difference(seen.marked, expected)
         did = "persists" if seen.marked[index] else "does not persist"
-        return Verdict("fault", f"{named[index]} {did} after zero.Init, {rule}.", "threshold")
+        return _misplaced(
+            f"{named[index]} {did} after zero.Init, {rule}.", "threshold", case, seen.marked, expected
+        )
     if seen.whole not in (expected, undivided, either):
-        index = _first_difference(seen.whole, undivided if ignored else expected)
+        meant = undivided if ignored else expected
+        index = _first_difference(seen.whole, meant)
         did = "stayed whole" if seen.whole[index] else "was released"
-        return Verdict("fault", f"{named[index]} {did} after a step, {rule}.", "residence")
-    for what, persists, offloaded in zip(named, expected, seen.offloaded, strict=True):
-        if persists and offloaded:
-            reason = f"{what} persists, and zero.Init offloaded its shard. {_IGNORED * ignored}".strip()
-            return Verdict("fault", reason, "offloaded", effect="It costs transfers, and changes no result.")
+        return _misplaced(f"{named[index]} {did} after a step, {rule}.", "residence", case, seen.whole, meant)
+    moved = [persists and offloaded for persists, offloaded in zip(expected, seen.offloaded, strict=True)]
+    if any(moved):
+        reason = (
+            f"{named[moved.index(True)]} persists, and zero.Init offloaded its shard. {_IGNORED * ignored}"
+        )
+        effect = (
+            f"It costs transfers, and changes no result: {sum(moved)} of {sum(expected)} persistent "
+            f"parameters, {sum(itertools.compress(case.sizes, moved)):,} elements here, go through the host."
+        )
+        fix = "Drop offload_param if the model fits on the GPUs without it."
+        return Verdict("pass", reason.strip(), "offloaded", effect=effect, impact="cost", fix=fix)
     if case.offload and not any(seen.offloaded) and not all(expected):
         raise Unchecked("No shard was seen to be offloaded, so nothing shows which ones are spared.")
     notes = [] if case.offload else [_NO_OFFLOAD]
@@ -163,6 +166,14 @@ def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
         kept = sum(itertools.compress(case.sizes, seen.whole))
         notes.append(f"{_TOTAL} is not divided by the ranks: {kept:,} elements persist {rule}.")
     return Verdict("pass", notes=tuple(notes))
+
+
+def _misplaced(reason: str, cause: str, case: _Case, seen: list[bool], expected: list[bool]) -> Verdict:
+    kept, meant = (sum(itertools.compress(case.sizes, each)) for each in (seen, expected))
+    cost = "memory" if kept > meant else "gathers"
+    effect = f"It costs {cost}, and changes no result: {kept:,} elements persist here, and {meant:,} should."
+    fix = f"{'Lower' if kept > meant else 'Raise'} {_EACH} until the parameters that you mean persist."
+    return Verdict("pass", reason, cause, effect=effect, impact="cost", fix=fix)
 
 
 def _first_difference(one: list[bool], other: list[bool]) -> int:

@@ -111,7 +111,7 @@ def _restore(job: Job, cases: tuple[_Case, ...]) -> list[Tensor]:
     config = engines.plain_config(zero, "fp16", weight_quantization={"post_init_quant": rules})
     device = engines.device_of(job)
     model: nn.Module = _Model(cases, job.seed).to(device)
-    if job.subject == "deepspeed":
+    if engines.is_deepspeed(job):
         model = _quantised_by_deepspeed(job, model, config)
     engine = engines.start_engine(job, model, config)
     try:
@@ -167,6 +167,8 @@ def _judge(case: _Case, weight: Tensor, restored: Tensor) -> Verdict:
         f"spans {float(spread[group]):.3g}, {groups[group, index]:.5g} came back as {got[group, index]:.5g}: "
         f"{error:.3g} steps away."
     )
+    fix = None
     if flat := bool((got[wrong].amax(1) == got[wrong].amin(1)).all()):
         reason += " Each of those groups came back as a single value."
-    return Verdict("fault", reason, "collapsed" if flat else "values", error, tolerance)
+        fix = "Leave layers with such narrow groups out of weight_quantization."
+    return Verdict("fault", reason, "collapsed" if flat else "values", error, tolerance, fix=fix)

@@ -20,6 +20,7 @@ from shardgate_compat.checks.engine.scenarios.reductions import (
     Route,
     gradients,
     reduce_all,
+    uses_bare_collectives,
 )
 from shardgate_compat.oracle.diagnosis import describe_scale
 from shardgate_compat.oracle.locate import Circumstances
@@ -28,6 +29,7 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.subjects.trial import DTYPES
 
 _WIRES: dict[str, Precision] = {"fp32": "fp32", "bf16": "bf16", "bfp16": "bf16", "fp16": "fp16"}
+_SEND_WIDER = 'Set communication_data_type to "fp32".'
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
@@ -38,7 +40,7 @@ def check(bench: Bench) -> Iterator[Result]:
     own = Route(job.setup.precision, _own_wire(job))
     wires = list(dict.fromkeys((own.wire, *_WIRES.values())))
     runs: dict[str, tuple[Route, ...]]
-    if job.subject == "ddp":
+    if uses_bare_collectives(job):
         runs = {name: tuple(Route("fp32", wire, name) for wire in wires) for name in COLLECTIVES}
     else:
         # Gradients held in fp32 show what the wire alone does.
@@ -53,7 +55,7 @@ def check(bench: Bench) -> Iterator[Result]:
 
 def _own_wire(job: Job) -> Precision:
     """Under autocast, DDP's gradients are fp32."""
-    default = "fp32" if job.subject == "ddp" else job.setup.precision
+    default = "fp32" if uses_bare_collectives(job) else job.setup.precision
     return _WIRES.get(job.setup.deepspeed.get("communication_data_type", ""), default)
 
 
@@ -131,9 +133,11 @@ def _overflow(job: Job, seen: Reduction) -> Verdict:
     divided = job.world if config.get("prescale_gradients") else config.get("gradient_predivide_factor", 1)
     # DeepSpeed documents both keys for its plain all-reduce.
     if NEAR_LIMIT * job.world / divided <= _FP16_MAX and zero_of(job)["stage"] == 0:
-        return Verdict("fault", f"{said}, although the config divides them before the sum.", "overflow")
+        return Verdict(
+            "fault", f"{said}, although the config divides them before the sum.", "overflow", fix=_SEND_WIDER
+        )
     if seen.mean is not None and seen.bucket and seen.route.held == "fp16":
-        return Verdict("fault", f"{said}, and the step was not skipped.", "overflow")
+        return Verdict("fault", f"{said}, and the step was not skipped.", "overflow", fix=_SEND_WIDER)
     limits = " and ".join(f"{_FP16_MAX / ranks:,.0f} at {ranks:,} ranks" for ranks in rounding.CLUSTERS)
     note = f"{said}. Divided only after the sum, a mean overflows above {limits} (computed)."
     return Verdict("pass", notes=(note,))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgate_compat.checks.bench import Bench
-from shardgate_compat.checks.engine.scenarios import dictated
+from shardgate_compat.checks.engine.scenarios import dictated, engines
 from shardgate_compat.protocol import Job, Result
 from shardgate_compat.protocol.verdict import Unchecked
 
@@ -28,10 +28,13 @@ def check(bench: Bench) -> Iterator[Result]:
         gradients[step, rank].split(dictated.SIZES, dim=-1)[layer].zero_()
     what = "At step {} a layer ran on some ranks only"
     decide = partial(dictated.judge_updates, _SGD, gradients, what, "uneven-ranks")
-    yield bench.scenario("uneven-ranks", "", _train, gradients, decide=decide)
+    result = bench.scenario("uneven-ranks", "", _train, gradients, decide=decide)
+    yield engines.with_fix(
+        result, "Run every layer on every rank: where it is idle, multiply its output by 0."
+    )
 
 
-def _train(job: Job, gradients: Tensor) -> list[dictated.Step]:
+def _train(job: Job, gradients: Tensor) -> list[dictated.Update]:
     training = dictated.Training(job, dictated.config_for(job), _SGD)
     return [
         training.step(each, [layer] if rank == dist.get_rank() else [])

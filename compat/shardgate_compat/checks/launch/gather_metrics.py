@@ -46,5 +46,8 @@ def _decide(ranks: list[dict[tuple[int, bool], list[int]]]) -> Verdict:
                     f"From {size} samples with drop_last={drop_last}, {evaluated} are evaluated and "
                     f"gather_for_metrics returns {len(rows)}: {rows}."
                 )
-                return Verdict("fault", reason, "gathered-samples", abs(len(rows) / evaluated - 1), 0.0)
+                fix = "Gather each sample's index beside its metric, with gather, and drop repeated indices."
+                return Verdict(
+                    "fault", reason, "gathered-samples", abs(len(rows) / evaluated - 1), 0.0, fix=fix
+                )
     return Verdict("pass", error=0.0, tolerance=0.0)

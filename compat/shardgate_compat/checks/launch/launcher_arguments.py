@@ -15,6 +15,7 @@ from pathlib import Path
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.protocol import Job, Result
+from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Verdict
 
 _PROCESSES = 2
@@ -38,7 +39,8 @@ _ONE_MACHINE = "The launcher ran on one machine. What pdsh, MPI or Slurm do to a
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    name = {"accelerate": "accelerate launch", "deepspeed": "deepspeed"}.get(bench.job.subject, "torchrun")
+    packages = SUBJECTS[bench.job.subject].packages
+    name = next((name for name, module in _LAUNCHERS.items() if module.split(".")[0] in packages), "torchrun")
     result = bench.scenario(
         "launcher-arguments", name, _launch, name, decide=partial(_decide, name), world=1, join=False
     )
@@ -99,7 +101,8 @@ def _decide(name: str, launches: list[tuple[object, list[list[str] | None]]]) ->
             for given, got in itertools.zip_longest(_ARGUMENTS, received):
                 if given != got:
                     wanted, found = ("nothing" if each is None else ascii(each) for each in (given, got))
+                    reason = f"{name} was given {wanted}, and rank {rank} got {found}."
                     return Verdict(
-                        "fault", f"{name} was given {wanted}, and rank {rank} got {found}.", "arguments"
+                        "fault", reason, "arguments", fix="Put such values in a file, and pass its path."
                     )
     return Verdict("pass")

@@ -17,6 +17,7 @@ from torch import nn
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios import engines
 from shardgate_compat.protocol import Job, Result
+from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
 #: No library's default.
@@ -41,7 +42,7 @@ def check(bench: Bench) -> Iterator[Result]:
         raise Unchecked("One process needs no group. Add --world 2.")
     firsts = ["torch", job.subject]
     on_deepspeed = job.setup.backend == "deepspeed"
-    if job.subject == "accelerate" and on_deepspeed:
+    if SUBJECTS[job.subject].follows_backend and on_deepspeed:
         firsts.append("deepspeed")
     plain = engines.with_setup(bench, precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
     for first in firsts:
@@ -66,7 +67,7 @@ def _train(job: Job, first: str) -> _Seen:
     nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     inputs = torch.tensor([[dist.get_rank() + 1.0]])
-    if job.subject == "accelerate":
+    if SUBJECTS[job.subject].follows_backend:
         accelerator = accelerator or _accelerator(job, backend, None)
         wrapped, stepper = accelerator.prepare(model, optimizer)
         if job.setup.backend == "deepspeed" and not hasattr(wrapped, "zero_optimization_stage"):
@@ -118,7 +119,10 @@ def _decide(world: int, first: str, ranks: list[_Seen]) -> Verdict:
             )
         if seen.timeout != wanted:
             reason = f"{first} was given a timeout of {wanted:g} s, and rank {rank} has {seen.timeout:g} s."
-            return Verdict("fault", reason, "timeout")
+            fix = (
+                None if first == "torch" else "Call torch's init_process_group(timeout=...) yourself, first."
+            )
+            return Verdict("fault", reason, "timeout", fix=fix)
         if seen.size != world or abs(seen.weight + (world + 1) / 2) > 1e-4:
             reason = (
                 f"The ranks did not train together: in a group of {seen.size}, rank {rank} stepped by "

@@ -19,6 +19,7 @@ from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.ranks import Launcher, Outcome, RanksFailed, pickling
 from shardgate_compat.ranks.outcomes import root_cause
+from shardgate_compat.ranks.rank import BACKENDS
 from shardgate_compat.worker.torchrun.channel import Channel
 
 T = TypeVar("T")
@@ -104,7 +105,7 @@ def _child(order: Order, rank: int, variables: dict[str, str | None], place: tup
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if order.join:
             dist.init_process_group(
-                "nccl" if order.device == "cuda" else "gloo",
+                BACKENDS[order.device],
                 store=PrefixStore(f"{order.number}/group", store),
                 rank=rank,
                 world_size=order.world,

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardgate_compat.checks.engine.scenarios import engines
+from shardgate_compat.observe.readers import reader_of
 from shardgate_compat.protocol import Job
 from shardgate_compat.protocol.verdict import Verdict
 
@@ -23,7 +24,7 @@ MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
 
 
 @dataclass(frozen=True)
-class Step:
+class Update:
     """One rank's account of a step. The weights are flat."""
 
     before: Tensor
@@ -87,26 +88,26 @@ class Training:
         primed: list[None] = []
         with self._optimizer.register_step_pre_hook(lambda *_: primed.append(None)):
             self.engine = engines.start_engine(job, self.model, config, self._optimizer)
-        self._primed, self._weights = len(primed), engines.weights_of(job, self.engine)
+        self._primed, self._weights = len(primed), reader_of(self.engine)
 
     def weights(self) -> tuple[Tensor, Tensor]:
         """The master weights, and those that run."""
         read = self._weights.read()
         return torch.cat(list(read.master.values())).double(), torch.cat(list(read.running.values()))
 
-    def step(self, gradients: Tensor, idle: Collection[int] = ()) -> Step:
+    def step(self, gradients: Tensor, idle: Collection[int] = ()) -> Update:
         """`gradients` is by [rank][micro-batch]. The layers in `idle` do not run on this rank."""
         before, lr = self.weights()[0], self._lr()
         for gradient in gradients[dist.get_rank()]:
             self.engine.backward(self.engine(gradient.to(self._device, torch.float32), idle))
             self.engine.step()
-        return Step(before, *self.weights(), lr, self._lr(), self.model.upstream * ACCUMULATE, self._primed)
+        return Update(before, *self.weights(), lr, self._lr(), self.model.upstream * ACCUMULATE, self._primed)
 
     def _lr(self) -> float:
         return float(self._optimizer.param_groups[0]["lr"])
 
 
-def train(job: Job, config: dict[str, Any], make_optimizer: MakeOptimizer, gradients: Tensor) -> list[Step]:
+def train(job: Job, config: dict[str, Any], make_optimizer: MakeOptimizer, gradients: Tensor) -> list[Update]:
     """The body of a rank."""
     training = Training(job, config, make_optimizer)
     return [training.step(each) for each in gradients]
@@ -121,7 +122,7 @@ class Replay:
         for _ in range(primed):
             self._step(torch.zeros_like(self._update), 0.0)
 
-    def compare(self, gradients: Tensor, ranks: Sequence[Step], what: str, cause: str) -> Verdict:
+    def compare(self, gradients: Tensor, ranks: Sequence[Update], what: str, cause: str) -> Verdict:
         """Take the step that `ranks` took on these gradients, and judge theirs."""
         self._step(gradients.mean((0, 1)), ranks[0].lr)
         true, size = self._update, float(self._update.abs().max())
@@ -145,7 +146,7 @@ class Replay:
 
 
 def judge_updates(
-    make_optimizer: MakeOptimizer, gradients: Tensor, what: str, cause: str, ranks: list[list[Step]]
+    make_optimizer: MakeOptimizer, gradients: Tensor, what: str, cause: str, ranks: list[list[Update]]
 ) -> Verdict:
     """The first wrong step's verdict, or else that of the step that came closest. `what` takes its number."""
     replay = Replay(make_optimizer, ranks[0][0].primed)

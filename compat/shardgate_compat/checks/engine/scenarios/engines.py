@@ -12,16 +12,20 @@ import torch
 from torch import nn
 
 from shardgate_compat.checks.bench import Bench
-from shardgate_compat.observe.readers import reader_of
-from shardgate_compat.observe.weights import WeightAccess
-from shardgate_compat.protocol import Job
+from shardgate_compat.protocol import Job, Result
+from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_engine import ConfigError
 
 
 def library_of(job: Job) -> Any:
     """The module with ``initialize``, ``zero`` and ``pipe``."""
-    return importlib.import_module("shardgate_engine" if job.subject == "reference" else "deepspeed")
+    return importlib.import_module(SUBJECTS[job.subject].engine or "deepspeed")
+
+
+def is_deepspeed(job: Job) -> bool:
+    """For what DeepSpeed has beyond the calls that both engines share."""
+    return SUBJECTS[job.subject].engine == "deepspeed"
 
 
 def device_of(job: Job) -> torch.device:
@@ -59,13 +63,15 @@ def start_engine(job: Job, model: nn.Module, config: dict[str, Any], optimizer: 
         raise Unchecked(f"The reference engine does not take this config: {error}") from None
 
 
-def weights_of(job: Job, engine: Any) -> WeightAccess:
-    return reader_of(engine)
-
-
 def with_setup(bench: Bench, **changes: Any) -> Bench:
     """A scenario with a precision or backend of its own says so here."""
     return bench.beside(setup=dataclasses.replace(bench.job.setup, **changes))
+
+
+def with_fix(result: Result, fix: str) -> Result:
+    """`fix` is for a wrong value. Nothing is known about what would avoid a crash or a hang."""
+    wrong = result.status == "fault" and result.cause not in ("crash", "hang")
+    return dataclasses.replace(result, fix=fix) if wrong else result
 
 
 def ranks_in_words(ranks: Iterable[int]) -> str:

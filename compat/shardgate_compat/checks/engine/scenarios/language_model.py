@@ -50,7 +50,7 @@ def sharded_model(job: Job) -> tuple[Any, Any]:
     config = engines.plain_config(zero, job.setup.precision)
     library, settings = engines.library_of(job), None
     library.init_distributed()
-    if job.subject == "deepspeed":
+    if engines.is_deepspeed(job):
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
         # transformers keeps only a weak reference to it.

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardgate_compat.checks.bench import Bench
-from shardgate_compat.checks.engine.scenarios.engines import library_of, start_engine, weights_of, zero_of
+from shardgate_compat.checks.engine.scenarios.engines import library_of, start_engine, zero_of
 from shardgate_compat.checks.engine.scenarios.pipeline_model import LAYERS_A_STAGE, WIDTH, layers_and_data
 from shardgate_compat.checks.readings import ExpectedStep, read_probe
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import WithLoss
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.models.truth import Truth
+from shardgate_compat.observe.readers import reader_of
 from shardgate_compat.observe.weights import Snapshot, Weights
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol import Adjustment, Job, Result
@@ -111,7 +112,7 @@ def start_pipeline(trial: PipelineTrial, model: nn.Module, config: dict[str, Any
     module = library.PipelineModule(
         layers,
         num_stages=trial.stages,
-        loss_fn=_loss,
+        loss_fn=squared_error,
         partition_method="uniform",
         activation_checkpoint_interval=config.get("pipeline", {}).get("activation_checkpoint_interval", 0),
     )
@@ -120,22 +121,26 @@ def start_pipeline(trial: PipelineTrial, model: nn.Module, config: dict[str, Any
     return start_engine(trial.job, module, config, torch.optim.SGD(module.parameters(), lr=lr))
 
 
-def _loss(output: Tensor, labels: Tensor) -> Tensor:
+def squared_error(output: Tensor, labels: Tensor) -> Tensor:
     return functional.mse_loss(output.float(), labels.float())
 
 
 def _probe(job: Job, trial: PipelineTrial) -> Observation:
     recorder = Recorder(trial)
+    train(trial, recorder)
+    return recorder.observation()
+
+
+def train(trial: PipelineTrial, recorder: Recorder) -> None:
     engine = start_pipeline(trial, recorder.model, deepspeed_config(trial, recorder.adjustments), PROBE_LR)
-    ran_as = f"{job.subject} ZeRO-{int(engine.zero_optimization_stage())}"
+    ran_as = f"{trial.job.subject} ZeRO-{int(engine.zero_optimization_stage())}"
     replicas = dist.get_world_size() // engine.module.num_stages
-    recorder.attach(weights_of(job, engine), engine.optimizer, [], ran_as, replicas)
+    recorder.attach(reader_of(engine), engine.optimizer, [], ran_as, replicas)
     for step in trial.windows():
         batches = map(recorder.feed, step[dist.get_rank() % replicas])
         loss = engine.train_batch((batch["inputs"], batch["labels"]) for batch in batches)
         recorder.losses.append(loss.item())
         recorder.end_step()
-    return recorder.observation()
 
 
 def _renamed(weights: Weights) -> Weights:

@@ -14,9 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
 from shardgate_compat.checks.engine.scenarios import engines
+from shardgate_compat.observe.readers import reader_of
 from shardgate_compat.observe.torch_weights import TorchWeights
 from shardgate_compat.observe.weights import WeightAccess
 from shardgate_compat.protocol import Job, Precision
+from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.subjects.trial import DTYPES
 
@@ -76,10 +78,15 @@ def reduce_all(job: Job, routes: tuple[Route, ...]) -> list[Reduction]:
 Reduce = Callable[[Tensor], Tensor | None]
 
 
+def uses_bare_collectives(job: Job) -> bool:
+    """Whether the subject only replicates, and so has no reduction of its own beside torch's collectives."""
+    return SUBJECTS[job.subject].fits == ("ddp",)
+
+
 def _reducers(job: Job, route: Route) -> Iterator[tuple[int | None, Reduce]]:
-    if job.subject == "ddp":
+    if uses_bare_collectives(job):
         yield None, lambda mine: torch.cat([_collective(route, part) for part in mine.split(SIZES)])
-    elif job.subject == "fsdp2":
+    elif not SUBJECTS[job.subject].engine:
         yield None, _fsdp2(job, route)
     else:
         yield from ((bucket, _engine(job, route, bucket)) for bucket in BUCKETS)
@@ -97,7 +104,7 @@ def _collective(route: Route, mine: Tensor) -> Tensor:
         if route.collective == "reduce_scatter":
             dist.reduce_scatter(shard, list(parts))
         else:
-            dist.reduce_scatter_tensor(shard, parts.flatten())
+            getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(shard, parts.flatten())
     except RuntimeError as error:
         if "support" not in str(error):
             raise
@@ -174,7 +181,7 @@ def _engine(job: Job, route: Route, bucket: int) -> Reduce:
     model = _Model().to(engines.device_of(job))
     optimizer = _Copy(model.parameters())
     engine = engines.start_engine(job, model, config, optimizer)
-    weights = engines.weights_of(job, engine)
+    weights = reader_of(engine)
 
     def reduce(mine: Tensor) -> Tensor | None:
         before = optimizer.steps
