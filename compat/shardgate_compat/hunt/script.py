@@ -1,20 +1,19 @@
-"""Writes a faulty trial out as a script that needs no shardgate.
-
-The script reads the gradient as a probe does, from one step of SGD at a large rate. Steps before the
-faulty one have a rate of 0, so that neither master weights nor their restoring are needed.
-"""
+"""Writes a faulty trial out as a script that needs no shardgate: the subject's own loop, in `standalone`."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import os
 import pprint
+import re
 from typing import Any
 from unittest import mock
 
+from shardgate_compat.checks.engine.scenarios import pipeline_trial
 from shardgate_compat.checks.engine.scenarios.pipeline_model import layers_and_data
 from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, Reading
-from shardgate_compat.hunt import loops
+from shardgate_compat.hunt import standalone
 from shardgate_compat.hunt.messages import Script
 from shardgate_compat.hunt.quotes import quote
 from shardgate_compat.models import generated, miniatures
@@ -25,7 +24,9 @@ from shardgate_compat.protocol import Job, Result
 from shardgate_compat.protocol.catalog import packages_needed
 from shardgate_compat.protocol.shapes import parse_shape
 from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.ranks.rank import BACKENDS
 from shardgate_compat.shims import SHIMS
+from shardgate_compat.shims.shim import Shim
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.recipe import PROBE_LR
 from shardgate_compat.subjects.recorder import Recorder
@@ -35,86 +36,26 @@ _MOST_SAMPLE_VALUES = 20_000
 #: A script's truth lets a model cast to fp32 where it likes, so it is no sharper than this.
 _LEAST_TOLERANCE = 1e-5
 
-_FRAME = '''\
-import faulthandler
+_FRAME = """\
 import os
 import sys
-import tempfile
 
 os.environ.update({environment})
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
-{imports}
+{shims}{imports}
 
-{constants}
-
-
-{model}
+trial = {trial}
 
 
-def micro_batch(step, index, replica, dtype={input_dtype}, device=DEVICE):
-    first = ((step * ACCUMULATE + index) * REPLICAS + replica) * MICRO_BATCH
-    rows = {{key: value[first : first + MICRO_BATCH] for key, value in SAMPLES.items()}}
-    return {{key: v.to(device, dtype if v.is_floating_point() else None) for key, v in rows.items()}}
+{build}
 
 
-def begin_step(step, model, optimizer):
-    """Only the last step moves the weights, so their change is LR times its gradient."""
-    for group in optimizer.param_groups:
-        group["lr"] = LR if step == STEPS - 1 else 0.0{idle}
+{definitions}
 
-
-def true_gradient():
-    """The last step's mean gradient, in one process, in float64."""
-    model = build().double()
-    begin_step(STEPS - 1, model, torch.optim.SGD(model.parameters(), lr=LR))
-    for index in range(ACCUMULATE):
-        for replica in range(REPLICAS):
-            batch = micro_batch(STEPS - 1, index, replica, torch.float64, "cpu")
-            ({loss} / (ACCUMULATE * REPLICAS)).backward()
-    if CLIP:
-        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-    return {{name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}}
-
-
-{train}
-
-
-def run(rank, folder):
-    faulthandler.dump_traceback_later({deadline:g}, exit=True)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
-{prepare}    dist.init_process_group("{backend}", f"file://{{folder}}/store", rank=rank, world_size=RANKS)
-    true, before = true_gradient(), dict(build().double().named_parameters())
-    after = {{name: weight.double().cpu() for name, weight in train(build(), rank).items()}}
-{join}    seen = {{name: (before[name].detach() - after[name]) / LR for name in true}}
-    left, right = (torch.cat([each[name].flatten() for name in true]) for each in (seen, true))
-    error, scale = float((left - right).norm() / right.norm()), float(left @ right / (right @ right))
-    verdict = "right" if error <= TOLERANCE else "WRONG"
-    lines = [f"  {{name}}: norm {{seen[name].norm():.4g}}, true {{true[name].norm():.4g}}" for name in true]
-    lines.append(f"rank {{rank}}: {{verdict}}: error {{error:.4g}}, scale {{scale:.4g}}")
-    print("\\n".join(lines) + "\\n", end="", flush=True)
-    dist.barrier()
-    os._exit(verdict == "WRONG")
-
-
-{libraries}
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        method = "fork" if sys.platform == "linux" and DEVICE == "cpu" else "spawn"
-        torch.multiprocessing.start_processes(run, (folder,), nprocs=RANKS, start_method=method)
-'''
-
-_IDLE = """
-    for module in model.modules():
-        if isinstance(module, Sometimes):
-            module.active = step % 2 == 0"""
-
-_JOIN = """\
-    stages = [None] * RANKS
-    dist.all_gather_object(stages, after)
-    after = {name: weight for stage in (*stages, after) for name, weight in stage.items()}
+    main(trial, build, train)
 """
 
 _ROUNDED = """\
@@ -148,42 +89,45 @@ def shims_for(job: Job) -> tuple[str, ...]:
 
 def script_code(trial: Trial, steps: int, tolerance: float, shims: tuple[str, ...], deadline: float) -> str:
     """A script that judges the step of this number. Raises `Unchecked` if it cannot be written."""
-    job, piped = trial.job, isinstance(trial, PipelineTrial)
-    if job.subject not in loops.SCRIPTED:
+    job, trial = trial.job, dataclasses.replace(trial, steps=steps)
+    if not trial.subject.module.startswith("shardgate_compat."):
         raise Unchecked(f"The subject {job.subject} comes from another package.")
-    if job.subject == "trainer" and job.setup.trainer.get("label_smoothing_factor"):
-        raise Unchecked("A script's truth is the model's own loss, which has no label smoothing.")
-    chosen = [SHIMS[name] for name in shims if name in SHIMS] if job.device == "cpu" else []
+    if trial.subject.is_trainer and job.setup.trainer.get("label_smoothing_factor"):
+        raise Unchecked("A script compares with the model's own loss, which has no label smoothing.")
+    loop = (
+        pipeline_trial if isinstance(trial, PipelineTrial) else importlib.import_module(trial.subject.module)
+    )
     classes, build = _model(trial)
-    model_imports, model = quote(classes)
-    shim_imports, shim_code = quote([*[when_imported] * bool(chosen), *(shim.apply for shim in chosen)])
-    imports = {"import torch", "import torch.distributed as dist", *model_imports, *shim_imports}
-    imports -= {"import os", "import sys", "from torch import distributed as dist"}
-    libraries = {*packages_needed(job.subject, job.setup.backend, job.model)} - {"torch"}
-    libraries |= {loops.library_of(trial)} if trial.backend == "deepspeed" else set()
-    # The libraries come last, because old releases cannot be imported before their shim.
-    loading = ["# These let it run on a CPU. They touch no arithmetic."] * bool(chosen)
-    loading += [f'# {shim.summary}\nwhen_imported("{shim.module}", {shim.apply.__name__})' for shim in chosen]
-    loading += [f"import {name}" for name in sorted(libraries)]
+    imports, definitions = quote([*classes, loop.train, standalone.main], standalone.STAND_INS)
+    imports |= {"from types import SimpleNamespace", *(["import transformers"] * ("transformers." in build))}
+    read = set(re.findall(r"\.(\w+)", "".join(definitions)))
     return _FRAME.format(
         environment=_literal(_environment(trial), len("os.environ.update(")),
-        imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
-        constants=_constants(trial, steps, tolerance),
-        model="\n\n\n".join([*model, build]),
-        input_dtype="DTYPE" if trial.backend == "deepspeed" else "torch.float32",
-        idle=_IDLE * (trial.specimen.phase(1) != 0),
-        loss='loss_fn(model(batch["inputs"]), batch["labels"])' if piped else 'model(**batch)["loss"]',
-        train=loops.train_function(trial),
-        libraries="\n\n\n".join([*shim_code, "\n".join(loading)]),
-        deadline=deadline,
-        prepare="    torch.cuda.set_device(rank)\n" * (job.device == "cuda"),
-        backend="gloo" if job.device == "cpu" else "nccl",
-        join=_JOIN * piped,
+        # They come first, because old releases cannot be imported before their shim.
+        shims=_shims([SHIMS[name] for name in shims if name in SHIMS and job.device == "cpu"]),
+        imports=_imports(imports),
+        trial=_namespace(_fields(trial, read, tolerance, deadline), 0),
+        build=build,
+        definitions="\n\n\n".join(definitions),
     )
 
 
+def _imports(lines: set[str]) -> str:
+    return "\n".join(sorted(lines - {"import os", "import sys"}, key=lambda line: (line[0] == "f", line)))
+
+
+def _shims(shims: list[Shim]) -> str:
+    if not shims:
+        return ""
+    imports, definitions = quote([when_imported, *(shim.apply for shim in shims)], standalone.STAND_INS)
+    calls = [f'# {shim.summary}\nwhen_imported("{shim.module}", {shim.apply.__name__})' for shim in shims]
+    title = "# This part lets the libraries run on a CPU. It touches no arithmetic.\n"
+    parts = [title + _imports(imports | {"import importlib.util"}), *definitions, "\n".join(calls)]
+    return "\n\n\n".join(parts) + "\n\n"
+
+
 def _literal(value: Any, column: int) -> str:
-    text = pprint.pformat(value, width=110 - column, compact=True, sort_dicts=False)
+    text = pprint.pformat(value, width=100 - column, compact=True, sort_dicts=False)
     return text.replace("\n", "\n" + " " * column)
 
 
@@ -193,7 +137,7 @@ def _environment(trial: Trial) -> dict[str, str]:
         found["DS_ACCELERATOR"] = trial.job.device
     if trial.job.device == "cpu":
         found["CUDA_VISIBLE_DEVICES"] = ""
-    if trial.job.subject in ("accelerate", "trainer"):
+    if trial.subject.follows_backend:
         from shardgate_compat.subjects.launch import set_launch_environment
 
         with mock.patch.dict(os.environ, clear=True):
@@ -203,28 +147,55 @@ def _environment(trial: Trial) -> dict[str, str]:
     return found
 
 
-def _constants(trial: Trial, steps: int, tolerance: float) -> str:
-    job, setup = trial.job, trial.job.setup
-    ranks = job.world * (trial.stages if isinstance(trial, PipelineTrial) else 1)
-    lines = [
-        f"RANKS, REPLICAS = {ranks}, {job.world}",
-        f"ACCUMULATE, MICRO_BATCH = {setup.accumulate}, {setup.micro_batch}",
-        f"STEPS, LR, CLIP = {steps}, {PROBE_LR}, {trial.recipe.clip}",
-        f'DEVICE, DTYPE = "{job.device}", {trial.dtype}',
-        f"TOLERANCE = {tolerance:.2g}  # several times the error of rounding alone",
-    ]
+class _Namespace(dict[str, Any]):
+    """Fields by name, each as its code or as a further namespace."""
+
+
+def _namespace(fields: _Namespace, depth: int) -> str:
+    indent = "    " * (depth + 1)
+    lines = []
+    for name, value in fields.items():
+        code = (
+            _namespace(value, depth + 1)
+            if isinstance(value, _Namespace)
+            else value.replace("\n", "\n" + indent)
+        )
+        lines.append(f"{indent}{name}={code},\n")
+    return f"SimpleNamespace(\n{''.join(lines)}{indent[4:]})"
+
+
+def _plain_fields(owner: Any, read: set[str]) -> _Namespace:
+    """Those of its attributes that the script's code may read."""
+    fields = _Namespace()
+    for name in sorted(read.intersection(dir(owner))):
+        value = getattr(owner, name)
+        if dataclasses.is_dataclass(value):
+            fields[name] = _plain_fields(value, read)
+        elif not callable(value) and name != "adjustments":
+            fields[name] = _literal(value, len(name) + 1)
+    return fields
+
+
+def _fields(trial: Trial, read: set[str], tolerance: float, deadline: float) -> _Namespace:
+    job, samples = trial.job, trial.samples()
+    if sum(value.numel() for value in samples.values()) > _MOST_SAMPLE_VALUES:
+        raise Unchecked("The samples are too large to write out.")
+    fields = _plain_fields(trial, read - {"subject", "module"})
+    fields["job"].update(subject=repr(job.subject), engine=repr(trial.subject.engine or "deepspeed"))
+    own = {
+        "ranks": job.world * getattr(trial, "stages", 1),
+        "process_group": BACKENDS[job.device],
+        "deadline": deadline,
+        "lr": PROBE_LR,
+        "tolerance": float(f"{tolerance:.2g}"),
+    }
     if trial.backend == "deepspeed":
-        lines.append(f"CONFIG = {_literal(deepspeed_config(trial, []), len('CONFIG = '))}")
-    if not isinstance(trial, PipelineTrial):
-        samples = dataclasses.replace(trial, steps=steps).samples()
-        if sum(value.numel() for value in samples.values()) > _MOST_SAMPLE_VALUES:
-            raise Unchecked("The samples are too large to write out.")
-        rows = [
-            f'    "{key}": torch.tensor({_literal(value.tolist(), len(key) + 21)}),'
-            for key, value in samples.items()
-        ]
-        lines += ["SAMPLES = {", *rows, "}"]
-    return "\n".join(lines)
+        own["config"] = deepspeed_config(trial, [], keep_auto=trial.subject.is_trainer)
+    fields.update({name: _literal(value, len(name) + 1) for name, value in own.items()})
+    fields["windows"] = f"{_literal(trial.windows(), 8)}.copy"
+    rows = [f'    "{k}": torch.tensor({_literal(v.tolist(), len(k) + 21)}),\n' for k, v in samples.items()]
+    fields["data"] = f"{{\n{''.join(rows)}}}"
+    return fields
 
 
 def _model(trial: Trial) -> tuple[list[Any], str]:
@@ -232,12 +203,8 @@ def _model(trial: Trial) -> tuple[list[Any], str]:
     template, seed = trial.specimen.template, trial.job.seed
     start = f"def build():\n    torch.manual_seed({seed})\n"
     if isinstance(trial, PipelineTrial):
-        call = f"layers_and_data({trial.stages}, {{}}, seed={seed}{', tied=True' * trial.tied})"
-        return [layers_and_data], (
-            f'SAMPLES = dict(zip(("inputs", "labels"), {call.format(trial.size)}[1:]))\n\n\n'
-            f"def build():\n    return nn.Sequential(*{call.format(0)}[0])\n\n\n"
-            "def loss_fn(output, labels):\n    return nn.functional.mse_loss(output.float(), labels.float())"
-        )
+        layers = f"layers_and_data({trial.stages}, 0, seed={seed}, tied={trial.tied})[0]"
+        return [layers_and_data, standalone.Layers], f"def build():\n    return Layers({layers})"
     if isinstance(template, generated.Model):
         shape = parse_shape(trial.job.model)
         given = {

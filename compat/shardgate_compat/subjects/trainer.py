@@ -19,7 +19,7 @@ from shardgate_compat.subjects.recorder import Recorder
 from shardgate_compat.subjects.trial import LOSS_SCALE, Trial
 
 #: The column that tells us which samples Trainer drew. It is taken out before the model sees the batch.
-_ROWS = "shardgate_rows"
+_ROWS = "sample_rows"
 #: The user's values of these reach Trainer through the recipe.
 _IN_RECIPE = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm")
 
