@@ -201,7 +201,8 @@ def _sizes(survey: Survey, version: Version, base: Base | None) -> Iterator[Bump
         else:
             need = survey.need(base)
             enough = base.position.development(need) if version.is_devrelease else base.position.least(need)
-            reason = f"{change.summary} That takes a {change.need.word} release: use {enough}, or undo it."
+            remedy = survey.doubt(base) or f"Use {enough}, or undo it."
+            reason = f"{change.summary} That takes at least a {change.need.word} release. {remedy}"
             if change.check != "python":
                 reason += f" To accept one, add its name to {setting('ignore', ['NAME'])}."
             yield BumpResult(change.check, "fault", reason, change.found)

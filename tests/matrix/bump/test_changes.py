@@ -175,4 +175,5 @@ def test_a_later_release_with_no_tag_puts_the_tags_in_doubt(repo, capsys):
     assert main(["bump", "next"]) == 3
     printed, said = capsys.readouterr()
     assert printed == "" and "0.21.0 is on the index and has no tag" in said
+    assert "has no tag" in result(repo.check(), "api").reason
     assert problems(repo.check("1.0.0"))["step"] == "unchecked"
