@@ -124,7 +124,7 @@ def test_the_waiver_that_the_release_drafted_covers_its_fault(fresh_evidence):
 
 def test_an_audit_record_opens_whole():
     written = json.loads((PROJECT / "cpu.audit").read_text())
-    record = read_report(PROJECT / "cpu.audit", [], "").content
+    record = read_report(PROJECT / "cpu.audit", [], "").record
     assert [list(entry[:6]) for entry in record.entries] == written["entries"]
     assert (record.commit, record.dirty) == (written["commit"], False)
 
