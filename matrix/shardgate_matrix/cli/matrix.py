@@ -12,8 +12,12 @@ from shardgate_matrix.cli import shared
 from shardgate_matrix.common.terminal import emit, progress_line, say, width_of
 from shardgate_matrix.common.wording import listed, shortened
 
-Cells = Annotated[list[str] | None, Option("--cell", metavar="NAME", help="Only this cell. May be repeated.")]
-Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Only every Nth cell, from the Ith.")]
+Cells = Annotated[
+    list[str] | None, Option("--cell", metavar="NAME", help="Only this environment. May be repeated.")
+]
+Shard = Annotated[
+    str | None, Option("--shard", metavar="I/N", help="Only every Nth environment, from the Ith.")
+]
 Profile = Annotated[str | None, Option("--profile", metavar="P", help="One of the declared profiles.")]
 
 
@@ -22,11 +26,11 @@ def list_command(
     cells: Cells = None,
     shard: Shard = None,
     until: shared.Until = None,
-    resolve: Annotated[bool, Option(help="Ask the resolver whether each cell can exist.")] = True,
+    resolve: Annotated[bool, Option(help="Ask the resolver whether each environment can exist.")] = True,
     github: Annotated[bool, Option("--github", help="Print only a matrix for GitHub Actions.")] = False,
     json_file: shared.JsonFile = None,
 ) -> int:
-    """List the cells. Exit status 3 if one cannot be resolved or the index does not answer."""
+    """List the environments. Exit status 3 if one cannot be resolved or the index does not answer."""
     from shardgate_matrix.cells import obstacle_to_cell
     from shardgate_matrix.check.report import EXIT_STATUS, SCHEMA
     from shardgate_matrix.matrix.cell_list import list_cells, part_of
@@ -52,7 +56,7 @@ def list_command(
         specs = list(listing.cells) if resolve else []
         with progress_line() as progress:
             if specs:
-                progress("Resolving the cells")
+                progress("Resolving the environments")
             found = side_by_side(
                 lambda spec, _: obstacle_to_cell(
                     [*spec.requirements, *project.requirements],
@@ -87,14 +91,18 @@ def run_command(
     jobs: Annotated[
         int | None,
         Option(
-            "--jobs", metavar="N", min=1, max=256, help="Cells at once. Default: what cores and memory allow."
+            "--jobs",
+            metavar="N",
+            min=1,
+            max=256,
+            help="Environments at once. Default: what cores and memory allow.",
         ),
     ] = None,
     force: Annotated[bool, Option("--force", help="Also run what has not changed.")] = False,
     bounds: Annotated[bool, Option(help="After a crash, look for the bound that mends it.")] = True,
     json_file: shared.JsonFile = None,
 ) -> int:
-    """Run the checks in every cell that has changed, and leave evidence.
+    """Run the checks in every environment that has changed, and leave evidence.
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
     """
@@ -146,5 +154,5 @@ def _profiles(asked: str | None, declared: tuple[str, ...]) -> tuple[str, ...]:
     return (asked,) if asked else declared
 
 
-HELP = "Check every cell that [tool.shardgate] in pyproject.toml declares."
+HELP = "Check every environment that [tool.shardgate] in pyproject.toml declares."
 COMMANDS = {"list": list_command, "run": run_command, "show": show_command}

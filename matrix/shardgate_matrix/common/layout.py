@@ -11,7 +11,7 @@ from rich.table import Table
 
 from shardgate_matrix.common.terminal import THEME, Line, Style, text_of
 
-__all__ = ["aligned", "length", "section", "stacked", "wrapped"]
+__all__ = ["aligned", "length", "section", "stacked", "table", "wrapped"]
 
 _UNLIMITED = 1 << 16
 _CONSOLE = Console(file=io.StringIO(), theme=THEME, width=_UNLIMITED, height=_UNLIMITED)
@@ -36,16 +36,25 @@ def section(title: str, items: Iterable[str], width: int, style: Style = "headin
     return [[(title, style)], *body] if body else []
 
 
-def aligned(rows: Sequence[Line], width: int = _UNLIMITED) -> list[Line]:
-    """Rows of cells as a table. Only the last column wraps to fit `width`."""
-    table = Table.grid(padding=(0, 2))
-    for after in reversed(range(len(rows[0]) if rows else 0)):
-        table.add_column(no_wrap=bool(after), overflow="fold")
+def aligned(rows: Sequence[Line]) -> list[Line]:
+    """Rows of cells as a table, a line each. Callers may add to a line, so it ends in a gap."""
+    # Laying out a row takes half a millisecond, and a table of tests has many thousands that are alike.
+    distinct = list(dict.fromkeys(map(tuple, rows)))
+    lines = dict(zip(distinct, table(distinct, _UNLIMITED), strict=True))
+    return [[*lines[tuple(row)], ("  ", "")] for row in rows]
+
+
+def table(rows: Sequence[Sequence[tuple[str, Style]]], width: int) -> list[Line]:
+    """Only the last column wraps to fit `width`."""
+    if not rows:
+        return []
+    grid = Table.grid(padding=(0, 2))
+    for after in reversed(range(len(rows[0]))):
+        grid.add_column(no_wrap=bool(after), overflow="fold")
     for row in rows:
-        table.add_row(*(text_of([cell]) for cell in row))
-    lines = _CONSOLE.render_lines(table, _CONSOLE.options.update_width(width), pad=False) if rows else []
-    # Callers may add to a row, so it ends in a gap.
-    return [[*((piece.text, str(piece.style or "")) for piece in line), ("  ", "")] for line in lines]
+        grid.add_row(*(text_of([cell]) for cell in row))
+    lines = _CONSOLE.render_lines(grid, _CONSOLE.options.update_width(width), pad=False)
+    return [[(piece.text, str(piece.style or "")) for piece in line] for line in lines]
 
 
 def length(line: Line) -> int:

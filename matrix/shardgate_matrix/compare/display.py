@@ -12,7 +12,7 @@ from shardgate_matrix.check.display import finding_blocks, fine_print
 from shardgate_matrix.check.findings import account, causes, place
 from shardgate_matrix.check.identity import Change, clusters, same_cause
 from shardgate_matrix.check.report import worst
-from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
+from shardgate_matrix.common.layout import section, stacked, table, wrapped
 from shardgate_matrix.common.terminal import Line, Style
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.compare.history import Bisection
@@ -114,10 +114,10 @@ def _releases(found: Bisection, width: int) -> list[Line]:
     title = f"{found.package}, {counted(len(found.steps), 'release')}"
     if found.trail:
         title += f", following {place(found.trail.fault, variant=not found.is_scan)}"
-    table: list[Line] = [
+    cells: list[Line] = [
         [(f"  {version}", ""), SIDES[side], (" ".join(why.split()), "")] for version, side, why in rows
     ]
-    return [*wrapped(title, width, style="heading"), *aligned(table, width)]
+    return [*wrapped(title, width, style="heading"), *table(cells, width)]
 
 
 def _caveats(found: Bisection, one: Version, other: Version) -> list[str]:

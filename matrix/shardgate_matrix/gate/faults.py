@@ -99,10 +99,8 @@ def use_of(
 ) -> WaiverUse:
     """`is_whole` says that no evidence is lacking. Only then can a waiver be known to be needless."""
     if covered := [fault for fault in faults if fault.waiver == waiver]:
-        cells = {cell for fault in covered for cell in fault.cells}
-        remark = (
-            f"It covers fault {listed(fault.number for fault in covered)} in {counted(len(cells), 'cell')}."
-        )
+        where = counted(len({cell for fault in covered for cell in fault.cells}), "environment")
+        remark = f"It covers fault {listed(fault.number for fault in covered)} in {where}."
         if any(stopped(fault.first.result) for fault in covered):
             remark += " The crash hides whatever else is wrong there."
         if (waiver.expires - today).days < _SOON_DAYS:
@@ -123,6 +121,8 @@ def use_of(
     if any(result.impact for result in inside):
         return WaiverUse(waiver, "not needed", "The check only warns, which blocks nothing. Remove it.")
     if inside:
-        return WaiverUse(waiver, "not needed", "The check passes in every cell in its range. Remove it.")
-    why = "No cell is in its range any more" if about else "The matrix has no such run"
+        return WaiverUse(
+            waiver, "not needed", "The check passes in every environment in its range. Remove it."
+        )
+    why = "No environment is in its range any more" if about else "The matrix has no such run"
     return WaiverUse(waiver, "not needed", f"{why}. Remove it.")

@@ -55,11 +55,11 @@ def list_cells(project: Project, until: datetime | None = None) -> Listing:
         )
         if len(cells) > MAX_CELLS:
             place = project.document.place((*TABLE, "select"))
-            raise BadInput(f"{place}: this selects more than {MAX_CELLS} cells. Narrow the ranges.")
+            raise BadInput(f"{place}: this selects more than {MAX_CELLS} environments. Narrow the ranges.")
     for named in project.cells:
         if spec := _named(replace(named, python=named.python or pythons[-1]), shelf):
             cells.setdefault(spec, "cells")
-    gaps = shelf.gaps or ([] if cells else ["The declaration selects no cell."])
+    gaps = shelf.gaps or ([] if cells else ["The declaration selects no environment."])
     return Listing(cells, tuple(dict.fromkeys(shelf.omitted)), tuple(dict.fromkeys(gaps)))
 
 
@@ -78,7 +78,9 @@ def part_of(listing: Listing, names: Sequence[str], shard: str | None) -> Listin
         if not 1 <= index <= count:
             raise BadInput(f"--shard: {shortened(shard)} is not I/N with I from 1 to N, such as 2/4.")
         if index > len(cells) and not gaps:
-            raise BadInput(f"--shard: {shard} is empty, for the matrix has {counted(len(cells), 'cell')}.")
+            raise BadInput(
+                f"--shard: {shard} is empty, for the matrix has {counted(len(cells), 'environment')}."
+            )
         cells = cells[index - 1 :: count]
     return Listing({spec: listing.cells[spec] for spec in cells}, listing.omitted, gaps)
 

@@ -40,7 +40,7 @@ def render_listing(listing: Listing, obstacles: Mapping[CellSpec, str], width: i
             section("Left out", left_out, width),
             section("Cannot be resolved", unresolvable, width, "unchecked"),
             section("Missing", listing.gaps, width, "unchecked"),
-            [[(counted(len(listing.cells), "cell"), "heading")]],
+            [[(counted(len(listing.cells), "environment"), "heading")]],
         ]
     )
 
@@ -49,7 +49,7 @@ def _span(versions: Sequence[str]) -> str:
     return listed(versions) if len(versions) < 6 else f"{len(versions)} from {versions[0]} to {versions[-1]}"
 
 
-class _Seen(NamedTuple):
+class _Entry(NamedTuple):
     row: Row
     evidence: Evidence
     result: Result
@@ -58,7 +58,7 @@ class _Seen(NamedTuple):
 
 def render_grid(grid: Grid, width: int) -> list[Line]:
     seen = [
-        _Seen(row, each, *pair)
+        _Entry(row, each, *pair)
         for row in grid.rows
         for each in row.evidence
         for pair in zip(each.results, each.repeats, strict=True)
@@ -104,12 +104,12 @@ def _by_text(pairs: Iterable[tuple[Row, str]], grid: Grid) -> list[str]:
     for row, text in pairs:
         rows.setdefault(text, {})[f"{row.spec.name} on {row.profile}" if several else row.spec.name] = None
     return [
-        f"{'Every cell' if len(names) == len(grid.rows) > 1 else some(names)}:\n{text}"
+        f"{'Every environment' if len(names) == len(grid.rows) > 1 else some(names)}:\n{text}"
         for text, names in rows.items()
     ]
 
 
-def _paragraph(number: int, fault: Sequence[_Seen], width: int) -> list[Line]:
+def _paragraph(number: int, fault: Sequence[_Entry], width: int) -> list[Line]:
     _, evidence, first, repeat = fault[0]
     where = f"{evidence.unit.task}, {place(first)}" if first.subject else evidence.unit.task
     count = len({(each.row.spec, each.row.profile) for each in fault})
@@ -122,7 +122,7 @@ def _paragraph(number: int, fault: Sequence[_Seen], width: int) -> list[Line]:
     return wrapped(title, width, rest="  ", style="fault") + finding_body(results, repeat, width)
 
 
-def _table(rows: Sequence[Row], faults: Sequence[Sequence[_Seen]], width: int) -> list[Line]:
+def _table(rows: Sequence[Row], faults: Sequence[Sequence[_Entry]], width: int) -> list[Line]:
     """One package's versions are the columns if that fills the grid well and fits the width."""
 
     def mark(row: Row | None) -> tuple[str, Style]:
@@ -150,7 +150,7 @@ def _verdict(grid: Grid, faults: int) -> Line:
         f"{counts['pass']} passed",
     ]
     found = f"{counted(faults, 'fault')}; " if faults else ""
-    tail = " Cells or evidence are missing: see above." if grid.gaps else ""
+    tail = " Environments or evidence are missing: see above." if grid.gaps else ""
     return [
         (grid.status.upper(), grid.status),
         (f": {found}of {counted(len(grid.rows), 'environment')}, {', '.join(parts)}.{tail}", ""),

@@ -59,7 +59,7 @@ def pivot(cells: Sequence[T], most_columns: int = 12) -> Pivot[T]:
             ),
         )
 
-    for found in map(table, sorted(varied[::-1], key=lambda name: -len(axes[name]))):
+    for found in map(table, sorted(varied, key=lambda name: (-len(axes[name]), -varied.index(name)))):
         if len(found.columns) <= most_columns and len(found.rows) * len(found.columns) <= 2 * len(cells):
             return found
     return table("")

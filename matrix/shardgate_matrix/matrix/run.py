@@ -29,7 +29,7 @@ from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, si
 from shardgate_matrix.matrix.rows import Grid, Row
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.suite import run_suite, suite_not_run
-from shardgate_matrix.matrix.tasks import Digests, Task, needs_in, request_in, tasks_of
+from shardgate_matrix.matrix.tasks import Digests, MatrixTask, needs_in, request_in, tasks_of
 from shardgate_matrix.project import LIBRARIES, Project
 
 __all__ = ["run_matrix"]
@@ -126,7 +126,13 @@ class _Run:
             yield
 
     def _task(
-        self, spec: CellSpec, task: Task, cell: Cell, environment: str, obstacle: str, progress: _Progress
+        self,
+        spec: CellSpec,
+        task: MatrixTask,
+        cell: Cell,
+        environment: str,
+        obstacle: str,
+        progress: _Progress,
     ) -> Evidence:
         project, profile, start = self.project, self.profile, time.monotonic()
         gpus: tuple[str, ...] = ()
@@ -163,7 +169,9 @@ class _Run:
             notes=tuple(notes),
         )
 
-    def _check(self, spec: CellSpec, task: Task, cell: Cell, obstacle: str, progress: _Progress) -> Report:
+    def _check(
+        self, spec: CellSpec, task: MatrixTask, cell: Cell, obstacle: str, progress: _Progress
+    ) -> Report:
         assert task.request
         request = request_in(task.request, spec, self.project, self.profile)
         try:
@@ -172,7 +180,7 @@ class _Run:
             # Such as a model that is younger than this cell's transformers. The other cells may take it.
             return not_run(request, str(error))
 
-    def _repeat(self, spec: CellSpec, task: Task, result: Result) -> str:
+    def _repeat(self, spec: CellSpec, task: MatrixTask, result: Result) -> str:
         if task.request and not spec.as_of:
             options = request_in(task.request, spec, self.project, self.profile).options
             return redact(repeat_command(options, [result]))

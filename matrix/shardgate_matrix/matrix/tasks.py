@@ -17,21 +17,21 @@ from shardgate_matrix.matrix.inputs import model_digest, own_digest, source_dige
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project import Project
 
-__all__ = ["PYTEST", "Digests", "Task", "needs_in", "request_in", "tasks_of"]
+__all__ = ["PYTEST", "Digests", "MatrixTask", "needs_in", "request_in", "tasks_of"]
 
 PYTEST = "pytest"
 
 
 @dataclass(frozen=True)
-class Task:
+class MatrixTask:
     name: str
     #: None for the project's own suite.
     request: Request | None
 
 
-def tasks_of(project: Project) -> tuple[Task, ...]:
-    checks = (Task(str(request.options.config or "checks"), request) for request in project.requests)
-    return (*checks, *([Task(PYTEST, None)] if project.pytest is not None else []))
+def tasks_of(project: Project) -> tuple[MatrixTask, ...]:
+    checks = (MatrixTask(str(request.options.config or "checks"), request) for request in project.requests)
+    return (*checks, *([MatrixTask(PYTEST, None)] if project.pytest is not None else []))
 
 
 def request_in(request: Request, spec: CellSpec, project: Project, profile: str) -> Request:
@@ -67,7 +67,7 @@ class Digests:
     shardgate: str = field(default_factory=own_digest)
     _trees: dict[str | Path, str] = field(default_factory=dict)
 
-    def inputs(self, spec: CellSpec, task: Task) -> Inputs:
+    def inputs(self, spec: CellSpec, task: MatrixTask) -> Inputs:
         project = self.project
         requirements = [*spec.requirements, *project.requirements]
         if request := task.request:

@@ -16,6 +16,7 @@ from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import repeat_command
+from shardgate_matrix.common.layout import aligned
 from shardgate_matrix.common.terminal import show
 from tests.matrix.support import EVERYTHING, request_for, seeded
 
@@ -134,6 +135,12 @@ def test_25_checks_fit_80_columns_and_no_fault_is_folded_away(failing):
     table = text_of(report_of(*results)).split("Ran: ")[0]
     assert max(map(len, table.splitlines())) <= 80
     assert table.count("FAULT") == failing and all(f"check-{n:02}" in table for n in range(failing))
+
+
+def test_wide_characters_keep_columns_aligned_and_markup_stays_text():
+    rows = [[("模型", ""), ("a", "")], [("[red]", ""), ("b", "")], [("模型", ""), ("a", "")]]
+    show(aligned(rows), stream := io.StringIO())
+    assert stream.getvalue() == "模型   a\n[red]  b\n模型   a\n"
 
 
 class Terminal(io.StringIO):

@@ -244,9 +244,9 @@ def test_a_waiver_excuses_the_runs_that_its_crash_stopped_and_nothing_else():
 @pytest.mark.parametrize(
     ("results", "changes", "state", "words"),
     [
-        ([PASS], {}, "not needed", "passes in every cell in its range"),
+        ([PASS], {}, "not needed", "passes in every environment in its range"),
         ([PASS], {"expires": "2020-01-01"}, "not needed", "Remove it"),
-        ([PASS], {"versions": '"transformers<5"'}, "not needed", "No cell is in its range"),
+        ([PASS], {"versions": '"transformers<5"'}, "not needed", "No environment is in its range"),
         ([PASS], {"model": '"gpt2"'}, "not needed", "no such run"),
         ([UNCHECKED], {}, "unused", "may still be needed"),
         ([CRASH], {}, "unused", "may hide its own"),
