@@ -137,11 +137,11 @@ def _ran(report: Report) -> list[Result]:
 def _folded(report: Report) -> list[str]:
     """A line for each part of the details."""
     ran, changes = _ran(report), report.adjustments
-    proofs = list(dict.fromkeys(result.engagement for result in ran if result.engagement))
+    proofs = {result.subject: result.engagement for result in reversed(ran) if result.engagement}
     shims = {shim for result in ran for shim in result.shims}
     left_out = [each.subject for each in report.planned.left_out]
     lines = [
-        proofs and f"Ran: {proofs[0]}",
+        proofs and "Ran: " + "; ".join(f"{subject} with {proofs[subject]}" for subject in reversed(proofs)),
         changes and f"Changed to fit: {some(change.key for change in changes)}",
         shims and f"Shims: {len(shims)}",
         (rest := _more_checks(report) + left_out) and f"Left out: {listed(rest)}",

@@ -42,6 +42,7 @@ _CAUSES = {
     "clip-factor": "^A gradient of norm",
     "offloaded": "zero.Init offloaded its shard",
     "threshold": "after zero.Init,",
+    "loss": "^The loss is not the mean over the batch",
     "norm": "reports a gradient norm of",
 }
 
