@@ -67,12 +67,25 @@ SIZES = {
 }
 
 
+def ragged_samples():
+    tokens = torch.randint(2, 60, (64, 12))
+    labels = tokens.masked_fill(torch.arange(12) <= torch.arange(64).view(-1, 1) * 5 % 9, -100)
+    return {"input_ids": tokens, "labels": labels}
+
+
 def masked_prompts():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    tokens = torch.randint(2, 60, (64, 12))
-    labels = tokens.masked_fill(torch.arange(12) <= torch.arange(64).view(-1, 1) * 5 % 9, -100)
-    return LlamaForCausalLM(LlamaConfig(**SIZES)), {"input_ids": tokens, "labels": labels}
+    return LlamaForCausalLM(LlamaConfig(**SIZES)), ragged_samples()
+
+
+class Tagger(nn.Sequential):
+    def forward(self, input_ids, labels):
+        return nn.functional.cross_entropy(super().forward(input_ids).transpose(1, 2), labels)
+
+
+def ragged_tagger():
+    return Tagger(nn.Embedding(60, 5), nn.Linear(5, 60)), ragged_samples()
 
 
 def balanced_experts():

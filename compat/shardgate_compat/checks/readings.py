@@ -46,7 +46,9 @@ class ExpectedStep(Expectation):
         return found + [step._balanced_equally() for step in found if step.balancing is not None]
 
     def _balanced_equally(self) -> ExpectedStep:
-        more = (self.weights.mean() / self.weights - 1).flatten().tolist()
+        assert self.balancing is not None
+        factors = (self.weights.mean() / self.weights).view(-1, 1)
+        more = (factors - 1).flatten().tolist()
         exact, rounded = (
             [
                 each.plus(factor, true.balancing)
@@ -55,7 +57,12 @@ class ExpectedStep(Expectation):
             for run in (self.exact, self.rounded)
         )
         return dataclasses.replace(
-            self, parts=gradients_of(exact), rounded_parts=gradients_of(rounded), exact=exact, rounded=rounded
+            self,
+            parts=gradients_of(exact),
+            rounded_parts=gradients_of(rounded),
+            balancing=factors * self.balancing,
+            exact=exact,
+            rounded=rounded,
         )
 
     @property

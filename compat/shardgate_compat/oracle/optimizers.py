@@ -116,13 +116,14 @@ class Stepper:
         self._parameters = {name: nn.Parameter(zero.to(dtype, copy=True)) for name, zero in zeros.items()}
         self.optimizer = build(self._parameters)
 
+    @torch.no_grad()
     def update(
         self, weights: Tensor, gradient: Tensor, lrs: Sequence[float], idle: frozenset[str] = frozenset()
     ) -> Tensor:
         """The change of `weights`. Parameters in `idle` have no gradient, which is not a gradient of zero."""
         values, gradients = self._layout.split(weights), self._layout.split(gradient)
         for name, parameter in self._parameters.items():
-            parameter.data.copy_(values[name])
+            parameter.copy_(values[name])
             parameter.grad = None if name in idle else gradients[name].to(parameter.dtype, copy=True)
         for group, lr in zip(self.optimizer.param_groups, lrs, strict=True):
             group["lr"] = lr

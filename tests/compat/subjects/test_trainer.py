@@ -19,7 +19,7 @@ def test_a_trainer_like_subject_is_one_file_and_one_entry(libraries):
     declare()
     try:
         assert CHECKS["samples"].covers("own") and not CHECKS["pipeline"].covers("own")
-        healthy = job("own", ("gradients", "loss", "optimizer", "lr", "samples"), model="llama")
+        healthy = job("own", ("gradients", "loss", "lr", "samples"), model="llama")
         found = results(libraries, healthy, declare)
         assert_passes(found)
         assert not any(result.impact for result in found)
@@ -30,10 +30,10 @@ def test_a_trainer_like_subject_is_one_file_and_one_entry(libraries):
 
 
 def test_trainer_overweights_the_balancing_loss_of_experts(libraries):
-    asked = job("trainer", ("gradients", "loss"), model=f"{MINE}:balanced_experts", world=1, accumulate=4)
+    asked = job("trainer", ("gradients", "loss"), model=f"{MINE}:balanced_experts")
     gradient, _, loss, _ = found = results(libraries, asked)
     assert {(result.status, result.cause) for result in found} == {("fault", "balancing-loss")}
-    assert "is 4.00 times too large, the accumulation count" in gradient.reason
+    assert "is 4.00 times too large, the accumulation count times the number of ranks" in gradient.reason
     assert "the routers, such as model.layers." in gradient.reason and "mlp.gate" in gradient.reason
     assert "4.00 times too large" in loss.reason
 
@@ -52,6 +52,10 @@ def test_a_balancing_loss_that_is_averaged_over_the_micro_batches_passes(librari
 
 def test_the_users_ragged_labels_are_held_to_the_token_mean(libraries):
     assert_passes(results(libraries, job("trainer", ("gradients", "loss"), model=f"{MINE}:masked_prompts")))
+
+
+def test_a_mean_of_means_over_the_users_ragged_labels_is_no_fault_of_the_optimizer(libraries):
+    assert_passes(results(libraries, job("trainer", "optimizer", model=f"{MINE}:ragged_tagger", world=1)))
 
 
 def test_an_argument_that_crashes_is_not_the_librarys_fault(libraries):

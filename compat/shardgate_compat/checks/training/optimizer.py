@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardgate_compat.checks.advice import by_design
 from shardgate_compat.checks.bench import Bench, Ranks
-from shardgate_compat.checks.readings import ExpectedStep, expectations
+from shardgate_compat.checks.readings import ExpectedStep, allowed_runs, expectations
 from shardgate_compat.checks.training import trials
 from shardgate_compat.checks.training.gradients import trace_to_gradient
 from shardgate_compat.oracle.effect import MASKED_BELOW
@@ -44,8 +44,16 @@ def check(bench: Bench) -> Iterator[Result]:
 
 
 def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+    faults = []
+    for steps in allowed_runs(trial, expectations(bench.truth, trial, ranks)):
+        if (verdict := _against(bench, trial, ranks, steps)).status == "pass":
+            return verdict
+        faults.append(verdict)
+    return min(faults, key=lambda fault: fault.error or 0.0)
+
+
+def _against(bench: Bench, trial: Trial, ranks: Ranks, steps: list[ExpectedStep]) -> Verdict:
     layout, groups = bench.truth.layout, ranks[0].groups
-    steps = expectations(bench.truth, trial, ranks)
     if any(len(step.ranks[0].lrs) != len(groups) for step in steps):
         reason = (
             f"The optimizer has {len(steps[0].ranks[0].lrs)} parameter groups, and was given {len(groups)}."
