@@ -13,7 +13,7 @@ from pathlib import Path
 
 from shardgate_compat.hunt.messages import ORDERS, Answer, Example, Ready
 from shardgate_compat.protocol import BadInput, Plan, from_data, to_data
-from shardgate_compat.ranks import Launcher
+from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.main import import_libraries
 
 
@@ -31,7 +31,7 @@ def serve(plan: Plan, orders: Path) -> Iterator[Ready | Answer]:
         for index, job in enumerate(plan.jobs)
     )
     blocked = tuple(label(plan.jobs[i], plan.jobs[i].checks[0], verdict) for i, verdict in obstacles.items())
-    with Launcher.from_this_process(modules) as launcher, orders.open(encoding="utf-8") as lines:
+    with PrivateKernels.from_this_process(modules) as launcher, orders.open(encoding="utf-8") as lines:
         yield Ready(started, sizes, blocked)
         for line in lines:
             example = from_data(Example, json.loads(line))

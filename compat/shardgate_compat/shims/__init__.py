@@ -6,6 +6,7 @@ Importing this package imports no library, not even torch.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 from shardgate_compat.patches import when_imported
 from shardgate_compat.shims import accelerate, deepspeed, torch
@@ -13,10 +14,11 @@ from shardgate_compat.shims import accelerate, deepspeed, torch
 SHIMS = deepspeed.SHIMS | accelerate.SHIMS | torch.SHIMS
 
 
-def install_shims(used: set[str]) -> None:
+def install_shims(used: set[str], names: Iterable[str] = SHIMS) -> None:
     """Apply each shim as soon as its library is imported. Call it once, in a process that trains on a CPU.
 
     A shim adds its name to `used` when it changes an outcome.
     """
-    for name, shim in SHIMS.items():
+    for name in names:
+        shim = SHIMS[name]
         when_imported(shim.module, functools.partial(shim.apply, used=functools.partial(used.add, name)))

@@ -12,20 +12,31 @@ import torch
 from shardgate_compat.checks.bench import Bench, Launches, label
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
-from shardgate_compat.protocol.catalog import CHECKS
+from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.worker.sharing import SharedGpus
 
 
 def run_jobs(plan: Plan, launcher: Launches, obstacles: dict[int, Verdict]) -> Iterator[Event]:
     """`obstacles` has a verdict for each job, by its index, that is known not to be able to start."""
     truths: dict[tuple[str, int, float], Truth] = {}
     for index, job in enumerate(plan.jobs):
-        bench = Bench(job, plan, launcher, truths)
-        obstacle = obstacles.get(index) or missing_device(job, plan)
+        shared = _shared_gpus(job, plan, launcher)
+        bench = Bench(job, plan, shared or launcher, truths)
+        obstacle = obstacles.get(index) or (None if shared else missing_device(job, plan))
         for check in job.checks:
             yield Progress(index, check)
             results = [label(job, check, obstacle)] if obstacle else _run_check(bench, check)
-            yield from (Judged(index, result) for result in results)
+            for result in results:
+                yield Judged(index, shared.qualify(result) if shared and not obstacle else result)
+
+
+def _shared_gpus(job: Job, plan: Plan, launcher: Launches) -> SharedGpus | None:
+    # Our own engine computes on the host unless it has NCCL.
+    if job.device != "cuda" or plan.torchrun or SUBJECTS[job.subject].engine == "shardgate_engine":
+        return None
+    gpus = torch.cuda.device_count()
+    return SharedGpus(launcher, gpus) if 0 < gpus < job.world else None
 
 
 def _run_check(bench: Bench, check: str) -> Iterator[Result]:

@@ -1,5 +1,6 @@
 """How the worker starts its ranks, and what it does not blame on a library."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from shardgate_compat.protocol import Job, Plan
 from shardgate_compat.ranks import Launcher, RanksFailed
 from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.preload import preload
-from tests.compat.running import job
+from shardgate_compat.worker.sharing import SharedGpus
+from tests.compat.running import assert_passes, job, results
 
 
 def test_ranks_are_forks_beside_the_usual_fine_tuning_packages(monkeypatch):
@@ -144,3 +146,26 @@ def groups_after_a_bare_start():
 def test_the_engine_reads_the_backend_of_a_group_that_names_none(launcher):
     for device, backends in launcher.run(groups_after_a_bare_start, join=False):
         assert device == "cpu" and "cpu:gloo" in backends
+
+
+def own_device():
+    return os.environ["LOCAL_RANK"], dist.get_rank(), dist.get_backend()
+
+
+def crash():
+    from shardgate_compat.subjects import ddp
+
+    ddp.train = lambda *_: os.abort()
+
+
+def test_ranks_that_share_a_device_train_together_over_gloo(libraries):
+    """The CPU stands in for the GPU."""
+    shared = SharedGpus(libraries, 1)
+    assert shared.run(own_device, world=2, deadline=60, device="cpu") == [("0", 0, "gloo"), ("0", 1, "gloo")]
+    asked = job("ddp", "together", model="mlp")
+    assert_passes(found := results(shared, asked))
+    assert shared.qualify(found[0]).notes[-1].endswith("NCCL was not used.")
+    (crashed,) = results(shared, asked, crash)
+    assert (crashed.status, shared.qualify(crashed).status) == ("fault", "unchecked")
+    wrong = dataclasses.replace(crashed, cause="scale")
+    assert shared.qualify(wrong).status == "fault"

@@ -1,0 +1,58 @@
+"""More ranks than GPUs: the ranks share them, with gloo in between, because NCCL allows one rank a GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardgate_compat.checks.bench import Launches
+from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.shims import install_shims
+
+T = TypeVar("T")
+
+#: What DeepSpeed needs on gloo, whatever the device.
+_SHIMS = ("deepspeed-no-shm", "deepspeed-gloo-gather", "deepspeed-ordered-gathers")
+
+
+@dataclass(frozen=True)
+class SharedGpus:
+    launcher: Launches
+    gpus: int
+
+    def run(
+        self, fn: Callable[..., T], *args: Any, world: int, deadline: float, device: str, join: bool = True
+    ) -> list[T]:
+        if not join and world > self.gpus:
+            raise Unchecked("This check makes a process group of its own, which needs a GPU for each rank.")
+        call = (_share, self.gpus, device, deadline, fn, *args) if join else (fn, *args)
+        return self.launcher.run(*call, world=world, deadline=deadline, device=device, join=False)
+
+    def qualify(self, result: Result) -> Result:
+        """gloo lacks some collectives for CUDA tensors, so a crash or a hang on it proves nothing."""
+        gpus = "one GPU" if self.gpus == 1 else f"{self.gpus} GPUs"
+        note = f"The ranks shared {gpus}, with gloo between them. NCCL was not used."
+        result = dataclasses.replace(result, notes=(*result.notes, note))
+        if result.status != "fault" or result.cause not in ("crash", "hang"):
+            return result
+        reason = f"This may need NCCL, and so a GPU for each rank. {result.reason}"
+        return dataclasses.replace(result, status="unchecked", reason=reason, cause="", impact=None, fix=None)
+
+
+def _share(gpus: int, device: str, deadline: float, fn: Callable[..., T], *args: Any) -> T:
+    # Libraries take LOCAL_RANK for the number of their GPU.
+    index = int(os.environ["RANK"]) % gpus
+    os.environ["LOCAL_RANK"] = str(index)
+    if device == "cuda":
+        torch.cuda.set_device(index)
+        install_shims(set(), _SHIMS)
+    dist.init_process_group("gloo", timeout=timedelta(seconds=deadline + 60))
+    return fn(*args)
