@@ -11,6 +11,8 @@ from shardgate_matrix.check.findings import enforced
 from shardgate_matrix.check.known import known_faults, with_known
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.report import report_data
+from shardgate_matrix.project.declaration import read_project
+from shardgate_matrix.project.toml import parse_toml
 from tests.matrix.check.test_report import FAULT, PASS, report_of, text_of
 from tests.matrix.gate.helpers import HOSTILE
 from tests.matrix.support import load
@@ -114,3 +116,8 @@ def test_users_text_stays_text_in_every_format():
     assert all(text.replace("\n", "").isprintable() for text in (page, markdown))
     assert "\n# heading" not in markdown and "`@mention`" in markdown
     assert ElementTree.fromstring(report_junit(report)).get("failures") == "2"
+
+
+def test_a_project_can_be_strict():
+    project = read_project(parse_toml("[tool.shardgate]\nstrict = true", "pyproject.toml"))
+    assert [enforced(COST, request.options).status for request in project.requests] == ["fault"]

@@ -40,7 +40,9 @@ def follow(result: Result, simpler: Result) -> Result:
     if result.status != "fault" or simpler.status != "fault" or result.reason == simpler.reason:
         return result
     reason = f"It follows from the gradient with {simpler.variant}. {simpler.reason}"
-    return dataclasses.replace(result, cause=simpler.cause, scale=simpler.scale, reason=reason)
+    return dataclasses.replace(
+        result, cause=simpler.cause, scale=simpler.scale, starts_at=simpler.starts_at, reason=reason
+    )
 
 
 def by_stage(trial: PipelineTrial, seen: Comparison) -> torch.Tensor:
@@ -57,7 +59,12 @@ def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
                 trial.circumstances, expected, seen, previous, skipped=not expected.ranks[0].stepped
             )
             start = f" It starts at step {expected.number}." if previous else ""
-            return dataclasses.replace(seen.verdict(), cause=found.cause, reason=found.sentence + start)
+            return dataclasses.replace(
+                seen.verdict(),
+                cause=found.cause,
+                reason=found.sentence + start,
+                starts_at=expected.number if previous else 1,
+            )
         previous = seen
     return _wrong_loss(reading) or max((seen for _, seen in reading), key=lambda seen: seen.excess).verdict()
 
