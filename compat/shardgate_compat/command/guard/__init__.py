@@ -5,6 +5,7 @@ This guards against accidents, not against hostile code. docs/safety.md says wha
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import tempfile
@@ -29,23 +30,32 @@ def protect(mirror: Path, scratch: Path, note: Callable[[str, str], None]) -> No
         return
     mirror, scratch = mirror.resolve(), scratch.resolve()
     tempfile.tempdir = None  # The fork server remembers the one from before TMPDIR was set.
-    project = project_of(mirror)
-    shared = [each for each in _caches() if not project.is_relative_to(each)]
-    view = View(str(mirror), (str(scratch), "/dev", "/proc", *map(str, shared)))
+    shared = _shared_folders(mirror)
+    view = View(str(mirror), (str(scratch), "/dev", "/proc", *shared))
 
     # The import system writes __pycache__ without going through `os`.
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    programs.install(view, scratch / f"{mirror.name}-programs")
+    programs.install(view)
     if not kernel.allow_writes_only_in(view.writable):
         note("files", "this kernel has no Landlock, so only Python's own writes were redirected")
     replacements = Replacements()
     files.redirect(view, replacements)
     for folder in shared:  # It may be newer than the mirror.
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        Path(folder).parent.mkdir(parents=True, exist_ok=True)
     network.drop_uploads(note)
     services.turn_off(scratch, replacements, note)
     replacements.rebind()
+
+
+def _shared_folders(mirror: Path) -> list[str]:
+    """The first process decides, since the kernel holds its children to that even if they set HF_HOME."""
+    record = mirror.with_name(f"{mirror.name}.shared.json")
+    if not record.exists():
+        project, draft = project_of(mirror), record.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps([str(each) for each in _caches() if not project.is_relative_to(each)]))
+        draft.replace(record)
+    return list(json.loads(record.read_text()))
 
 
 def _caches() -> list[Path]:

@@ -61,10 +61,22 @@ class View:
         if not path.startswith("/"):
             path = f"{posix.getcwd()}/{path}"
         reading = use in (Use.READ, Use.INSPECT)
+        if reading and self._in_untouched_library(path):
+            return path
         with self._locked(fcntl.LOCK_SH if reading else fcntl.LOCK_EX):
             if use is Use.CREATE and _mode(found := self._walk(path, Use.INSPECT)):
                 return found
             return self._walk(path, use)
+
+    def _in_untouched_library(self, path: str) -> bool:
+        """A short cut: importing transformers looks at 40,000 installed files."""
+        head, folder, rest = path.partition("/site-packages/")
+        if not folder or ".." in rest:
+            return False
+        try:
+            return os.path.samestat(posix.stat(head + folder), posix.stat(self.root + head + folder))
+        except OSError:
+            return False
 
     def hide(self, path: str) -> None:
         """Remove what stands for the user's files from a folder. Every rank may call it, at any time."""
@@ -217,7 +229,7 @@ def _copy(base: str, root: str) -> None:
 
 def _prepare(view: View, start: str, bytes_left: int) -> None:
     """Make real folders near the working directory, for writers that we cannot redirect."""
-    folders, entries_left, seen = deque([start]), _PREPARED_ENTRIES, {start}
+    folders, entries_left, seen = deque([start]), _PREPARED_ENTRIES, {start, view.root}
     while folders:
         for entry in list(os.scandir(folders.popleft())):
             with suppress(OSError):

@@ -20,7 +20,7 @@ _SKIPPED = {
     **dict.fromkeys(("hf", "huggingface-cli"), r" (upload\S*|login|repos?|repo-files|tag)( |$)"),
     **dict.fromkeys(("pip", "pip3", "conda", "apt", "apt-get"), r" (install|uninstall|remove|update)( |$)"),
     "uv": r"^ (pip (install|uninstall|sync)|sync|add|remove)( |$)",
-    "git": r" push( |$)",
+    "git": r"^( -[Cc] \S+)* (lfs )?(push|add|commit)( |$)",
     "rsync": r" [^-/ ][^/ ]*:",
     "curl": r" (-[sSfLkvi]*[dFT]|--(data|form|json|upload-file)|(-[sSfLkvi]*X|--request)[ =]?(P|DELETE))",
     "wget": r" --(post-|body-|method)",
@@ -35,9 +35,12 @@ _FILE_TOOLS = {
 }
 #: Options whose value is not a path.
 _VALUED = {"mkdir": ("-m", "--mode"), "touch": ("-d", "-t", "--date")}
+_FOLDER_SUFFIX = ".stand-ins"
 
 
-def install(view: View, folder: Path) -> None:
+def install(view: View) -> None:
+    folder = Path(view.root + _FOLDER_SUFFIX)
+    search = os.pathsep.join(each for each in os.get_exec_path() if not each.endswith(_FOLDER_SUFFIX))
     if not folder.exists():
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
         code = (
@@ -45,7 +48,7 @@ def install(view: View, folder: Path) -> None:
             f"here.stand_in(here.{view!r}, *sys.argv[1:])"
         )
         for name in (*_SKIPPED, *_FILE_TOOLS):
-            real = shutil.which(name) or ""
+            real = shutil.which(name, path=search) or ""
             if real or _SKIPPED.get(name) == "" or name in ("hf", "huggingface-cli", "pip"):
                 command = shlex.join([sys.executable, "-ISB", "-c", code, name, real])
                 (draft / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
@@ -54,7 +57,7 @@ def install(view: View, folder: Path) -> None:
             draft.rename(folder)
         except OSError:  # Another rank was faster.
             shutil.rmtree(draft)
-    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    os.environ["PATH"] = f"{folder}{os.pathsep}{search}"
 
 
 def stand_in(view: View, name: str, real: str, *arguments: str) -> None:
@@ -82,4 +85,13 @@ def _in_mirror(view: View, name: str, arguments: tuple[str, ...]) -> tuple[str, 
         use = _FILE_TOOLS[name][index != paths[-1]]
         ending = re.search(r"(/\.?)?$", arguments[index])  # `cp -r a/. b` differs from `cp -r a b`.
         located[index] = view.locate(arguments[index], use) + (ending[0] if ending else "")
+    if name == "cp" and paths and Path(located[paths[-1]]).is_dir():
+        for index in paths[:-1]:
+            folder, slash, last = arguments[index].rstrip("/").rpartition("/")
+            source = Path(located[index])
+            # cp would write through the placeholders that it finds in the target.
+            for path in (source, *source.rglob("*")):
+                view.locate(f"{located[paths[-1]]}/{last}/{path.relative_to(source)}", Use.OVERWRITE)
+            if source.name != last:  # A link keeps its own name in the target.
+                located[index] = f"{view.locate(folder + slash, Use.READ)}/{last}"
     return tuple(located)

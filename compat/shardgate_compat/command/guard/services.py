@@ -17,6 +17,7 @@ _HUB_SETTINGS = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET")  # Xet transf
 _ENVIRONMENT = {
     **dict.fromkeys(_HUB_SETTINGS, "1"),
     "DO_NOT_TRACK": "1",
+    "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` rewrites the index.
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_ALLOW_FILE_STORE": "true",
@@ -39,7 +40,11 @@ def turn_off(scratch: Path, replacements: Replacements, note: Callable[[str, str
     os.environ.update(_ENVIRONMENT, MLFLOW_TRACKING_URI=mlruns)
 
     def skipped(key: str, detail: str, answer: object) -> Callable[..., Any]:
-        return lambda *_, **__: note(key, detail) or answer
+        def skip(*_: Any, **__: Any) -> object:
+            note(key, detail)
+            return answer
+
+        return skip
 
     def wandb(module: Any) -> None:
         def init(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +82,7 @@ def turn_off(scratch: Path, replacements: Replacements, note: Callable[[str, str
                 return cls("---\n{}\n---\n")
 
     def datasets(module: Any) -> None:
+        module.config.HF_UPDATE_DOWNLOAD_COUNTS = False
         for name in _DATASETS:
             around(getattr(module, name, None), "push_to_hub")(skipped("hub", "nothing was uploaded", None))
 

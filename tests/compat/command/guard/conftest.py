@@ -1,7 +1,10 @@
 import os
+import ssl
 import subprocess
 import sys
 import textwrap
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -75,3 +78,39 @@ def home(tmp_path: Path):
 @pytest.fixture(params=[True, False], ids=["landlock", "no-landlock"])
 def any_kernel(home, request):
     home.landlock = request.param
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.seen.append(f"{self.command} {self.path}")
+        self.send_response(200 if self.path.startswith(("/file", "/api/paths-info")) else 404)
+        self.send_header("Content-Length", "4")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(b"real")
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(request, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        scheme, pem = getattr(request, "param", "http"), str(tmp_path / "server.pem")
+        server.seen = []
+        server.environment = {"URL": f"{scheme}://127.0.0.1:{server.server_port}"}
+        if scheme == "https":
+            options = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+            subprocess.run(["openssl", "req", *options.split(), "-keyout", pem, "-out", pem], check=True)
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(pem)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+            server.environment |= {"SSL_CERT_FILE": pem, "REQUESTS_CA_BUNDLE": pem}
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()

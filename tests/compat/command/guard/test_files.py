@@ -92,6 +92,8 @@ HABITS = {
         subprocess.run('''set -e
             mkdir -p -m 755 ~/new/deep; echo new | tee -a ~/data/log train.log; echo new > out/step-1/fresh
             cp -r out/. ~/new; cp helper.py ~/runs/step-1/weights; mv ~/new/deep ~/data
+            echo new > rows; cp rows ~/data/; cp -r out/step-1 ~/runs
+            cp relative/rows ~/runs/latest/weights ~/new; ln -s rows alias; cp alias ~/new
             touch ~/data/rows; chmod +x helper.py; rm -rf ~/project/out/ ~/runs/latest
         ''', shell=True, check=True)
         subprocess.run("echo new > made", shell=True, check=True, cwd=HOME / "data")
@@ -204,3 +206,28 @@ def test_a_large_data_folder_is_not_walked(home):
     for index in range(3100):
         (home.project / f"out/{index}").touch()
     assert (make_mirror(home.mirror, home.project) / "out").is_symlink()
+
+
+def test_a_child_that_moves_its_cache_can_still_write_there(home):
+    home.run(f"""
+        import subprocess
+        child = '''
+        from pathlib import Path
+        from shardgate_compat.command.guard import protect
+        protect(Path("{home.mirror}"), Path("{home.scratch}"), print)
+        Path("{home.path}/data/rows").write_text("new")
+        '''
+        os.environ["HF_HUB_CACHE"] = str(HOME / "data")
+        subprocess.run([sys.executable, "-c", child], check=True)
+        assert (HOME / "data/rows").read_text() == "new"
+    """)
+
+
+def test_a_change_to_an_installed_file_is_read_back(home):
+    (home.path / "site-packages").mkdir()
+    (home.path / "site-packages/a.py").write_text("old")
+    home.run("""
+        path = HOME / "site-packages/a.py"
+        path.write_text(path.read_text() + "er")
+        assert path.read_text() == "older"
+    """)
