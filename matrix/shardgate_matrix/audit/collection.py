@@ -19,6 +19,8 @@ from shardgate_matrix.audit.names import file_of
 from shardgate_matrix.audit.reports import code_of, record_file
 from shardgate_matrix.audit.settings import CiJob, JobCell
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell, run_python
+from shardgate_matrix.cells.interpreters import version_of
+from shardgate_matrix.cells.locks import read_lock
 from shardgate_matrix.cells.sources import has_gpu
 from shardgate_matrix.common.files import write_atomic
 from shardgate_matrix.common.wording import listed, shortened, suggestion
@@ -193,8 +195,16 @@ class Collector:
             requirements, python, as_of = spec.requirements, spec.python, spec.as_of
             needs = tuple(dict.fromkeys([*needs_in(spec, project), *needs]))
         shared = project.requirements if project and (requirements or place.name) else ()
+        lock = read_lock(place.lock, version_of(python)) if place.lock else None
         return prepare_cell(
-            [*requirements, *shared], python=python, needs=needs, progress=self.progress, as_of=as_of
+            [*requirements, *shared],
+            python=python,
+            needs=needs,
+            progress=self.progress,
+            as_of=as_of,
+            # A suite may import any of the locked packages.
+            modules=["pytest"] if lock else [],
+            lock=lock,
         )
 
 

@@ -41,6 +41,7 @@ class Asked:
     run: bool = False
     advise: bool | None = None
     deadline: float | None = None
+    lock: Path | None = None
 
 
 @contextlib.contextmanager
@@ -111,9 +112,10 @@ def _settings(asked: Asked, project: Project | None, path: str, here: Path) -> A
         job if job.arguments or not path or asked.run else replace(job, arguments=(_argument(path),))
         for job in jobs
     ]
-    if asked.requirements or asked.python:
+    if asked.requirements or asked.python or asked.lock:
         python = str(here / asked.python) if asked.python and "/" in asked.python else asked.python
-        jobs = [replace(job, cell=JobCell(tuple(asked.requirements), python)) for job in jobs]
+        cell = JobCell(tuple(asked.requirements), python, lock=asked.lock and _moved(asked.lock, here))
+        jobs = [replace(job, cell=cell) for job in jobs]
     baseline = _moved(asked.baseline, here) if asked.baseline else settings.baseline
     return replace(settings, jobs=tuple(dict.fromkeys(jobs)), baseline=baseline)
 

@@ -44,9 +44,10 @@ class JobCell:
     python: str | None = None
     #: As `shardgate matrix list` names it.
     name: str = ""
+    lock: Path | None = None
 
     def __str__(self) -> str:
-        return self.name or " ".join([*filter(None, [self.python]), *self.requirements])
+        return self.name or " ".join(map(str, filter(None, [self.python, self.lock, *self.requirements])))
 
 
 @dataclass(frozen=True)

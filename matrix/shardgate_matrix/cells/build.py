@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardgate_matrix.cells.cache import Cache, digest, installed_in, site_packages
 from shardgate_matrix.cells.cell import CellUnavailable
+from shardgate_matrix.cells.companions import companions
 from shardgate_matrix.cells.environments import Installed
 from shardgate_matrix.cells.installer import Installer
 from shardgate_matrix.cells.links import add_placeholder, borrow, is_placeholder, record, share_bytecode
@@ -36,8 +37,10 @@ def build(order: BuildOrder, folder: Path, cache: Cache, installer: Installer) -
     install(order, lent, folder, installer)
 
     site, kept = site_packages(folder), lendable(order)
+    _verify(order, installed_in(folder))
+    for package in companions(installed_in(folder), kept) if order.is_whole else ():
+        add_placeholder(package, site)
     packages = installed_in(folder)
-    _verify(order, packages)
     content = []
     for name, package in sorted(packages.items()):
         lender = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -40,6 +41,16 @@ def environment_at(place: str) -> Environment:
     environment = environment_of(Path(found).absolute())
     check_supported(place, environment.version)
     return environment
+
+
+def version_of(python: str | None) -> str:
+    """Of the Python that ``--python`` names, or else of ours."""
+    if python is None:
+        return platform.python_version()
+    if not is_version(python):
+        return environment_at(python).version
+    check_supported(python, python)
+    return python
 
 
 def find_version(version: str) -> Environment:

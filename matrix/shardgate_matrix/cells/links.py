@@ -29,6 +29,11 @@ def can_lend(package: Installed) -> bool:
     return (package.metadata / "RECORD").is_file() and not by_system
 
 
+def is_compiled(package: Installed | None) -> bool:
+    wheel = package and package.metadata / "WHEEL"
+    return bool(wheel and wheel.is_file() and b"-none-any" not in wheel.read_bytes())
+
+
 def record(package: Installed) -> list[list[str]]:
     """Path, hash and size of each of its files but bytecode."""
     with (package.metadata / "RECORD").open(newline="", encoding="utf-8") as lines:

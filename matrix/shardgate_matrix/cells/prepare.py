@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from shardgate_matrix.cells.build import build, resolve
 from shardgate_matrix.cells.cache import Cache, CacheEntry, default_cache, digest, installed_in, site_packages
 from shardgate_matrix.cells.cell import Cell, CellUnavailable
+from shardgate_matrix.cells.companions import providers
 from shardgate_matrix.cells.environments import Environment, local_environment
 from shardgate_matrix.cells.installer import Installer, download_cache, pip_sources
 from shardgate_matrix.cells.interpreters import (
@@ -22,10 +23,12 @@ from shardgate_matrix.cells.interpreters import (
     has_version,
     is_version,
 )
+from shardgate_matrix.cells.locks import Lock, is_for_gpus
 from shardgate_matrix.cells.sources import Sources, fingerprint, redact
 from shardgate_matrix.cells.versions import BuildOrder
 from shardgate_matrix.cells.wants import Want, parse_wants
 from shardgate_matrix.common.scratch import scratch_folder
+from shardgate_matrix.common.wording import some
 
 #: For how many seconds a requirement of each kind is taken to mean what it meant last time.
 _LIFETIMES = {"exact": math.inf, "local": math.inf, "range": 600, "url": 0}
@@ -40,6 +43,15 @@ class _Request:
     interpreter: Environment | str
     sources: Sources
     as_of: str
+    is_whole: bool
+    lock: Lock | None
+
+    @property
+    def locked(self) -> tuple[Want, ...]:
+        named = {want.name for want in self.wants}
+        return (
+            tuple(e.want for name, e in self.lock.packages.items() if name not in named) if self.lock else ()
+        )
 
     @property
     def key(self) -> str:
@@ -52,13 +64,16 @@ class _Request:
                 python if isinstance(python, str) else [python.base, python.version],
                 fingerprint(self.sources, [want.name for want in self.wants if want.name]),
                 *([self.as_of] if self.as_of else []),
+                *([self.baseline.versions] if self.is_whole else []),
+                *(want.line for want in self.locked),
             ]
         )
 
     @property
     def title(self) -> str:
         python = [f"Python {self.interpreter}"] if isinstance(self.interpreter, str) else []
-        return redact(", ".join([*(want.line.removeprefix("-e ") for want in self.wants), *python]))
+        lock = [f"the versions in {self.lock.path}"] if self.lock else []
+        return redact(", ".join([*(want.line.removeprefix("-e ") for want in self.wants), *lock, *python]))
 
 
 def prepare_cell(
@@ -68,16 +83,20 @@ def prepare_cell(
     needs: Sequence[str],
     progress: Callable[[str], None],
     as_of: str = "",
+    modules: Sequence[str] = (),
+    lock: Lock | None = None,
 ) -> Cell:
     """An environment with `requirements` and `needs`, and otherwise the local versions where they fit.
 
     With no requirements, the local environment or the one at the path `python` is used as it is. Nothing
     is added to it, so the checks that need what it lacks come out unchecked, and the others still run.
     With the day `as_of`, what is not named is the newest of that day, and no local version is kept.
+    `modules` are what the user's own code imports: their packages are needed too, and all others that fit
+    come along. The versions in `lock` take the place of the local ones.
 
     Raises `BadInput` for a malformed requirement or `python`, and `CellUnavailable` if it cannot be built.
     """
-    request = _request(requirements, python, needs, as_of)
+    request = _request(requirements, python, needs, as_of, modules, lock)
     if isinstance(request, Cell):
         return request
     cache = default_cache()
@@ -89,7 +108,7 @@ def obstacle_to_cell(
     requirements: Sequence[str], *, python: str | None, needs: Sequence[str], as_of: str = ""
 ) -> str:
     """Why `prepare_cell` would find no versions that fit, in the resolver's words. Empty if it would."""
-    request, cache = _request(requirements, python, needs, as_of), default_cache()
+    request, cache = _request(requirements, python, needs, as_of, (), None), default_cache()
     if isinstance(request, Cell) or _recall(request, cache):
         return ""
     try:
@@ -102,7 +121,12 @@ def obstacle_to_cell(
 
 
 def _request(
-    requirements: Sequence[str], python: str | None, needs: Sequence[str], as_of: str
+    requirements: Sequence[str],
+    python: str | None,
+    needs: Sequence[str],
+    as_of: str,
+    modules: Sequence[str],
+    lock: Lock | None,
 ) -> _Request | Cell:
     """A cell, if there is nothing to build."""
     wants = parse_wants(requirements)
@@ -115,14 +139,31 @@ def _request(
         interpreter = environment_at(python)
         # A bare interpreter has no versions worth keeping.
         baseline = interpreter if "torch" in interpreter.packages else local
-    if not wants and isinstance(interpreter, Environment):
+    if not (wants or lock) and isinstance(interpreter, Environment):
         sites = tuple(dict.fromkeys(package.metadata.parent for package in interpreter.packages.values()))
         return Cell(interpreter.python, interpreter.versions, local=interpreter is local, sites=sites)
-    names = tuple(sorted({canonicalize_name(name) for name in needs}))
+    names = {*map(canonicalize_name, needs), *providers(modules, baseline.packages)}
+    if lock:
+        locked = {name: each.want for name, each in lock.packages.items()}
+        names |= locked.keys() & set(map(canonicalize_name, modules))
+        # What is needed must be had as it is locked. The rest may give way, which is then said.
+        wants += tuple(locked[name] for name in sorted(names & locked.keys() - {want.name for want in wants}))
+        kept = {
+            name: p
+            for name, p in baseline.packages.items()
+            if name not in locked or _meets(locked[name], p.version)
+        }
+        baseline = replace(baseline, packages=kept)
     if as_of:
         named = baseline.packages.keys() & {want.name for want in wants}
         baseline = replace(baseline, packages={name: baseline.packages[name] for name in named})
-    return _Request(wants, names, baseline, interpreter, pip_sources(), as_of)
+    return _Request(
+        wants, tuple(sorted(names)), baseline, interpreter, pip_sources(), as_of, bool(modules), lock
+    )
+
+
+def _meets(want: Want, version: str) -> bool:
+    return want.kind != "url" and want.allows(version)
 
 
 def _find_or_build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Cell:
@@ -168,7 +209,16 @@ def _order(request: _Request) -> BuildOrder:
     if isinstance(interpreter, str):
         interpreter = find_version(interpreter)
     wants = tuple(want for want in request.wants if want.applies_to(interpreter.version))
-    return BuildOrder(wants, request.needs, request.baseline, interpreter, request.sources, request.as_of)
+    return BuildOrder(
+        wants,
+        request.needs,
+        request.baseline,
+        interpreter,
+        request.sources,
+        request.as_of,
+        request.is_whole,
+        request.locked,
+    )
 
 
 def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> CacheEntry:
@@ -184,6 +234,32 @@ def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> 
     return answer
 
 
+def _departures(request: _Request, lock: Lock, versions: dict[str, str]) -> Iterator[str]:
+    """Where the environment is not what the lock says."""
+    swapped = [
+        f"{name} {versions[name]} for {each.version}"
+        for name, each in lock.packages.items()
+        if name in versions and each.want.kind != "url"
+        if not each.want.allows(versions[name])
+        or (
+            "+" in each.version + versions[name]
+            and each.want.kind == "exact"
+            and each.version != versions[name]
+        )
+    ]
+    if swapped:
+        yield f"Swapped in {lock.path}: {', '.join(swapped)}."
+    absent = [name for name in lock.packages if name not in versions]
+    reason = "they cannot be installed here" if request.is_whole else "no check needs them"
+    for names, why in (
+        ([name for name in absent if is_for_gpus(name)], "they are for GPUs"),
+        ([name for name in absent if not is_for_gpus(name)], reason),
+        (lock.local, "they are local or have no name (--with adds one)"),
+    ):
+        if names:
+            yield f"Left out of {lock.path}, since {why}: {some(names, 30 if request.is_whole else 8)}."
+
+
 def _cell(request: _Request, cache: Cache, answer: CacheEntry, *notes: str) -> Cell:
     with contextlib.suppress(OSError):  # A cache that cannot be written still serves.
         cache.mark_used(answer.cell)
@@ -196,5 +272,6 @@ def _cell(request: _Request, cache: Cache, answer: CacheEntry, *notes: str) -> C
     ]
     if moved:
         notes = (f"To fit the request, these had to move: {', '.join(moved)}.", *notes)
+    notes += tuple(_departures(request, request.lock, answer.versions) if request.lock else ())
     python = cache.python(answer.cell)
     return Cell(python, answer.versions, notes, sites=(site_packages(python.parent.parent),))

@@ -11,7 +11,8 @@ from packaging.version import InvalidVersion, Version
 from shardgate_matrix.cells.cell import CellUnavailable
 from shardgate_matrix.cells.environments import Environment, Installed
 from shardgate_matrix.cells.installer import Installer
-from shardgate_matrix.cells.links import can_lend
+from shardgate_matrix.cells.links import can_lend, is_compiled
+from shardgate_matrix.cells.locks import is_for_gpus
 from shardgate_matrix.cells.sources import (
     TORCH_FAMILY,
     Sources,
@@ -40,6 +41,10 @@ class BuildOrder:
     sources: Sources
     #: A day. Of what is not named, nothing that was uploaded after it is taken.
     as_of: str = ""
+    #: Whether the user's own code is to run in it, which may use any package of the baseline or the lock.
+    is_whole: bool = False
+    #: The lock file's packages, less those in `wants`.
+    locked: tuple[Want, ...] = ()
 
     @property
     def named(self) -> dict[str, Want]:
@@ -70,7 +75,11 @@ def install(
     requirements, constraints = installer.scratch / "requirements.txt", installer.scratch / "constraints.txt"
     # uv settles packages in this order, so what is kept gives way to what is named.
     lines = [*(want.line for want in order.wants), *order.needs, *BASICS]
-    requirements.write_text("\n".join(lines), encoding="utf-8")
+    optional = {
+        want.name: want.line
+        for want in order.locked
+        if order.is_whole and (has_gpu() or not is_for_gpus(want.name))
+    }
     wishes = _wishes(order, lent)
     pages: list[str] | None = None
     while True:
@@ -78,6 +87,7 @@ def install(
             names = [name for name in TORCH_FAMILY if name == "torch" or name in order.named]
             pages = cpu_torch_pages(order.sources, names)
         sources = order.sources.with_links(pages or [])
+        requirements.write_text("\n".join([*lines, *optional.values()]), encoding="utf-8")
         constraints.write_text("".join(f"{name}{wish}\n" for name, wish in wishes.items()))
         arguments = [
             *("pip", "install", "--python", str(cell), "--exact", "--link-mode", "hardlink"),
@@ -90,7 +100,8 @@ def install(
                 if files_on_disk(sources, name)
             ),
             # To keep a version is not worth compiling it.
-            *(f"--only-binary={name}" for name in wishes if _is_compiled(order.baseline.packages.get(name))),
+            *(f"--only-binary={name}" for name in wishes if is_compiled(order.baseline.packages.get(name))),
+            *(f"--only-binary={name}" for name, line in optional.items() if "@" not in line),
             *_cutoff(order),
             *more,
         ]
@@ -103,6 +114,7 @@ def install(
         if "No solution found" not in explanation or not blamed:
             raise CellUnavailable(explanation)
         del wishes[blamed[0]]
+        optional.pop(blamed[0], None)
 
 
 def _cutoff(order: BuildOrder) -> list[str]:
@@ -132,7 +144,10 @@ def _wishes(order: BuildOrder, lent: dict[str, Installed]) -> dict[str, str]:
         wishes["torch"] = f"=={versions['torch']}"
     elif not has_gpu() and (on_disk := _torches_on_disk(order)):
         wishes["torch"] = f"=={max(on_disk, key=Version)}"
-    return {name: wish for name, wish in wishes.items() if name not in order.named}
+    locked = {want.name: re.sub(r"^[\w.-]+(\[.*?\])?", "", want.line) for want in order.locked}
+    wishes = {name: wish for name, wish in wishes.items() if name not in locked}
+    torch = {"torch": wishes.pop("torch")} if "torch" in wishes else {}
+    return {name: wish for name, wish in (wishes | locked | torch).items() if name not in order.named}
 
 
 def _torch_must_be_fetched(order: BuildOrder, lent: dict[str, Installed], wishes: dict[str, str]) -> bool:
@@ -158,8 +173,3 @@ def _public(version: str) -> str:
         return Version(version).public
     except InvalidVersion:
         return ""
-
-
-def _is_compiled(package: Installed | None) -> bool:
-    wheel = package and package.metadata / "WHEEL"
-    return bool(wheel and wheel.is_file() and b"-none-any" not in wheel.read_bytes())

@@ -27,6 +27,7 @@ class Options:
     settings: tuple[str, ...] = ()
     device: str = "cpu"
     requirements: tuple[str, ...] = ()
+    lock: Path | None = None
     python: str | None = None
     seed: int = 0
     #: None leaves it to `Plan`.

@@ -16,6 +16,7 @@ from shardgate_compat.protocol.catalog import (
     SUBJECTS,
     packages_needed,
 )
+from shardgate_matrix.check.needs import frameworks_in
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.scale import scaled_setup, worlds_of
 from shardgate_matrix.common.wording import listed
@@ -51,7 +52,7 @@ def needs_of(request: Request, at_hand: Collection[str]) -> tuple[str, ...]:
     `at_hand` are those that are installed here or named by the user, and decide the default subjects.
     """
     if request.options.command:
-        return ("torch",)
+        return frameworks_in(request.modules)
     jobs, _ = _jobs(request, _subjects(request, at_hand)[0])
     return tuple(dict.fromkeys(name for job in jobs for name in _needed(job)))
 

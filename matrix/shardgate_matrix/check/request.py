@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 
 from shardgate_compat.protocol import BadInput, Device, Precision, Result
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, SUBJECTS
+from shardgate_matrix.cells.interpreters import version_of
+from shardgate_matrix.cells.locks import Lock, read_lock
 from shardgate_matrix.check.command import command_errors, normalised
+from shardgate_matrix.check.needs import modules_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD, Options
 from shardgate_matrix.common.wording import listed, shortened, suggestion
 from shardgate_matrix.config import Config, load_config
 
-__all__ = ["Request", "make_request", "repeat_command"]
+__all__ = ["Request", "make_request", "narrowed", "repeat_command"]
 
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
@@ -34,6 +37,9 @@ class Request:
     device: Device
     #: Whether the ranks are those that torchrun gave.
     torchrun: bool = False
+    #: What the command imports from outside.
+    modules: tuple[str, ...] = ()
+    lock: Lock | None = None
 
 
 def make_request(options: Options) -> Request:
@@ -80,6 +86,7 @@ def make_request(options: Options) -> Request:
     require_within("--deadline", options.deadline, 1, MAX_DEADLINE)
     try:
         config = load_config(None) if options.command else load_config(options.config, options.settings)
+        lock = read_lock(options.lock, version_of(options.python)) if options.lock else None
     except BadInput as error:
         errors.append(str(error))
     if errors:
@@ -93,6 +100,8 @@ def make_request(options: Options) -> Request:
         tuple(name for name in own if name in checks or "all" in checks),
         _PRECISIONS.get(options.precision or ""),
         _DEVICES[options.device],
+        modules=modules_of(options.command),
+        lock=lock,
     )
 
 
@@ -102,6 +111,21 @@ def _split(option: str, values: Sequence[str], errors: list[str]) -> tuple[str, 
         # An empty shell variable must not quietly widen or change what is checked.
         errors.append(f"{option}: is empty.")
     return tuple(dict.fromkeys(words))
+
+
+def narrowed(request: Request, like: Sequence[Result]) -> Request:
+    """Only what gave the results `like`, or everything if there are none."""
+    if not like:
+        return request
+    subjects, models, worlds, checks = (
+        tuple(dict.fromkeys(getattr(result, name) for result in like))
+        for name in ("subject", "model", "world", "check")
+    )
+    if request.options.command:
+        return replace(request, worlds=worlds if request.worlds else (), checks=checks)
+    # Left to the default, each subject keeps its own model.
+    models = models if request.models else ()
+    return replace(request, subjects=subjects, models=models, worlds=worlds, checks=checks)
 
 
 def repeat_command(options: Options, results: Sequence[Result]) -> str:
@@ -140,6 +164,7 @@ def _command(options: Options) -> str:
         ("--set", "settings"),
         ("--device", "device"),
         ("--with", "requirements"),
+        ("--lock", "lock"),
         ("--python", "python"),
         ("--seed", "seed"),
         ("--deadline", "deadline"),

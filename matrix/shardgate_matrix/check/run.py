@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from packaging.utils import canonicalize_name
@@ -17,18 +17,28 @@ from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
 from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import Request
 
-__all__ = ["check_in", "needs_for", "not_run", "run_check"]
+__all__ = ["cell_for", "check_in", "needs_for", "not_run", "run_check"]
 
 
 def run_check(request: Request, progress: Callable[[str], None]) -> Report:
-    """Check in the environment that ``--with`` and ``--python`` describe. `progress` is told each step."""
-    options = request.options
-    needs = needs_for(request)
+    """Check in the environment that the options describe. `progress` is told each step."""
     try:
-        cell = prepare_cell(options.requirements, python=options.python, needs=needs, progress=progress)
+        cell = cell_for(request, needs_for(request), progress)
     except CellUnavailable as error:
         return not_run(request, str(error))
     return check_in(cell, request, progress)
+
+
+def cell_for(request: Request, needs: Sequence[str], progress: Callable[[str], None]) -> Cell:
+    options = request.options
+    return prepare_cell(
+        options.requirements,
+        python=options.python,
+        needs=needs,
+        progress=progress,
+        modules=request.modules,
+        lock=request.lock,
+    )
 
 
 def needs_for(request: Request) -> tuple[str, ...]:
@@ -64,7 +74,10 @@ def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> R
 
 
 def _at_hand(request: Request) -> set[str]:
-    return {*local_versions(), *map(_name_in, request.options.requirements)}
+    # A lock says which libraries its project trains with. Those that happen to be here are not its business.
+    here = set(request.lock.packages if request.lock else local_versions())
+    here |= {"torch", *(["accelerate"] if "transformers" in here and request.lock else [])}
+    return {*here, *map(_name_in, request.options.requirements)}
 
 
 def _name_in(requirement: str) -> str:

@@ -31,6 +31,7 @@ def command(
         _Many, Option("--previous", metavar="FILE", help="The same, of the last release.")
     ] = None,
     requirements: shared.Requirements = None,
+    lock: shared.LockFile = None,
     python: shared.Python = None,
     baseline: Annotated[
         Path | None, Option("--baseline", metavar="FILE", help="Fail only on findings that are not in it.")
@@ -64,7 +65,9 @@ def command(
     stream = shared.prepare_json(json_file, None)
     lists = (profiles or (), reports or (), previous or (), requirements or ())
     with (
-        open_suite(Asked(path, *lists, python, baseline, write_baseline, run, advise, deadline)) as scope,
+        open_suite(
+            Asked(path, *lists, python, baseline, write_baseline, run, advise, deadline, lock)
+        ) as scope,
         progress_line() as progress,
     ):
         audit = audit_suite(scope, progress)

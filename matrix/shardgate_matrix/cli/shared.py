@@ -80,6 +80,12 @@ Requirements = Annotated[
     _Many,
     _option("--with", "REQUIREMENT", "Check in an environment built with this, such as deepspeed==0.18.9."),
 ]
+LockFile = Annotated[
+    Path | None,
+    _option(
+        "--lock", "FILE", "Take the versions from a uv.lock, pylock.toml, poetry.lock or requirements file."
+    ),
+]
 Python = Annotated[
     str | None, _option("--python", "X.Y|PATH", "Check on this Python, or in its environment.")
 ]
@@ -111,6 +117,7 @@ _CHECK_OPTIONS: dict[str, Any] = {
     "device": Device,
     "only": Only,
     "requirements": Requirements,
+    "lock": LockFile,
     "python": Python,
     "seed": Seed,
     "deadline": Deadline,
@@ -139,10 +146,10 @@ def takes_a_command(command: Callable[..., int]) -> Callable[..., int]:
             options = replace(options, command=words_of(typed, "The command after --"))
         elif is_script(script := str(options.config)):
             options = replace(options, config=None, command=(f"./{script}" if script[0] == "-" else script,))
-        named = {os.path.realpath(word.rpartition("=")[2]) for word in options.command}
+        named = {os.path.realpath(word.rpartition("=")[2]) for word in (*options.command, str(options.lock))}
         for name, path in given.items():
             if name != "config" and isinstance(path, Path) and os.path.realpath(path) in named:
-                raise BadInput(f"{path}: the command names it too. Write the results to another file.")
+                raise BadInput(f"{path}: is a part of what is checked. Write the results to another file.")
         if resume is not None:
             options = replace(options, resume=words_of(resume, "--resume-args"))
         return command(options, **given)

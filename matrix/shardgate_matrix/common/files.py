@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 
-__all__ = ["read_text", "require_at_most", "require_writable", "write_atomic"]
+__all__ = ["decoded", "read_text", "require_at_most", "require_writable", "write_atomic"]
 
 
 def read_text(path: Path, *, limit: int) -> str:
@@ -24,6 +24,10 @@ def read_text(path: Path, *, limit: int) -> str:
                 require_at_most(limit, len(raw), path)
     except (OSError, ValueError) as error:
         raise BadInput(f"{path}: cannot be read: {_why(error)}.") from None
+    return decoded(bytes(raw), path)
+
+
+def decoded(raw: bytes, path: Path) -> str:
     # A Windows editor's accent in a comment is no reason to refuse a file.
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     if "\0" in text:

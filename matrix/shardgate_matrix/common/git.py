@@ -10,7 +10,16 @@ from pathlib import Path
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.wording import shortened
 
-__all__ = ["GitFailed", "ask", "export", "head_commit", "is_dirty", "source_files", "tracked_files"]
+__all__ = [
+    "GitFailed",
+    "ask",
+    "content_at",
+    "export",
+    "head_commit",
+    "is_dirty",
+    "source_files",
+    "tracked_files",
+]
 
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
@@ -41,6 +50,12 @@ def is_dirty() -> bool:
         return bool(ask(Path(), "status", "--porcelain", "--untracked-files=no"))
     except GitFailed:
         return _is_in_repository(Path())
+
+
+def content_at(commit: str, file: Path) -> bytes | None:
+    """None if the commit has no such file."""
+    rows = _run(Path(), ("--literal-pathspecs", "ls-tree", "-z", commit, "--", str(file))).split()
+    return _run(Path(), ("cat-file", "blob", rows[2].decode())) if rows else None
 
 
 def tracked_files(folder: Path) -> list[Path]:

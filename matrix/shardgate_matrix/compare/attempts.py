@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.cells import CellUnavailable, prepare_cell
+from shardgate_matrix.cells import CellUnavailable
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
-from shardgate_matrix.check.run import check_in, not_run
+from shardgate_matrix.check.run import cell_for, check_in, not_run
 
 __all__ = ["Attempt", "attempt", "differences", "with_requirements"]
 
@@ -29,9 +29,8 @@ def with_requirements(request: Request, requirements: Sequence[str]) -> Request:
 
 def attempt(request: Request, needs: Sequence[str], progress: Callable[[str], None]) -> Attempt:
     """Versions that cannot be built, or that refuse the request, leave every check unchecked."""
-    options = request.options
     try:
-        cell = prepare_cell(options.requirements, python=options.python, needs=needs, progress=progress)
+        cell = cell_for(request, needs, progress)
     except CellUnavailable as error:
         return Attempt(not_run(request, str(error)))
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,11 +10,11 @@ from packaging.version import InvalidVersion, Version
 
 from shardgate_compat.protocol import BadInput, Result
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, packages_needed
-from shardgate_matrix.cells.interpreters import check_supported, environment_at, is_version
+from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import compare, stopped
-from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.request import Request, narrowed
 from shardgate_matrix.check.run import needs_for, not_run
 from shardgate_matrix.common.wording import listed, shortened
 from shardgate_matrix.compare.attempts import Attempt, attempt, with_requirements
@@ -23,7 +22,7 @@ from shardgate_matrix.compare.boundaries import Side, Trail, boundaries, narrow,
 from shardgate_matrix.compare.history import Bisection, Candidate
 from shardgate_matrix.index.releases import IndexUnavailable, Release, list_releases
 
-__all__ = ["run_bisect"]
+__all__ = ["releases_between", "run_bisect"]
 
 
 @dataclass
@@ -44,7 +43,7 @@ class _Runs:
         )
         # The environment is that of the whole request, so that narrowing changes no version.
         self.done[version] = attempt(
-            _narrowed(request, like),
+            narrowed(request, like),
             needs_for(request),
             lambda doing: self.progress(f"{self.package} {version}: {doing}"),
         )
@@ -65,7 +64,7 @@ def run_bisect(
     """`good` may be the later release, to find a fix. With `scan`, every release between the two is run."""
     package, first, last = _read_arguments(request, package, good, bad)
     try:
-        releases = _between(package, first, last, _python_version(request.options.python))
+        releases = releases_between(package, first, last, version_of(request.options.python))
     except IndexUnavailable as error:
         return Bisection(package, first, last, (), not_run(request, str(error)), obstacle=str(error))
     runs = _Runs(request, package, releases, progress)
@@ -83,7 +82,7 @@ def _search(runs: _Runs) -> Bisection:
     # Most often the good end lacks the first fault, and the others need not be run there.
     at_good = runs.run(good, faults[:1])
     trail = _first_trail(runs, at_good, at_bad)
-    if trail is None and _narrowed(runs.request, faults) != _narrowed(runs.request, faults[:1]):
+    if trail is None and narrowed(runs.request, faults) != narrowed(runs.request, faults[:1]):
         at_good = runs.run(good, faults)
         trail = _first_trail(runs, at_good, at_bad)
     if trail is None:
@@ -146,20 +145,6 @@ def _first_trail(runs: _Runs, at_good: Sequence[Result], at_bad: Sequence[Result
     )
 
 
-def _narrowed(request: Request, like: Sequence[Result]) -> Request:
-    if not like:
-        return request
-    subjects, models, worlds, checks = (
-        tuple(dict.fromkeys(getattr(result, name) for result in like))
-        for name in ("subject", "model", "world", "check")
-    )
-    if request.options.command:
-        return replace(request, worlds=worlds if request.worlds else (), checks=checks)
-    # Left to the default, each subject keeps its own model.
-    models = models if request.models else ()
-    return replace(request, subjects=subjects, models=models, worlds=worlds, checks=checks)
-
-
 def _no_fault(name: str, results: Sequence[Result]) -> str:
     if reasons := [result.reason for result in results if result.status == "unchecked"]:
         return f"The bad end, {name}, shows no fault, and was not fully checked: {reasons[0]}"
@@ -197,16 +182,7 @@ def _read_arguments(request: Request, package: str, good: str, bad: str) -> tupl
     return package, versions[0], versions[1]
 
 
-def _python_version(python: str | None) -> str:
-    if python is None:
-        return platform.python_version()
-    if not is_version(python):
-        return environment_at(python).version
-    check_supported(python, python)
-    return python
-
-
-def _between(package: str, good: Version, bad: Version, python: str) -> list[Release]:
+def releases_between(package: str, good: Version, bad: Version, python: str) -> list[Release]:
     """From `good` to `bad`. Pre-releases take part only if an end is one."""
     releases = list_releases(package, python)
     if not releases:

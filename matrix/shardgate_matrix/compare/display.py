@@ -15,8 +15,9 @@ from shardgate_matrix.check.report import worst
 from shardgate_matrix.common.layout import section, stacked, table, wrapped
 from shardgate_matrix.common.terminal import Line, Style
 from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.compare.base import Review
 from shardgate_matrix.compare.history import Bisection
-from shardgate_matrix.compare.upgrade import Upgrade
+from shardgate_matrix.compare.upgrade import Culprit, Upgrade
 
 SIDES: dict[str, tuple[str, Style]] = {
     "good": ("good", "pass"),
@@ -33,9 +34,55 @@ def render_upgrade(upgrade: Upgrade, width: int, *, verbose: bool = False) -> li
             section("Versions that change", [moves(upgrade.moved)], width),
             *(section(title, items, width) for title, items in upgrade_lists(upgrade).items()),
             *finding_blocks(upgrade.candidate, shown, width, verbose=verbose),
+            section("Cause", culprit_sentences(upgrade), width),
             [[(upgrade.status.upper(), upgrade.status), (f": {upgrade_summary(upgrade)}", "")]],
         ]
     )
+
+
+def render_review(review: Review, width: int, *, verbose: bool = False) -> list[Line]:
+    """The worst comparison comes last."""
+    verdict = [(review.status.upper(), review.status), (f": {review_summary(review)}", "")]
+    return stacked(
+        [
+            *(section(title, items, width) for title, items in review_lists(review).items()),
+            *(render_upgrade(upgrade, width, verbose=verbose) for upgrade in reversed(review.upgrades)),
+            [] if review.upgrades else [verdict],
+        ]
+    )
+
+
+def review_summary(review: Review) -> str:
+    """Of one in which nothing had to run."""
+    where = f"in {listed(review.files, 'or')} since {review.ref}"
+    if review.for_gpus:
+        return f"What moved {where} runs only on GPUs. Check it there, with --device cuda."
+    return f"Nothing {'that the checks use ' * bool(review.unrelated)}moved {where}."
+
+
+def review_lists(review: Review) -> dict[str, list[str]]:
+    lists = {
+        "Moved, and not used by the checks": review.unrelated,
+        "Moved, and not seen by a CPU": review.for_gpus,
+    }
+    return {title: [moves(moved)] for title, moved in lists.items() if moved}
+
+
+def culprit_sentences(upgrade: Upgrade) -> list[str]:
+    checks: dict[str, list[str]] = {}
+    for culprit in upgrade.culprits:
+        checks.setdefault(culprit_sentence(culprit), []).append(culprit.fault.check)
+    return [f"{listed(names)}: {text}" if len(checks) > 1 else text for text, names in checks.items()]
+
+
+def culprit_sentence(culprit: Culprit) -> str:
+    name = culprit.package
+    if not name:
+        return "No package that was moved alone brought the fault in. It may take several together."
+    text = f"{name} {culprit.before} to {culprit.after} brought the fault ({culprit.file}:{culprit.line})."
+    if good := culprit.last_good:
+        text += f" The last good release is {name} {good}, and the first bad one {culprit.first_bad}."
+    return text
 
 
 def upgrade_summary(upgrade: Upgrade) -> str:

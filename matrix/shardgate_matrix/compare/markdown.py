@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from shardgate_matrix.check.exports import findings_markdown, fine_print_markdown, mark_markdown
 from shardgate_matrix.check.findings import row
 from shardgate_matrix.check.table import mark, rows_of
+from shardgate_matrix.compare.base import Review
 from shardgate_matrix.compare.display import (
     SIDES,
     bisection_answer,
     bisection_lists,
+    culprit_sentences,
+    review_lists,
+    review_summary,
     upgrade_lists,
     upgrade_summary,
 )
@@ -18,7 +22,7 @@ from shardgate_matrix.compare.history import Bisection
 from shardgate_matrix.compare.upgrade import Upgrade
 from shardgate_matrix.formats import markdown as md
 
-__all__ = ["bisection_markdown", "upgrade_markdown"]
+__all__ = ["bisection_markdown", "review_markdown", "upgrade_markdown"]
 
 
 def upgrade_markdown(upgrade: Upgrade) -> str:
@@ -26,11 +30,22 @@ def upgrade_markdown(upgrade: Upgrade) -> str:
         [
             f"## shardgate: {upgrade.status.upper()}",
             f"Found: {upgrade_summary(upgrade)}",
+            *map(md.prose, culprit_sentences(upgrade)),
             md.section("Before and after", _side_by_side(upgrade)),
             findings_markdown(upgrade.candidate, upgrade.faults("new"), "New faults"),
             findings_markdown(upgrade.candidate, upgrade.warnings, "Warnings"),
             *(md.bullets(title, items) for title, items in upgrade_lists(upgrade).items()),
             *fine_print_markdown(upgrade.candidate),
+        ]
+    )
+
+
+def review_markdown(review: Review) -> str:
+    idle = [f"## shardgate: {review.status.upper()}", md.prose(review_summary(review))]
+    return md.document(
+        [
+            *([upgrade_markdown(upgrade) for upgrade in review.upgrades] or idle),
+            *(md.bullets(title, items) for title, items in review_lists(review).items()),
         ]
     )
 

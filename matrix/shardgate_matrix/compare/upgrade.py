@@ -7,15 +7,30 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardgate_compat.protocol import BadInput, Result, Status, to_data
-from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.identity import Change, Compared, by_run, compare, counterpart, is_gone
+from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
 from shardgate_matrix.compare.attempts import Attempt, attempt, differences, with_requirements
 
-__all__ = ["Upgrade", "judge_upgrade", "run_upgrade", "upgrade_data"]
+__all__ = ["Culprit", "Upgrade", "judge_upgrade", "run_both", "run_upgrade", "upgrade_data"]
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The line of a lock file that brought a fault in. The rest is empty if no one package did."""
+
+    fault: Result
+    package: str = ""
+    before: str = ""
+    after: str = ""
+    file: str = ""
+    line: int = 0
+    #: Empty unless both versions are releases on the index.
+    last_good: str = ""
+    first_bad: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Upgrade:
     compared: tuple[Compared, ...]
     #: Today's version and the candidate's, of each package that differs.
     moved: dict[str, tuple[str, str]]
+    culprits: tuple[Culprit, ...] = ()
 
     @property
     def status(self) -> Status:
@@ -74,11 +90,15 @@ def run_upgrade(request: Request, candidates: Sequence[str], progress: Callable[
         raise BadInput(str(error).replace("--with", "REQUIREMENT")) from None
     kept = [text for text in request.options.requirements if parse_wants([text])[0].name not in named]
     proposed = with_requirements(request, [*kept, *candidates])
+    return judge_upgrade(*run_both(request, proposed, progress), sorted(named))
+
+
+def run_both(request: Request, proposed: Request, progress: Callable[[str], None]) -> tuple[Attempt, Attempt]:
     today = attempt(request, needs_for(request), lambda doing: progress(f"Today: {doing}"))
     candidate = attempt(proposed, needs_for(proposed), lambda doing: progress(f"Candidate: {doing}"))
     if today.refusal and candidate.refusal:
         raise BadInput(candidate.refusal)
-    return judge_upgrade(today, candidate, sorted(named))
+    return today, candidate
 
 
 def judge_upgrade(today: Attempt, candidate: Attempt, named: Sequence[str]) -> Upgrade:
@@ -86,7 +106,7 @@ def judge_upgrade(today: Attempt, candidate: Attempt, named: Sequence[str]) -> U
     notes = [
         f"No check that ran uses {name}."
         for name in named
-        if name in LIBRARIES and report.versions and name not in report.versions
+        if name in FRAMEWORKS and report.versions and name not in report.versions
     ]
     if today.installed and candidate.installed and not moved:
         notes.append("The candidates have the same version numbers as today's.")
@@ -121,4 +141,5 @@ def upgrade_data(upgrade: Upgrade) -> dict[str, Any]:
         "status": upgrade.status,
         "today": {"status": today.status, "versions": today.versions, "python": today.python},
         "moved": to_data(upgrade.moved),
+        "culprits": to_data(upgrade.culprits),
     }

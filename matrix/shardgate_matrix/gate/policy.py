@@ -10,13 +10,14 @@ from typing import Any, Literal, get_args
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, SUBJECTS
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import (
     FLAG,
     POSITIVE,
     Kind,
     Section,
+    matching,
     one_of,
     several,
     to_json,
@@ -89,9 +90,9 @@ _SCHEMA = Section(
 )
 _NEEDED = {
     # The project's own tests are left out: pytest has xfail, which names the very test.
-    "check": _some(one_of(*CHECKS), "the name of one of shardgate's checks"),
-    "subject": one_of(*SUBJECTS),
-    "model": ITEMS["models"],
+    "check": _some(one_of(*CHECKS | COMMAND_CHECKS), "the name of one of shardgate's checks"),
+    "subject": one_of(*SUBJECTS, COMMAND),
+    "model": matching("the name of a model, or a command", r".*\S.*"),
     "versions": _some(Kind('a package and a range, such as "transformers>=5.0,<5.28"', _range)),
     "reason": _words("a sentence that says why a release may go out with this fault"),
     "expires": DAY,

@@ -9,7 +9,6 @@ from typing import Literal
 from shardgate_compat.protocol import Result, Status
 from shardgate_matrix.audit.outcome import Audit
 from shardgate_matrix.bump.results import BumpReport
-from shardgate_matrix.check.findings import place
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.gate.policy import Part
 from shardgate_matrix.gate.waivers import Sighting, Waiver
@@ -50,10 +49,7 @@ class Fault:
 
     @property
     def where(self) -> str:
-        task, result = self.first.evidence.unit.task, self.first.result
-        return (
-            task if not result.subject else place(result) if task == "checks" else f"{task}, {place(result)}"
-        )
+        return self.first.evidence.unit.place_of(self.first.result)
 
     @property
     def cells(self) -> tuple[tuple[str, str], ...]:

@@ -14,8 +14,10 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from shardgate_compat.protocol import Crash, Result
+from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import Verdict
 from shardgate_matrix.check.identity import clusters, gist, stopped
+from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.matrix.evidence import Evidence
 from shardgate_matrix.matrix.sentences import diagnosis, read_sentence
 from shardgate_matrix.project import LIBRARIES
@@ -179,11 +181,15 @@ def _draft(sightings: Sequence[Sighting], today: date) -> str:
         "check": list(dict.fromkeys(each.result.check for each in sightings)),
         "subject": first.subject,
         "model": first.model,
-        "config": [] if evidence[0].unit.task == "checks" else evidence[0].unit.task,
+        "config": [] if evidence[0].unit.task in ("checks", first.model) else evidence[0].unit.task,
         "profile": list(dict.fromkeys(each.unit.profile for each in evidence)),
         **identity,
         "max-error": float(f"{(1 + _DRIFT) * max(errors):.2g}") if is_sized else [],
-        "versions": [span for name in LIBRARIES if (span := _span(name, evidence))],
+        "versions": [
+            span
+            for name in (FRAMEWORKS if first.subject == COMMAND else LIBRARIES)
+            if (span := _span(name, evidence))
+        ],
         "reason": "",
     }
     return "\n".join(

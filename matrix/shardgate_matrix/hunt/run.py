@@ -13,11 +13,11 @@ from shardgate_compat.hunt.settings import STAGE, changed
 from shardgate_compat.protocol import BadInput, Plan, Result, Status
 from shardgate_compat.protocol.shapes import Shape
 from shardgate_compat.protocol.verdict import INTERNAL
-from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
+from shardgate_matrix.cells import Cell, CellUnavailable
 from shardgate_matrix.check.plan import Planned, make_plan
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
-from shardgate_matrix.check.run import needs_for, not_run
+from shardgate_matrix.check.run import cell_for, needs_for, not_run
 from shardgate_matrix.common.wording import listed
 from shardgate_matrix.hunt.scripts import Saved, confirm_script, save_script
 from shardgate_matrix.hunt.search import Failure, Found, Group, Search
@@ -82,9 +82,7 @@ def run_hunt(request: Request, budget: Budget, folder: Path, progress: Callable[
     # Without a model, `trainer` would load its default one.
     loading = dataclasses.replace(request, models=request.models or (Shape().name,))
     try:
-        cell = prepare_cell(
-            options.requirements, python=options.python, needs=needs_for(loading), progress=progress
-        )
+        cell = cell_for(request, needs_for(loading), progress)
     except CellUnavailable as error:
         return Hunt(not_run(request, str(error)), budget)
     planned = _planned(loading, cell)

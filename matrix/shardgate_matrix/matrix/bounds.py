@@ -15,14 +15,14 @@ from shardgate_compat.protocol import BadInput, Result
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
 from shardgate_matrix.cells.environments import environment_of, packages_of
 from shardgate_matrix.check.identity import same_fault, stopped
-from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.request import Request, narrowed
 from shardgate_matrix.check.run import check_in
 from shardgate_matrix.common.wording import listed
 from shardgate_matrix.compare.boundaries import Side, narrow
 from shardgate_matrix.index.catalogue import known_releases
 from shardgate_matrix.matrix.evidence import Bound, Evidence
 from shardgate_matrix.matrix.spec import CellSpec
-from shardgate_matrix.matrix.tasks import needs_in
+from shardgate_matrix.matrix.tasks import modules_in, needs_in
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
 
@@ -54,15 +54,8 @@ class BoundFinder:
 
     def bound(self, spec: CellSpec, request: Request, crash: Result) -> Bound | None:
         """None if the search could not be finished, so that a later run takes it up again."""
-        narrowed = replace(
-            request,
-            subjects=(crash.subject,),
-            models=(crash.model,),
-            worlds=(crash.world,),
-            checks=(crash.check,),
-        )
         try:
-            search = _Search(self, spec, narrowed, crash, self.prepare(spec))
+            search = _Search(self, spec, narrowed(request, [crash]), crash, self.prepare(spec))
         except CellUnavailable:
             return None
         for other, versions, bound in self._found:
@@ -79,6 +72,7 @@ class BoundFinder:
             needs=needs_in(spec, self.project),
             progress=lambda _: None,
             as_of=spec.as_of,
+            modules=modules_in(self.project),
         )
 
 

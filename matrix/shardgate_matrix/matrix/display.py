@@ -111,7 +111,7 @@ def _by_text(pairs: Iterable[tuple[Row, str]], grid: Grid) -> list[str]:
 
 def _paragraph(number: int, fault: Sequence[_Entry], width: int) -> list[Line]:
     _, evidence, first, repeat = fault[0]
-    where = f"{evidence.unit.task}, {place(first)}" if first.subject else evidence.unit.task
+    where = evidence.unit.place_of(first)
     count = len({(each.row.spec, each.row.profile) for each in fault})
     bounds = (b.explanation for each in fault for b in each.evidence.bounds if b.crash == each.result.reason)
     results = [

@@ -15,9 +15,10 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Result, Status, from_data, to_data
 from shardgate_matrix.cells.cache import digest
+from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import stopped
 from shardgate_matrix.check.plan import CONFIG_CHECK
-from shardgate_matrix.check.report import worst
+from shardgate_matrix.check.report import NotApplicable, worst
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.matrix.sentences import with_fields
 
@@ -33,13 +34,18 @@ class EvidenceUnit:
 
     cell: str
     profile: str
-    #: A config's path, "checks" if there is none, or "pytest".
+    #: A config's path, a command, "checks" if there is neither, or "pytest".
     task: str
 
     @property
     def stem(self) -> str:
         task = re.sub(r"[^\w-]+", "_", self.task, flags=re.ASCII)[-24:]
         return f"{self.cell}.{self.profile[:20]}.{task}.{digest(to_data(self))[:6]}"
+
+    def place_of(self, result: Result) -> str:
+        if not result.subject:
+            return self.task
+        return place(result) if self.task in ("checks", result.model) else f"{self.task}, {place(result)}"
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,7 @@ class Evidence:
     seconds: float
     notes: tuple[str, ...] = ()
     bounds: tuple[Bound, ...] = ()
+    not_applicable: tuple[NotApplicable, ...] = ()
 
     @property
     def status(self) -> Status:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from shardgate_compat.protocol.imports import footprint
 from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.environments import packages_of
@@ -16,6 +18,7 @@ from shardgate_matrix.common.git import source_files, tracked_files
 from shardgate_matrix.project import Project
 
 __all__ = [
+    "command_digest",
     "environment_digest",
     "files_digest",
     "model_digest",
@@ -56,11 +59,22 @@ def _code_in(folder: Path) -> set[Path]:
     return {*source_files(folder, ".py"), *(f for f in tracked_files(folder) if f.suffix not in _PROSE)}
 
 
+def _declared_inputs(project: Project) -> set[Path]:
+    found = (path for pattern in project.inputs for path in Path().glob(pattern))
+    return {file for path in found for file in (path, *path.rglob("*"))}
+
+
+def command_digest(command: Sequence[str], project: Project) -> str:
+    """Of the files that it names and the local code that they import, or of all code if that is too much."""
+    found = footprint(command, ".")
+    files = {*(Path(os.path.relpath(file)) for file in found.files), *_declared_inputs(project)}
+    return digest([files_digest(Path(), files), "" if found.complete else project_digest(project)])
+
+
 def project_digest(project: Project, ignored: Iterable[Path | None] = ()) -> str:
     """Of the project's own code. A change to ``[tool.shardgate]`` is no change to that."""
     files = _code_in(Path()) - {Path("pyproject.toml"), *ignored}
-    for pattern in project.inputs:
-        files.update(file for found in Path().glob(pattern) for file in (found, *found.rglob("*")))
+    files |= _declared_inputs(project)
     evidence = project.evidence.absolute()
     files = {file for file in files if file.suffix != ".json" or evidence not in file.absolute().parents}
     settings = dict(project.document.data)

@@ -15,7 +15,8 @@ from shardgate_compat.protocol import BadInput, Result
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
 from shardgate_matrix.cells.cache import default_cache, digest
 from shardgate_matrix.cells.sources import redact
-from shardgate_matrix.check.report import Report
+from shardgate_matrix.check.needs import FRAMEWORKS
+from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.check.run import check_in, not_run
 from shardgate_matrix.check.scale import worlds_of
@@ -29,8 +30,8 @@ from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, si
 from shardgate_matrix.matrix.rows import Grid, Row
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.suite import run_suite, suite_not_run
-from shardgate_matrix.matrix.tasks import Digests, MatrixTask, needs_in, request_in, tasks_of
-from shardgate_matrix.project import LIBRARIES, Project
+from shardgate_matrix.matrix.tasks import Digests, MatrixTask, modules_in, needs_in, request_in, tasks_of
+from shardgate_matrix.project import Project
 
 __all__ = ["run_matrix"]
 
@@ -86,6 +87,7 @@ class _Run:
                 needs=needs_in(spec, project),
                 progress=progress,
                 as_of=spec.as_of,
+                modules=modules_in(project),
             )
         except CellUnavailable as error:
             cell, obstacle = Cell(Path(), {}), str(error)
@@ -139,9 +141,10 @@ class _Run:
         if profile != "cpu" and not obstacle:
             obstacle = mismatch(profile, gpus := gpus_of(cell))
         python, notes = "", list(cell.notes)
+        idle: tuple[NotApplicable, ...] = ()
         if task.request:
             report = self._check(spec, task, cell, obstacle, progress)
-            results, python = report.results, report.python
+            results, python, idle = report.results, report.python, report.not_applicable
             notes += _remarks(report, spec)
         elif obstacle:
             results = (suite_not_run(obstacle, profile),)
@@ -167,6 +170,7 @@ class _Run:
             time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
             seconds=round(time.monotonic() - start, 1),
             notes=tuple(notes),
+            not_applicable=idle,
         )
 
     def _check(
@@ -197,7 +201,7 @@ class _Run:
 
 def _remarks(report: Report, spec: CellSpec) -> list[str]:
     notes = list(report.request.config.warnings)
-    idle = [name for name, _ in spec.pins if name in LIBRARIES and name not in report.versions]
+    idle = [name for name, _ in spec.pins if name in FRAMEWORKS and name not in report.versions]
     if idle and report.versions:
         notes.append(f"No check imported {listed(idle, 'or')}, so the verdict says nothing of that version.")
     return notes

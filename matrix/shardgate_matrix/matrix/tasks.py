@@ -1,9 +1,12 @@
-"""What is run in each cell: the checks of each config, and the project's own suite."""
+"""What is run in each cell: the checks of each config and command, and the project's own suite."""
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import to_data
 from shardgate_compat.protocol.catalog import SUBJECTS
@@ -13,11 +16,11 @@ from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.plan import needs_of
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.matrix.evidence import Inputs
-from shardgate_matrix.matrix.inputs import model_digest, own_digest, source_digest
+from shardgate_matrix.matrix.inputs import command_digest, model_digest, own_digest, source_digest
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project import Project
 
-__all__ = ["PYTEST", "Digests", "MatrixTask", "needs_in", "request_in", "tasks_of"]
+__all__ = ["PYTEST", "Digests", "MatrixTask", "modules_in", "needs_in", "request_in", "tasks_of"]
 
 PYTEST = "pytest"
 
@@ -30,8 +33,17 @@ class MatrixTask:
 
 
 def tasks_of(project: Project) -> tuple[MatrixTask, ...]:
-    checks = (MatrixTask(str(request.options.config or "checks"), request) for request in project.requests)
+    checks = (MatrixTask(_name_of(request), request) for request in project.requests)
     return (*checks, *([MatrixTask(PYTEST, None)] if project.pytest is not None else []))
+
+
+def _name_of(request: Request) -> str:
+    return shlex.join(request.options.command) or str(request.options.config or "checks")
+
+
+def modules_in(project: Project) -> list[str]:
+    """What its commands import."""
+    return sorted({module for request in project.requests for module in request.modules})
 
 
 def request_in(request: Request, spec: CellSpec, project: Project, profile: str) -> Request:
@@ -56,6 +68,7 @@ def needs_in(spec: CellSpec, project: Project) -> tuple[str, ...]:
         needs += needs_of(
             request, named | ({"deepspeed"} if request.config.backend == "deepspeed" else set())
         )
+    needs += sorted(project.dependencies.keys() & set(map(canonicalize_name, modules_in(project))))
     return tuple(dict.fromkeys(needs))
 
 
@@ -65,7 +78,7 @@ class Digests:
 
     project: Project
     shardgate: str = field(default_factory=own_digest)
-    _trees: dict[str | Path, str] = field(default_factory=dict)
+    _trees: dict[str | Path | tuple[str, ...], str] = field(default_factory=dict)
 
     def inputs(self, spec: CellSpec, task: MatrixTask) -> Inputs:
         project = self.project
@@ -76,7 +89,7 @@ class Digests:
                 to_data(replace(request.config, warnings=())),
                 to_data(replace(request.options, config=None)),
             ]
-            code = [self._of(model) for model in request.models]
+            code = [self._of(source) for source in (*request.models, request.options.command) if source]
         else:
             asked, code = [project.pytest, project.pytest_deadline], [self._of(Path())]
         for want in parse_wants(requirements):
@@ -85,14 +98,13 @@ class Digests:
         cell = [spec.python, spec.as_of, sorted(needs_in(spec, project)), *map(redact, requirements)]
         return Inputs(digest([asked, cell]), digest(code), self.shardgate)
 
-    def _of(self, source: str | Path) -> str:
-        """A model's, or a checkout's."""
+    def _of(self, source: str | Path | tuple[str, ...]) -> str:
+        """A model's, a checkout's or a command's."""
         if source not in self._trees:
-            is_model = isinstance(source, str)
-            found = (
-                model_digest(str(source), self.project)
-                if is_model
-                else source_digest(Path(source), self.project)
-            )
-            self._trees[source] = found
+            if isinstance(source, str):
+                self._trees[source] = model_digest(source, self.project)
+            elif isinstance(source, Path):
+                self._trees[source] = source_digest(source, self.project)
+            else:
+                self._trees[source] = command_digest(source, self.project)
         return self._trees[source]

@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.request import Request, make_request
 from shardgate_matrix.project.declaration import LIBRARIES, NamedCell, Project, read_project
+from shardgate_matrix.project.keys import TABLE
 from shardgate_matrix.project.toml import read_toml
 
-__all__ = ["LIBRARIES", "NamedCell", "Project", "inside", "open_project"]
+__all__ = ["LIBRARIES", "NamedCell", "Project", "declared_requests", "inside", "open_project"]
 
 
 @contextlib.contextmanager
@@ -24,6 +28,18 @@ def open_project(place: Path | None = None) -> Iterator[Project]:
     document = read_toml(file, os.path.relpath(file))
     with inside(file.parent):
         yield read_project(document)
+
+
+def declared_requests(options: Options) -> list[Request]:
+    """What `options` name to check, or else what the working directory declares, with them laid over it."""
+    file = Path("pyproject.toml")
+    is_named = options.command or options.config or options.via or options.models
+    if is_named or not file.is_file() or (document := read_toml(file, file.name)).get(*TABLE) is None:
+        return [make_request(options)]
+    project = read_project(document)
+    given = {name: value for name, value in asdict(options).items() if value != getattr(Options(), name)}
+    given["requirements"] = (*project.requirements, *options.requirements)
+    return [make_request(replace(request.options, **given)) for request in project.requests]
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
-from shardgate_compat.protocol.catalog import LIBRARIES
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LIBRARIES
+from shardgate_matrix.check.command import words_of
+from shardgate_matrix.check.needs import frameworks_in
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.request import Request, make_request
-from shardgate_matrix.common.wording import describe, suggestion
+from shardgate_matrix.common.wording import describe, shortened, suggestion
 from shardgate_matrix.config.document import Document, Key, Remarks
 from shardgate_matrix.config.schema import Kind, validate
 from shardgate_matrix.project.choices import CHOICE, Choice
@@ -25,7 +27,8 @@ from shardgate_matrix.project.keys import DAY, ITEMS, PYTHON, SCHEMA, TABLE
 __all__ = ["LIBRARIES", "NamedCell", "Project", "read_project"]
 
 #: These lists may be empty. An empty one of the others would quietly mean its default.
-_MAY_BE_EMPTY = ("select", "with", "set", "pytest", "inputs", "configs")
+_MAY_BE_EMPTY = ("select", "with", "set", "pytest", "inputs", "configs", "commands")
+_OF_CONFIGS = ("configs", "via", "models", "set", "accumulate", "precision")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Project:
     exclude: tuple[NamedCell, ...]
     #: What every cell holds besides.
     requirements: tuple[str, ...]
-    #: One for each config.
+    #: One for each config, and then one for each command.
     requests: tuple[Request, ...]
     profiles: tuple[str, ...]
     #: The arguments for the project's own suite. None if it is not run.
@@ -82,11 +85,21 @@ def read_project(document: Document) -> Project:
             if name in table
         },
     )
-    requests, config_errors = reader.requests(options, lists["configs"])
+    requests: tuple[Request, ...] = ()
+    config_errors: list[str] = []
+    # With only commands, shardgate's own loops are not what the project asks about.
+    if not lists["commands"] or any(table.get(name) for name in _OF_CONFIGS):
+        only = _among(options.only, CHECKS) if lists["commands"] else options.only
+        requests, config_errors = reader.requests(replace(options, only=only), lists["configs"])
+    requests += tuple(
+        reader.commands(
+            lists["commands"], options, _among(options.only, COMMAND_CHECKS) if requests else options.only
+        )
+    )
     project = Project(
         document=document,
         dependencies=reader.dependencies,
-        packages=reader.packages(),
+        packages=reader.packages([name for request in requests for name in request.modules]),
         pythons=tuple(dict.fromkeys(lists["pythons"])),
         select=lists["select"] if "select" in table else ("lowest", "highest"),
         cells=tuple(reader.cells("cells")),
@@ -107,6 +120,11 @@ def read_project(document: Document) -> Project:
     if config_errors:
         raise BadInput("\n".join(dict.fromkeys(config_errors)))
     return project
+
+
+def _among(only: tuple[str, ...], checks: Collection[str]) -> tuple[str, ...]:
+    """Configs and commands share ``only``, and each takes the names of its own checks."""
+    return tuple(name for name in only if name in checks or name == "all")
 
 
 @dataclass(frozen=True)
@@ -149,6 +167,25 @@ class _Reader:
                     errors.append(str(error))
         return tuple(requests), errors
 
+    def commands(self, texts: tuple[str, ...], options: Options, only: tuple[str, ...]) -> Iterator[Request]:
+        shared = Options(
+            worlds=options.worlds,
+            only=only,
+            seed=options.seed,
+            deadline=options.deadline,
+            strict=options.strict,
+        )
+        for text in dict.fromkeys(texts):
+            try:
+                words = words_of(text, shortened(text))
+                if operators := {"&&", "||", "|", ";", ">", "<", "&"}.intersection(words):
+                    raise BadInput(
+                        f"no shell reads it, so {min(operators)} means nothing. Put it in a shell script."
+                    )
+                yield make_request(replace(shared, command=words))
+            except BadInput as error:
+                self.error(("commands",), f"has a command that cannot run: {error}")
+
     def choice(self, key: Key, name: str, value: Any) -> list[Choice]:
         if not re.fullmatch(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", name, re.ASCII) or name == "python":
             self.error(key, "is not the name of a package.")
@@ -158,10 +195,11 @@ class _Reader:
             return self.read(key, value, CHOICE)
         return []
 
-    def packages(self) -> dict[str, tuple[Choice, ...]]:
+    def packages(self, modules: list[str]) -> dict[str, tuple[Choice, ...]]:
         declared = self.document.get(*TABLE, "packages")
         if declared is None:
-            return {name: (Choice("project"),) for name in LIBRARIES if name in self.dependencies}
+            names = (*LIBRARIES, *frameworks_in(modules))
+            return {name: (Choice("project"),) for name in names if name in self.dependencies}
         packages: dict[str, tuple[Choice, ...]] = {}
         for written, value in declared.items():
             key, name = ("packages", written), canonicalize_name(written)

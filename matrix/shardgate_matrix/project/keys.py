@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
-from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, SUBJECTS
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
 from shardgate_matrix.config.schema import (
     ANY_SECTION,
@@ -44,10 +44,11 @@ ITEMS = {
     "select": one_of("lowest", "highest", "minors", "pairwise", "product"),
     "with": REQUIREMENT,
     "configs": _PATH,
+    "commands": matching("a command, such as torchrun --nproc-per-node 8 train.py", r".*\S.*"),
     "via": one_of(*SUBJECTS),
     "models": matching("the name of one model", r"[^,]*[^,\s][^,]*"),
     "worlds": whole(1, MAX_WORLD),
-    "only": one_of(*CHECKS, "all"),
+    "only": one_of(*CHECKS | COMMAND_CHECKS, "all"),
     "set": matching("KEY=VALUE", ".+=.*"),
     "profiles": matching("cpu, or a count and a model such as 2xA100", r"cpu|[1-9][0-9]{0,3}x[A-Za-z0-9-]+"),
     "pytest": TEXT,

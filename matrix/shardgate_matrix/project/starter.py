@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.check.needs import frameworks_in, modules_of
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.common.wording import shortened
@@ -19,6 +21,7 @@ from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.declaration import LIBRARIES, read_project
 from shardgate_matrix.project.dependencies import project_requirements
 from shardgate_matrix.project.keys import TABLE
+from shardgate_matrix.project.scripts import commands_in
 from shardgate_matrix.project.toml import parse_toml, read_toml
 
 __all__ = ["add_table", "first_table"]
@@ -61,20 +64,29 @@ def first_table() -> str:
     libraries = _libraries(
         training, configs.values(), depended.keys() if configs or models or not code else ()
     )
+    commands, others = _commands()
+    modules = [name for text in commands for name in modules_of(shlex.split(text))]
+    libraries += (name for name in frameworks_in(modules) if name in depended and name not in libraries)
+    # A project's own job is checked in place of shardgate's loops, and on its own number of ranks.
+    unless_own = "# " * bool(commands and not configs)
     lines = [
         "[tool.shardgate]",
         f'pythons = ["{sys.version_info.major}.{sys.version_info.minor}"]',
         'select = ["lowest", "highest"]  # also "minors", "pairwise", "product"',
+        f"commands = {_as_toml(commands)}"
+        if commands
+        else '# commands = ["torchrun --nproc-per-node 2 train.py"]',
+        *(f"# Also trains, perhaps with arguments: {shortened(other, 160)}" for other in others[: 2 * _MOST]),
         f"configs = {_as_toml(configs)}" if configs else '# configs = ["ds_config.json"]',
         *(f"# {shortened(remark, 160)}" for remark in remarks if remark.isprintable()),
-        f"models = {_as_toml(models[:1])}" if models else '# models = ["my_module:build_model"]',
+        f"{unless_own}models = {_as_toml(models[:1])}" if models else '# models = ["my_module:build_model"]',
         *([f"# Also used here: {', '.join(models[1:6])}"] if models[1:] else []),
     ]
-    if libraries == ["torch"] and not configs:
+    if libraries == ["torch"] and not (configs or commands):
         lines.append(
             'via = ["ddp", "fsdp2"]  # nothing here trains with transformers, accelerate or DeepSpeed'
         )
-    lines += ["worlds = [2]", 'profiles = ["cpu"]  # and GPUs, such as "2xA100"']
+    lines += ["# " * bool(commands) + "worlds = [2]", 'profiles = ["cpu"]  # and GPUs, such as "2xA100"']
     if suite := next((name for name in ("tests", "test") if Path(name).is_dir()), None):
         project = '["."]' if document.get("project") or Path("setup.py").exists() else "[]"
         lines += [
@@ -143,6 +155,13 @@ def _configs() -> tuple[dict[str, Config], list[str]]:
     others = [f"Also found: {name}" for name in usable if name not in chosen]
     more = [f"... and {len(others) - _MOST} more."] if others[_MOST:] else []
     return chosen, [*others[:_MOST], *more, *partly[:_MOST], *refused[:_MOST]]
+
+
+def _commands() -> tuple[list[str], list[str]]:
+    """The project's own jobs that should run as they are, and the other commands that train."""
+    found = commands_in(dict(_texts(".py", ".sh")))
+    ready = [text for text, (file, is_ready) in found.items() if is_ready and file.parts[0] not in _ASIDE]
+    return ready[:_MOST], [text for text in found if text not in ready[:_MOST]]
 
 
 def _rank(config: Config) -> int:

@@ -71,7 +71,7 @@ def test_plain_arguments_may_still_follow_the_dashes(words):
         ("--only packing", "packing is a check of a command"),
         ("--resume-args=-r", "--resume-args: is for a command"),
         ('train.py --resume-args "\'"', "--resume-args: No closing quotation"),
-        ("--json train.py -- python train.py", "the command names it too"),
+        ("--json train.py -- python train.py", "train.py: is a part of what is checked"),
     ],
 )
 def test_bad_input(words, message, capsys):

@@ -33,6 +33,7 @@ def work(plan, events):
     for index, job in enumerate(json.load(open(plan))["jobs"]):
         world = job["world"]
         if job["command"]:
+            os.environ.pop("PYTHONSAFEPATH", None)
             ran = subprocess.run(job["command"], capture_output=True, text=True)
             verdict = json.loads(ran.stdout or "0") or dict(status="unchecked", reason=ran.stderr[-200:])
             world = world or 2 * bool(ran.stdout)

@@ -1,0 +1,173 @@
+"""Lock files as their tools write them, and environments that are built for a user's own code."""
+
+from pathlib import Path
+
+import pytest
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.cells import CellUnavailable, prepare_cell
+from shardgate_matrix.cells.locks import read_lock
+from tests.matrix.cells.helpers import Shop, output, wheel
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
+GIT = "https://example.invalid/peft"
+LOCKS = {
+    "requirements.txt": f"""\ufeff--extra-index-url https://example.invalid/cu128\r
+-e .\r
+-r more/base.txt  # again\r
+Torch==2.9.1+cu128 \\\r
+    --hash=sha256:00\r
+numpy==1.26.4 ; python_version < "3.11"\r
+numpy==2.3.0 ; python_version >= "3.11"\r
+    # via\r
+    #   torch\r
+pywin32==311 ; sys_platform == "win32"\r
+-e git+{GIT}@abc#egg=peft\r
+""",
+    "uv.lock": f"""version = 1
+[[package]]
+name = "torch"
+version = "2.9.1+cu128"
+dependencies = [{{ name = "numpy" }}, {{ name = "pywin32", marker = "sys_platform == 'win32'" }}]
+[[package]]
+name = "numpy"
+version = "2.3.0"
+resolution-markers = ["python_full_version >= '3.11' and extra == 'extra-4-mine-gpu'"]
+[[package]]
+name = "numpy"
+version = "1.26.4"
+resolution-markers = ["python_full_version < '3.11'"]
+[[package]]
+name = "pywin32"
+version = "311"
+[[package]]
+name = "peft"
+version = "0.1"
+source = {{ git = "{GIT}?rev=main#abc" }}
+[[package]]
+name = "mine"
+source = {{ editable = "." }}
+""",
+    "poetry.lock": f"""
+[[package]]
+name = "torch"
+version = "2.9.1+cu128"
+dependencies = {{ NumPy = "*" }}
+source = {{ type = "legacy", url = "https://example.invalid/cu128", reference = "gpu" }}
+[[package]]
+name = "numpy"
+version = "2.3.0"
+markers = {{ main = 'python_version >= "3.11"', dev = 'python_version < "3"' }}
+[[package]]
+name = "pywin32"
+version = "311"
+markers = 'sys_platform == "win32"'
+[[package]]
+name = "peft"
+version = "0.1"
+source = {{ type = "git", url = "{GIT}", reference = "main", resolved_reference = "abc" }}
+[[package]]
+name = "mine"
+version = "1"
+source = {{ type = "directory", url = "." }}
+""",
+    "pylock.toml": f"""lock-version = "1.0"
+[[packages]]
+name = "torch"
+version = "2.9.1+cu128"
+dependencies = [{{ name = "numpy" }}]
+[[packages]]
+name = "numpy"
+version = "2.3.0"
+marker = "'train' in dependency_groups"
+[[packages]]
+name = "pywin32"
+version = "311"
+marker = "sys_platform == 'win32'"
+[[packages]]
+name = "peft"
+vcs = {{ type = "git", url = "{GIT}", commit-id = "abc" }}
+[[packages]]
+name = "mine"
+directory = {{ path = "." }}
+""",
+}
+
+
+def lock_of(text, name="requirements.txt"):
+    Path(name).write_bytes(text.encode())
+    return read_lock(Path(name), "3.12.1")
+
+
+@pytest.mark.parametrize("name", LOCKS)
+def test_every_format_says_the_same(name):
+    Path("more").mkdir()
+    Path("more/base.txt").write_text("torch>=2\n-r ../requirements.txt\n")
+    lock = lock_of(LOCKS[name], name)
+    lines = {each.want.line.replace(" ", "") for each in lock.packages.values()}
+    assert (lines, len(lock.local)) == ({"torch==2.9.1", "numpy==2.3.0", f"peft@git+{GIT}@abc"}, 1)
+    torch, numpy = lock.packages["torch"], lock.packages["numpy"]
+    assert torch.version in LOCKS[name].splitlines()[torch.line - 1]
+    assert "numpy" in torch.requires or numpy.required_by == ("torch",)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("requirements.txt", "torch\n<<<<<<< HEAD", "requirements.txt:2: <<<<<<< HEAD is not a requirement"),
+        ("requirements.txt", "-r absent.txt", "absent.txt: cannot be read"),
+        ("uv.lock", "[[package]", "uv.lock: is not valid TOML"),
+        ("uv.lock", "[[package]]\nname = 'torch'", "uv.lock: has a package that cannot be read"),
+        ("uv.lock", "package = 3", "uv.lock: has a package that cannot be read"),
+        ("pyproject.toml", "[project]", "pyproject.toml: is not a uv.lock"),
+    ],
+)
+def test_a_broken_lock_file_is_bad_input(name, text, message):
+    with pytest.raises(BadInput, match=message):
+        lock_of(text, name)
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        shop = Shop(tmp_path_factory.mktemp("shop"), monkeypatch)
+        own = shop.root / "own"
+        shop.install(
+            wheel(own, "modern", "1.0", "hub>=2"),
+            wheel(own, "plugin", "1.0", "modern"),
+            wheel(shop.wheels, "sets", "2.0", "hub>=2", files={"oddly_named.py": ""}),
+        )
+        wheel(shop.wheels, "sets", "1.0", "hub", files={"oddly_named.py": ""})
+        wheel(shop.wheels, "forgetful", "1.0", "hub<2", code="import unrelated")
+        wheel(shop.wheels, "nvidia_nccl", "1.0")
+        wheel(shop.wheels, "extra", "1.0")
+        yield shop
+
+
+def cell_of(shop, *requirements, **more):
+    return prepare_cell(requirements, python=str(shop.python), needs=["torch"], progress=print, **more)
+
+
+def test_what_fits_comes_along_and_what_is_imported_moves_to_fit(shop):
+    cell = cell_of(shop, "forgetful==1.0", modules=["oddly_named", "absent"])
+    assert output(cell.python, "import forgetful, oddly_named, sets; print(sets.__version__)") == "1.0"
+    assert not {"modern", "plugin", "trainer"} & cell.versions.keys()
+    assert "unrelated" not in cell_of(shop, "forgetful==1.0").versions
+
+
+def test_a_lock_for_gpus_runs_here_and_says_what_differs(shop, monkeypatch):
+    monkeypatch.setattr("shardgate_matrix.cells.versions.has_gpu", lambda: False)
+    lock = lock_of("torch==2.9.0+cu128\nnvidia-nccl==1.0\ntrainer==1.0\nhub==1.0\nextra==1.0\nabsent==1.0\n")
+    cell = cell_of(shop, modules=["trainer"], lock=lock)
+    assert [cell.versions[name] for name in ("trainer", "hub", "extra", "unrelated")] == ["1.0"] * 4
+    assert [note.partition("requirements.txt")[2] for note in cell.notes] == [
+        ": torch 2.9.0 for 2.9.0+cu128.",
+        ", since they are for GPUs: nvidia-nccl.",
+        ", since they cannot be installed here: absent.",
+    ]
+
+
+def test_what_is_needed_never_gives_way(shop):
+    with pytest.raises(CellUnavailable, match="trainer"):
+        cell_of(shop, modules=["trainer"], lock=lock_of("trainer==9\n"))
