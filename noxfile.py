@@ -28,8 +28,9 @@ SCRIPTS = {
     "sweep_history": ("sweeps/history.py", "upgrade and bisect over real releases, against known answers."),
     "sweep_hosts": ("sweeps/hosts.py", "The checks across two network namespaces. Needs root and iproute2."),
     "sweep_interrupts": ("sweeps/interrupts.py", "50 runs stopped at random moments."),
+    "sweep_pull_request": ("-m sweeps.pull_request", "upgrade --base on real dependency pull requests."),
     "sweep_regressions": ("sweeps/regressions.py", "Every known fault on a bad and a good release."),
-    "sweep_workflow": ("sweeps/workflow.py", "The steps of the GitHub Actions example on a sample project."),
+    "sweep_workflow": ("-m sweeps.workflow", "The steps of the GitHub Actions example and of the action."),
     "sweep_seeded": ("-m sweeps.seeded", "Faults seeded in the engine, all of which must be caught."),
 }
 
@@ -69,8 +70,10 @@ def engine_sweep(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def workflow(session: nox.Session) -> None:
-    """The GitHub Actions example under actionlint, which must be on PATH."""
-    session.run("actionlint", "examples/github/shardgate.yml", external=True)
+    """The GitHub Actions examples under actionlint, which must be on PATH."""
+    session.run(
+        "actionlint", "examples/github/shardgate.yml", "examples/github/dependencies.yml", external=True
+    )
 
 
 @nox.session(python=False)

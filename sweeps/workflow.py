@@ -1,7 +1,9 @@
-"""Runs the steps of the GitHub Actions example on a sample project, with a stand-in for the runner.
+"""Runs the example workflow and the action on sample projects, with a stand-in for the runner.
 
 Each job gets a clone of its own, as deep as it asks for, an empty cell cache and a runner's variables. Only
 artifacts pass between jobs. Python and shardgate are the ones here, so their set-up is not tried.
+
+python -m sweeps.workflow [action]
 """
 
 import json
@@ -15,8 +17,11 @@ from pathlib import Path
 
 import yaml
 
+from sweeps.pull_request import commit_versions, git
+
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = yaml.safe_load((ROOT / "examples/github/shardgate.yml").read_text())["jobs"]
+ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 PYPROJECT = """
 [build-system]
 requires = ["hatchling"]
@@ -44,11 +49,12 @@ CASES = [
     ({"releases": ["5.27.1"], "test": "assert not 1"}, 1, "1 test failed"),
     ({"releases": ["5.27.1"], "version": "0.1.3"}, 1, "Version number"),
 ]
-
-
-def git(folder, *arguments):
-    identity = ["-c", "user.name=sample", "-c", "user.email=sample@example.invalid"]
-    subprocess.run(["git", *identity, *map(str, arguments)], cwd=folder, check=True, capture_output=True)
+#: What a pull request moves, its event and its repository, the action's exit status, and what it must say.
+PULL_REQUESTS = [
+    ({"tabulate": "0.9.0"}, "pull_request", "fork/sample", 0, "Nothing that the checks use moved"),
+    ({"tabulate": "0.9.0"}, "pull_request_target", "fork/sample", 2, "would give that your secrets"),
+    ({"transformers": "5.5.4"}, "pull_request", "own/sample", 1, "file=requirements.txt,line=2::"),
+]
 
 
 def commit(origin, version, releases, test):
@@ -68,11 +74,8 @@ def make_project(origin, changes):
     commit(origin, **HEALTHY | changes)
 
 
-def run_job(name, folder, context):
-    """Returns the first exit status that is not 0, and the job's own folder."""
-    home = Path(tempfile.mkdtemp(prefix=name, dir=folder))
-    work, artifacts, status = home / "work", folder / "artifacts", 0
-    runner = {
+def runner_variables(home):
+    return {
         **os.environ,
         "CI": "true",
         "GITHUB_ACTIONS": "true",
@@ -81,6 +84,20 @@ def run_job(name, folder, context):
         "SHARDGATE_CACHE": str(home / "cache"),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
+
+
+def variables_of(step, context):
+    return {
+        key: re.sub(r"\$\{\{ (\S+) \}\}", lambda found: context[found[1]], value)
+        for key, value in step.get("env", {}).items()
+    }
+
+
+def run_job(name, folder, context):
+    """Returns the first exit status that is not 0, and the job's own folder."""
+    home = Path(tempfile.mkdtemp(prefix=name, dir=folder))
+    work, artifacts, status = home / "work", folder / "artifacts", 0
+    runner = runner_variables(home)
     for step in JOBS[name]["steps"]:
         action, given, script = step.get("uses", ""), step.get("with", {}), step.get("run", "")
         if status and "if" not in step:
@@ -93,10 +110,7 @@ def run_job(name, folder, context):
         elif "download-artifact" in action:
             shutil.copytree(artifacts, work / given["path"])
         elif script and not script.startswith("pip install"):
-            own = {
-                key: re.sub(r"\$\{\{ (\S+) \}\}", lambda found: context[found[1]], value)
-                for key, value in step.get("env", {}).items()
-            }
+            own = variables_of(step, context)
             command = ["bash", "-e", "-c", script]
             status = subprocess.run(command, cwd=work, env=runner | own, stdin=subprocess.DEVNULL).returncode
     return status, home
@@ -118,9 +132,52 @@ def run_workflow(folder):
     return status, (home / "summary").read_text()
 
 
-def main():
+def run_action(home, moved, event, repository):
+    """The first exit status that is not 0, the log and summary, and whether it commented."""
+    base = commit_versions(home / "origin", "requirements.txt", {})
+    commit_versions(home / "origin", "requirements.txt", moved)
+    git(home, "clone", "--depth=1", (home / "origin").as_uri(), "work")
+    (home / "shardgate").mkdir()
+    (home / "shardgate/env").symlink_to(sys.prefix)
+    # A gh that only notes down how it was called.
+    (home / "gh").write_text(f'#!/bin/sh\necho "$@" >> {home}/calls\n')
+    (home / "gh").chmod(0o755)
+    for name in ("calls", "output", "summary"):
+        (home / name).touch()
+    runner = runner_variables(home) | {"GITHUB_EVENT_NAME": event, "GITHUB_REPOSITORY": "own/sample"}
+    runner |= {"RUNNER_TEMP": str(home), "PATH": f"{home}{os.pathsep}{runner['PATH']}"}
+    context = {f"inputs.{name}": each.get("default", "") for name, each in ACTION["inputs"].items()}
+    context |= {"inputs.base": base, "inputs.command": "python \\\n  train.py\n", "runner.temp": str(home)}
+    context |= {"inputs.arguments": "--only gradients", "github.event.pull_request.number": "7"}
+    context |= {"github.token": "none", "github.job": "shardgate"}
+    log = ""
+    for step in ACTION["runs"]["steps"]:
+        # The one condition is that the pull request is not a fork's.
+        if "uses" in step or step.get("id") == "install" or ("if" in step and repository != "own/sample"):
+            continue
+        outputs = (line.split("=", 1) for line in (home / "output").read_text().splitlines())
+        context |= {f"steps.compare.outputs.{key}": value for key, value in outputs}
+        command, variables = (
+            ["bash", "-eo", "pipefail", "-c", step["run"]],
+            runner | variables_of(step, context),
+        )
+        done = subprocess.run(command, cwd=home / "work", env=variables, stdout=subprocess.PIPE, text=True)
+        log += done.stdout
+        if done.returncode:
+            break
+    return done.returncode, log + (home / "summary").read_text(), "body=@" in (home / "calls").read_text()
+
+
+def main(only_action):
     wrong = 0
-    for changes, wanted, words in CASES:
+    for moved, event, repository, wanted, words in PULL_REQUESTS:
+        with tempfile.TemporaryDirectory() as name:
+            status, said, commented = run_action(Path(name), moved, event, repository)
+        is_right = (status, commented) == (wanted, repository == "own/sample") and words in said
+        wrong += not is_right
+        print(f"{'right' if is_right else 'WRONG'}: {event} from {repository} gives {status}", flush=True)
+        print("" if is_right else said)
+    for changes, wanted, words in [] if only_action else CASES:
         with tempfile.TemporaryDirectory() as name:
             make_project(Path(name, "origin"), changes)
             status, summary = run_workflow(Path(name))
@@ -132,4 +189,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:] == ["action"]))

@@ -16,8 +16,8 @@ jobs:
       matrix: ${{ steps.cells.outputs.matrix }}
       until: ${{ steps.cells.outputs.until }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with: { python-version: "3.11", cache: pip, cache-dependency-path: requirements-ci.txt }
       - run: pip install -r requirements-ci.txt
       - id: cells
@@ -36,8 +36,8 @@ jobs:
     # A GPU profile runs on a runner of your own that has the profile as its label.
     runs-on: ${{ matrix.profile == 'cpu' && 'ubuntu-latest' || matrix.profile }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           # The last is the one that shardgate runs on.
           python-version: |
@@ -53,7 +53,7 @@ jobs:
           UNTIL: ${{ needs.list.outputs.until }}
         # A fault may have a waiver, so it is the gate that judges.
         run: shardgate matrix run --cell "$CELL" --profile "$PROFILE" --until "$UNTIL" || test $? = 1
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: evidence-cell-${{ strategy.job-index }}
@@ -67,8 +67,8 @@ jobs:
         profile: [cpu] # those of your audit's jobs
     runs-on: ${{ matrix.profile == 'cpu' && 'ubuntu-latest' || matrix.profile }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with: { python-version: "3.11", cache: pip, cache-dependency-path: requirements-ci.txt }
       - run: pip install -r requirements-ci.txt
       - name: Run the tests and record them
@@ -76,7 +76,7 @@ jobs:
           PROFILE: ${{ matrix.profile }}
         # What this job skips may run in another, so again the gate judges.
         run: shardgate audit --run --no-advise --profile "$PROFILE" || test $? != 2
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: evidence-tests-${{ strategy.job-index }}
           path: .shardgate/evidence
@@ -88,17 +88,17 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with: { fetch-depth: 0 } # The version check reads the tags.
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with: { python-version: "3.11", cache: pip, cache-dependency-path: requirements-ci.txt }
       - run: pip install -r requirements-ci.txt
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with: { pattern: evidence-*, merge-multiple: true, path: .shardgate/evidence }
       - name: Judge
         env:
           UNTIL: ${{ needs.list.outputs.until }}
         run: shardgate gate --no-run --until "$UNTIL" --html report.html --markdown - >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with: { name: report, path: report.html }

@@ -200,7 +200,7 @@ class _Reader:
 
 def _module_files(root: Path, name: str) -> list[Path]:
     """The files under `root` that importing `name` runs. A folder of data called "datasets" has none."""
-    found = []
+    found: list[Path] = []
     for part in filter(None, name.split(".")):
         found += filter(_is_file, (root / part / "__init__.py", root / f"{part}.py"))
         root /= part

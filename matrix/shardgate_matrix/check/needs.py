@@ -25,7 +25,7 @@ def modules_of(command: Sequence[str]) -> tuple[str, ...]:
 
 
 def frameworks_in(modules: Sequence[str]) -> tuple[str, ...]:
-    names = set(map(canonicalize_name, modules))
+    names: set[str] = set(map(canonicalize_name, modules))
     # Trainer cannot run without it, but transformers declares it only as an extra.
     names |= {"accelerate"} if "transformers" in names else set()
     return tuple(name for name in FRAMEWORKS if name in names)

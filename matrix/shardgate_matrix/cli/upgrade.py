@@ -50,7 +50,7 @@ def command(
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import emit, progress_line
-    from shardgate_matrix.compare.annotations import annotations
+    from shardgate_matrix.compare.annotations import annotations_of
     from shardgate_matrix.compare.base import review_data, run_review
     from shardgate_matrix.compare.display import render_review, render_upgrade
     from shardgate_matrix.compare.markdown import review_markdown, upgrade_markdown
@@ -71,6 +71,6 @@ def command(
         render, data = partial(render_review, review, verbose=verbose), review_data(review)
         text, upgrades, status = partial(review_markdown, review), [*review.upgrades], review.status
     if github:
-        emit("".join(line for each in upgrades for line in annotations(each)), shared.text_stream(files))
+        emit("".join(line for each in upgrades for line in annotations_of(each)), shared.text_stream(files))
     shared.publish(render, files, data, markdown=text)
     return EXIT_STATUS[status]

@@ -10,10 +10,10 @@ from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.compare.display import culprit_sentence
 from shardgate_matrix.compare.upgrade import Upgrade
 
-__all__ = ["annotations"]
+__all__ = ["annotations_of"]
 
 
-def annotations(upgrade: Upgrade) -> Iterator[str]:
+def annotations_of(upgrade: Upgrade) -> Iterator[str]:
     for first, *_ in causes(upgrade.faults("new"), "fault"):
         file, _, line = first.place.rpartition(":")
         text = " ".join(filter(None, [first.reason, first.fix]))

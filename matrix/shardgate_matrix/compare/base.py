@@ -46,7 +46,8 @@ def run_review(requests: Sequence[Request], ref: str, progress: Callable[[str], 
     python, files = version_of(options.python), [options.lock] if options.lock else lock_files()
     upgrades: dict[tuple[object, ...], Upgrade] = {}
     every: dict[str, tuple[str, str]] = {}
-    used, for_gpus = set(), {}
+    for_gpus: dict[str, tuple[str, str]] = {}
+    used: set[str] = set()
     for file in files:
         before, after = lock_at(commit, file, python), read_lock(file, python)
         moves = moves_between(before, after)

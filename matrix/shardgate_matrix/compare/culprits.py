@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from packaging.version import Version
 
@@ -31,7 +31,6 @@ def find_culprits(
     """One for each new fault that the earlier versions are seen not to have."""
     followed: list[Trail] = []
     for trail in trails(upgrade.today.results, upgrade.candidate.results):
-        # The checks that fail after the gradient's mostly fail because of it.
         if not any(same_cause(trail.fault, other.fault) for other in followed):
             followed.append(trail)
             yield _Search(upgrade.today.request, trail, progress).culprit(moves)
@@ -49,21 +48,24 @@ class _Search:
             if len(moves) == 1 or (move.after and self._side(move.name, move.after.want.line) == "bad"):
                 place = move.after or move.before
                 assert place
-                found = Culprit(self.trail.fault, move.name, *move.versions, str(place.file), place.line)
-                return replace(found, **self._boundary(move))
+                ends = self._boundary(move)
+                return Culprit(
+                    self.trail.fault, move.name, *move.versions, str(place.file), place.line, *ends
+                )
         return Culprit(self.trail.fault)
 
-    def _boundary(self, move: Move) -> dict[str, str]:
+    def _boundary(self, move: Move) -> tuple[str, str]:
+        """The last good release and the first bad one."""
         if not (move.before and move.after and move.before.want.kind == move.after.want.kind == "exact"):
-            return {}
+            return "", ""
         try:
             good, bad = (Version(version.partition("+")[0]) for version in move.versions)
             releases = releases_between(move.name, good, bad, version_of(self.request.options.python))
         except (BadInput, IndexUnavailable, ValueError):
-            return {}
+            return "", ""
         line = [good, *(release.version for release in releases[1:-1] if not release.unusable), bad]
         last, first = narrow(len(line), lambda at: self._side(move.name, f"{move.name}=={line[at]}"))
-        return {"last_good": str(line[last]), "first_bad": str(line[first])}
+        return str(line[last]), str(line[first])
 
     def _side(self, name: str, requirement: str) -> Side:
         request = with_requirements(self.request, [requirement, *self.request.options.requirements])

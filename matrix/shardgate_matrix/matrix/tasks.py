@@ -89,7 +89,8 @@ class Digests:
                 to_data(replace(request.config, warnings=())),
                 to_data(replace(request.options, config=None)),
             ]
-            code = [self._of(source) for source in (*request.models, request.options.command) if source]
+            command = request.options.command
+            code = [self._of(command)] if command else [self._of(model) for model in request.models]
         else:
             asked, code = [project.pytest, project.pytest_deadline], [self._of(Path())]
         for want in parse_wants(requirements):
