@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from shardgate_compat.models.tasks import Batch
 from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment, BadInput
 from shardgate_compat.subjects import launch
@@ -51,9 +53,14 @@ class _Observed:
 
 
 def train(
-    trial: Trial, recorder: Recorder, kind: Any = Trainer, arguments: Any = TrainingArguments, **given: Any
+    trial: Trial,
+    recorder: Recorder,
+    kind: Any = Trainer,
+    arguments: Any = TrainingArguments,
+    dataset: Callable[[list[Batch]], Any] = list,
+    **given: Any,
 ) -> None:
-    """`kind` and `arguments` may be subclasses. `given` goes to the constructor of `kind`."""
+    """`kind` and `arguments` may be subclasses. `dataset` wraps the rows, and `given` goes to `kind`."""
     # Rows of plain tensors and torch's own collator, which a loader's spawned workers can unpickle.
     columns = recorder.samples | {_ROWS: torch.arange(trial.size)}
     rows = [{key: column[row] for key, column in columns.items()} for row in range(trial.size)]
@@ -62,7 +69,7 @@ def train(
         trainer = type(kind.__name__, (_Observed, kind), {})(
             model=recorder.model,
             args=_arguments(arguments, trial, recorder, folder),
-            train_dataset=rows,
+            train_dataset=dataset(rows),
             data_collator=torch.utils.data.default_collate,
             callbacks=[_Watcher(recorder)],
             **given,

@@ -21,4 +21,4 @@ class OwnTrainer(Trainer):
 
 
 def train(trial, recorder):
-    run_trainer(trial, recorder, OwnTrainer, OwnArguments)
+    run_trainer(trial, recorder, OwnTrainer, OwnArguments, dataset=tuple)
