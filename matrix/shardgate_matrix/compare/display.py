@@ -54,7 +54,7 @@ def render_review(review: Review, width: int, *, verbose: bool = False) -> list[
 
 def review_summary(review: Review) -> str:
     """Of one in which nothing had to run."""
-    where = f"in {listed(review.files, 'or')} since {review.ref}"
+    where = f"since {review.ref} in {listed(review.files, 'or')}"
     if review.for_gpus:
         return f"What moved {where} runs only on GPUs. Check it there, with --device cuda."
     return f"Nothing {'that the checks use ' * bool(review.unrelated)}moved {where}."
