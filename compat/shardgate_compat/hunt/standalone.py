@@ -40,7 +40,7 @@ def run(rank: int, folder: str, trial: Any, build: Callable[[], nn.Module], trai
     if trial.job.device == "cuda":
         torch.cuda.set_device(rank)
     dist.init_process_group(trial.process_group, f"file://{folder}/store", rank=rank, world_size=trial.ranks)
-    recorder = Recorder(trial, build())
+    recorder = ScriptRecorder(trial, build())
     train(trial, recorder)
     own = recorder.weights()
     ranks: list[Any] = [None] * trial.ranks
@@ -77,7 +77,7 @@ def plain_name(name: str) -> str:
     return name.removeprefix("model.")
 
 
-class Recorder:
+class ScriptRecorder:
     """Feeds the loop, and lets only its last step move the weights: by the rate times the gradient."""
 
     def __init__(self, trial: Any, model: nn.Module) -> None:
@@ -145,7 +145,7 @@ class Layers(nn.Module):
         return {"loss": squared_error(self.model(inputs), labels)}
 
 
-def attach(recorder: Recorder, accelerator: Any, wrapped: Any, optimizer: Any, groups: Any) -> None:
+def attach(recorder: ScriptRecorder, accelerator: Any, wrapped: Any, optimizer: Any, groups: Any) -> None:
     recorder.attach(Wrapped(wrapped), optimizer)
 
 

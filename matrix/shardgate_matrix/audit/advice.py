@@ -11,8 +11,6 @@ from shardgate_matrix.audit.names import holders_of
 from shardgate_matrix.audit.outcome import Advice, Finding
 from shardgate_matrix.audit.profiles import profile_named, size_of
 
-__all__ = ["advise", "candidates", "is_curable"]
-
 _COUNTS = (1, 2, 4, 8)
 #: A card of each generation that suites ask for.
 _MODELS = ("T4", "A100-80GB", "H100", "B200", "MI300X")

@@ -30,8 +30,6 @@ from shardgate_matrix.matrix.suite import no_verdict, plugin_options, run_pytest
 from shardgate_matrix.matrix.tasks import needs_in
 from shardgate_matrix.project import Project
 
-__all__ = ["Collector"]
-
 _BAD_ARGUMENTS = re.compile(
     r"(unrecognized arguments|file or directory not found|not found|Wrong expression).*"
 )

@@ -10,8 +10,6 @@ from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, Style, safe
 from shardgate_matrix.common.wording import counted, listed, shortened
 
-__all__ = ["render_audit"]
-
 _EXAMPLES, _MOST_ITEMS = 3, 20
 _STATES = {
     "runs": "run",

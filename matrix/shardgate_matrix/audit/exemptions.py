@@ -13,8 +13,6 @@ from shardgate_matrix.audit.outcome import Finding
 from shardgate_matrix.audit.settings import Acceptance
 from shardgate_matrix.common.files import read_text, write_atomic
 
-__all__ = ["Baseline", "baseline_of", "excuse", "read_baseline", "write_baseline"]
-
 FORMAT = 1
 MAX_BYTES = 256 << 20
 

@@ -11,8 +11,6 @@ from shardgate_matrix.audit.names import file_of, holders_of
 from shardgate_matrix.audit.outcome import KINDS, Basis, Finding
 from shardgate_matrix.audit.table import Table
 
-__all__ = ["UNKNOWN", "against_release", "source_findings", "table_findings"]
-
 #: The kind of what is no finding but a gap: a test that may run, or may not.
 UNKNOWN = "unknown"
 _KIND = {"hollow": "passed-without-running", "skipped": "skipped-everywhere", "absent": "not-selected"}

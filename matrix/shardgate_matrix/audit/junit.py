@@ -11,8 +11,6 @@ from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, Record, s
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.files import require_at_most
 
-__all__ = ["read_junit"]
-
 MAX_BYTES, MAX_DEPTH = 1 << 30, 64
 #: Of a skip's text, which holds its place.
 _MOST_TEXT = 2000

@@ -12,8 +12,6 @@ from pathlib import Path
 
 from shardgate_compat.audit.record import ERROR, Entry
 
-__all__ = ["Names", "file_of", "holders_of"]
-
 #: What xdist adds under ``--dist loadgroup``.
 _GROUP = re.compile(r"@[^\]]*$")
 

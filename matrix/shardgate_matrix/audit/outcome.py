@@ -10,22 +10,6 @@ from shardgate_compat.audit.record import State
 from shardgate_compat.protocol import Status, to_data
 from shardgate_matrix.common.wording import counted
 
-__all__ = [
-    "KINDS",
-    "Advice",
-    "Audit",
-    "AuditRow",
-    "Basis",
-    "Cause",
-    "Column",
-    "Disagreement",
-    "Finding",
-    "JobAnswer",
-    "RedRun",
-    "State",
-    "audit_data",
-]
-
 FORMAT = 1
 
 Basis = Literal["observed", "predicted", "unknown"]

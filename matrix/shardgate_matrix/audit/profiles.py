@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from shardgate_compat.audit.record import Gpu, Profile
 from shardgate_matrix.common.wording import shortened, suggestion
 
-__all__ = ["GPUS", "profile_named", "size_of"]
-
 
 def _nvidia(name: str, major: int, minor: int, memory: float) -> Gpu:
     return Gpu(name, (major, minor), memory, bf16=major >= 8, backend="cuda")

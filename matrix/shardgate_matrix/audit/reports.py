@@ -20,17 +20,6 @@ from shardgate_matrix.common.wording import listed
 from shardgate_matrix.matrix.inputs import project_digest
 from shardgate_matrix.project import Project
 
-__all__ = [
-    "UNNAMED",
-    "Freshness",
-    "RunReport",
-    "code_of",
-    "evidence_reports",
-    "read_report",
-    "record_file",
-    "reports_in",
-]
-
 #: The column of the reports that name no job.
 UNNAMED = "reports"
 MAX_RECORD_BYTES = 1 << 30

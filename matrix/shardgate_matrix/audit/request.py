@@ -20,8 +20,6 @@ from shardgate_matrix.project import Project, inside, open_project
 from shardgate_matrix.project.keys import TABLE
 from shardgate_matrix.project.toml import read_toml
 
-__all__ = ["Asked", "open_suite"]
-
 _WEEK = 7 * 24 * 3600
 _ROOT_MARKS = ("pyproject.toml", "pytest.ini", "pytest.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
 

@@ -23,8 +23,6 @@ from shardgate_matrix.audit.table import ColumnData, Table, best_of, tabulate
 from shardgate_matrix.common.wording import counted, far_expiries, listed, suggestion
 from shardgate_matrix.project import Project
 
-__all__ = ["AuditScope", "audit_project", "audit_suite"]
-
 #: The least time that the search for advice gets, in seconds. Beyond that, it gets what the audit took.
 _ADVICE_SECONDS = 20.0
 _ANY_GPUS = "2xA100"

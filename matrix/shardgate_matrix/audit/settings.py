@@ -31,8 +31,6 @@ from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import CHOICE, requirement
 from shardgate_matrix.project.keys import DAY, PYTHON
 
-__all__ = ["Acceptance", "AuditSettings", "CiJob", "JobCell", "json_schema", "read_settings"]
-
 _TABLE = ("tool", "shardgate", "audit")
 
 

@@ -19,8 +19,6 @@ from shardgate_compat.audit.record import (
 from shardgate_matrix.audit.names import file_of, holders_of
 from shardgate_matrix.audit.outcome import AuditRow, Basis, Column, Disagreement, JobAnswer
 
-__all__ = ["ColumnData", "Table", "best_of", "tabulate"]
-
 _RANK = {"absent": 0, "skipped": 1, "unknown": 2, "hollow": 3, "runs": 5}
 #: The causes of an entry that stands for a whole module, folder or class.
 _OF_HOLDERS = ("module-skipped", ERROR)

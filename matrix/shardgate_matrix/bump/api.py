@@ -19,8 +19,6 @@ from shardgate_matrix.common.git import source_files
 from shardgate_matrix.common.wording import listed
 from shardgate_matrix.project.manifest import Manifest, read_source
 
-__all__ = ["api_breaks", "grouped", "unstable_package"]
-
 #: No caller notices an annotation that is gone, and ``__version__`` has a new value in every release.
 _HARMLESS = (griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.RETURN_CHANGED_TYPE)
 _TESTS = ("test", "tests", "conftest")

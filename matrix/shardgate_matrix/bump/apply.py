@@ -14,8 +14,6 @@ from shardgate_matrix.bump.steps import final_of, parse
 from shardgate_matrix.bump.survey import Survey
 from shardgate_matrix.common.wording import shortened
 
-__all__ = ["Target", "find_target"]
-
 
 @dataclass(frozen=True)
 class Target:

@@ -18,8 +18,6 @@ from packaging.version import Version
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.wording import shortened
 
-__all__ = ["built_files", "disagreements"]
-
 _FILE = re.compile(r"([^-]+)-([^-]+)-.*\.whl|(.+)-([0-9][^-]*)\.(?:tar\.gz|zip)")
 _METADATA = re.compile(r"[^/]+\.dist-info/METADATA|[^/]+/PKG-INFO")
 _HEAD_BYTES = 1 << 16

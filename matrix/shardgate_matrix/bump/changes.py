@@ -17,8 +17,6 @@ from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.project.manifest import Manifest, read_manifest
 
-__all__ = ["KINDS", "Change", "changes_since"]
-
 
 @dataclass(frozen=True)
 class _Kind:

@@ -17,8 +17,6 @@ from shardgate_matrix.bump.steps import final_of, parse, size_of
 from shardgate_matrix.bump.survey import FETCH_TAGS, SKIP_INDEX, Base, Survey, survey_project
 from shardgate_matrix.common.wording import counted, listed, shortened
 
-__all__ = ["check_survey", "check_version", "number_results", "unreadable"]
-
 _NEXT = "`shardgate bump next` prints the least that is allowed."
 
 

@@ -11,8 +11,6 @@ from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
 
-__all__ = ["render_reasons", "render_report", "render_results"]
-
 _MOST_DETAILS = 20
 _WORDS = {"pass": "pass", "fault": "FAULT", "unchecked": "unchecked"}
 _TOTALS: dict[Status, str] = {"fault": "failed", "unchecked": "could not be checked", "pass": "passed"}

@@ -16,8 +16,6 @@ from shardgate_matrix.bump.settings import setting
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.git import GitFailed, ask
 
-__all__ = ["History", "Tag", "highest", "read_history"]
-
 #: head: on HEAD. behind: on an ancestor. ahead: on a descendant.
 #: branched: on a branch that left this line after its last tag, as a release branch does. apart: any other.
 Standing = Literal["head", "behind", "branched", "ahead", "apart"]

@@ -11,8 +11,6 @@ from packaging.utils import canonicalize_name
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.project.manifest import Manifest, strings
 
-__all__ = ["NOT_SHIPPED", "find_packages", "import_roots", "is_namesake"]
-
 NOT_SHIPPED = re.compile(r"(tests?|docs?|examples?|benchmarks?|scripts?|tools|build|dist|ci|conftest|setup)")
 
 

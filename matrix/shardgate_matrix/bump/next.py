@@ -12,8 +12,6 @@ from shardgate_matrix.bump.steps import final_of
 from shardgate_matrix.bump.survey import Base, Survey
 from shardgate_matrix.common.wording import listed
 
-__all__ = ["NextRelease", "choose"]
-
 _USUAL_FIRST = Version("0.1.0")
 
 

@@ -17,8 +17,6 @@ from shardgate_matrix.common.git import GitFailed, ask
 from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.project.manifest import Manifest, PythonFile, read_source, strings, text_of
 
-__all__ = ["Mention", "Stated", "find_places"]
-
 _TEXT_FILES = ("version.txt", "VERSION", "VERSION.txt")
 _MODULES = ("__init__.py", "__about__.py", "__version__.py", "_version.py", "version.py")
 _NAMES = ("__version__", "VERSION", "version")

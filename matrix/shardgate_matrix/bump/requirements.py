@@ -22,8 +22,6 @@ from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.project.dependencies import cleaned, requirement_lines
 from shardgate_matrix.project.manifest import Manifest, strings, text_of
 
-__all__ = ["dropped_pythons", "raised_floors"]
-
 _PYTHONS = ("2.7", *(f"3.{minor}" for minor in range(4, 25)))
 _PLATFORMS = (("linux", "Linux", "posix"), ("darwin", "Darwin", "posix"), ("win32", "Windows", "nt"))
 _NO_FLOOR = Version("0")

@@ -8,8 +8,6 @@ from typing import Any, Literal
 from shardgate_compat.protocol import Status, to_data
 from shardgate_matrix.check.report import SCHEMA
 
-__all__ = ["BumpReport", "BumpResult", "CannotCompare", "Check", "bump_data"]
-
 Check = Literal["version", "places", "built", "step", "tag", "index", "api", "dependencies", "python"]
 
 

@@ -11,8 +11,6 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.bump.places import Mention
 from shardgate_matrix.common.files import require_writable, write_atomic
 
-__all__ = ["Edit", "plan_edits", "write_edits"]
-
 
 @dataclass(frozen=True)
 class Edit:

@@ -11,8 +11,6 @@ from typing import Any
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import TEXT, Kind, Section, one_of, several, to_json, validate
 
-__all__ = ["BumpSettings", "json_schema", "read_settings", "setting"]
-
 _TABLE = ("tool", "shardgate", "bump")
 
 

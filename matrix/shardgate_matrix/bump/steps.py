@@ -9,8 +9,6 @@ from enum import IntEnum
 
 from packaging.version import InvalidVersion, Version
 
-__all__ = ["Position", "Size", "final_of", "parse", "size_of"]
-
 MAX_LENGTH = 64
 
 _PHASES = ("a", "b", "rc")

@@ -21,8 +21,6 @@ from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.index.releases import IndexUnavailable, list_releases
 from shardgate_matrix.project.manifest import Manifest, read_manifest
 
-__all__ = ["FETCH_TAGS", "SKIP_INDEX", "Base", "Index", "Survey", "project_folder", "survey_project"]
-
 SKIP_INDEX = setting("skip", ["index"])
 FETCH_TAGS = f"Run `git fetch --tags`, or tag that release. If it is someone else's, set {SKIP_INDEX}."
 

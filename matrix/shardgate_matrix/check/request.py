@@ -15,7 +15,7 @@ from shardgate_matrix.check.command import command_errors, normalised
 from shardgate_matrix.check.needs import modules_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD, Options
 from shardgate_matrix.common.wording import listed, shortened, suggestion
-from shardgate_matrix.config import Config, load_config
+from shardgate_matrix.config import TrainingConfig, load_config
 
 __all__ = ["Request", "make_request", "narrowed", "repeat_command"]
 
@@ -28,7 +28,7 @@ class Request:
     """`subjects`, `models`, `worlds` and `checks` are empty where the user left the choice to us."""
 
     options: Options
-    config: Config
+    config: TrainingConfig
     subjects: tuple[str, ...]
     models: tuple[str, ...]
     worlds: tuple[int, ...]

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 
-__all__ = ["decoded", "read_text", "require_at_most", "require_writable", "write_atomic"]
-
 
 def read_text(path: Path, *, limit: int) -> str:
     """A user's text file of at most `limit` bytes, with no byte-order mark and Unix line endings."""

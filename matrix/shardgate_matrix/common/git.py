@@ -10,17 +10,6 @@ from pathlib import Path
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.wording import shortened
 
-__all__ = [
-    "GitFailed",
-    "ask",
-    "content_at",
-    "export",
-    "head_commit",
-    "is_dirty",
-    "source_files",
-    "tracked_files",
-]
-
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _EXPORTED = (".py", ".pyi", ".toml", ".cfg", ".txt", ".in")

@@ -11,8 +11,6 @@ from rich.table import Table
 
 from shardgate_matrix.common.terminal import THEME, Line, Style, text_of
 
-__all__ = ["aligned", "length", "section", "stacked", "table", "wrapped"]
-
 _UNLIMITED = 1 << 16
 _CONSOLE = Console(file=io.StringIO(), theme=THEME, width=_UNLIMITED, height=_UNLIMITED)
 

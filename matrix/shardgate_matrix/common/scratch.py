@@ -10,8 +10,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-__all__ = ["scratch_folder"]
-
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None, prefix: str = "shardgate-tmp-") -> Iterator[Path]:

@@ -16,8 +16,6 @@ from rich.theme import Theme
 
 from shardgate_compat.protocol import BadInput
 
-__all__ = ["Line", "Style", "emit", "progress_line", "safe", "safe_lines", "say", "show", "width_of"]
-
 #: "heading", "quiet", a status, "warning", or any style of rich's.
 Style = str
 #: Pieces of text, each with its style. They are never read as markup.

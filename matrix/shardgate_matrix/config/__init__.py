@@ -10,25 +10,25 @@ from shardgate_matrix.config import accelerate_keys, deepspeed_keys
 from shardgate_matrix.config.accelerate import read_accelerate
 from shardgate_matrix.config.deepspeed import default_config, read_deepspeed
 from shardgate_matrix.config.document import Document, Remarks, in_order
-from shardgate_matrix.config.meaning import Config
+from shardgate_matrix.config.meaning import TrainingConfig
 from shardgate_matrix.config.overrides import Override, apply_overrides, parse_overrides
 from shardgate_matrix.config.recognition import read_config
 
-__all__ = ["Config", "load_config"]
+__all__ = ["TrainingConfig", "load_config"]
 
 # ``fp16`` is a key of both kinds.
 _ACCELERATE_ONLY = frozenset(accelerate_keys.SCHEMA.keys) - frozenset(deepspeed_keys.SCHEMA.keys)
 _ACCELERATE_MARKS = ("distributed_type", "compute_environment", "deepspeed_config", "fsdp_config")
 
 
-def load_config(path: Path | None, settings: Sequence[str] = ()) -> Config:
+def load_config(path: Path | None, settings: Sequence[str] = ()) -> TrainingConfig:
     """The file, if any, with `settings` (``KEY=VALUE``) applied. Raises one `BadInput` for all its errors."""
     remarks = Remarks()
     overrides = parse_overrides(settings, remarks)
     trainer = {each.key[1]: each.value for each in overrides if each.key[0] == "trainer"}
     overrides = [each for each in overrides if each.key[0] != "trainer"]
     if path is None and not overrides:
-        config = Config("ddp", None, names_backend=False)
+        config = TrainingConfig("ddp", None, names_backend=False)
     else:
         document = _blank(overrides) if path is None else read_config(path, remarks)
         config = _interpret(document, overrides, remarks)
@@ -52,7 +52,7 @@ def _blank(overrides: list[Override]) -> Document:
     return Document("--set", {"distributed_type": "FSDP" if "fsdp_config" in names else kind})
 
 
-def _interpret(document: Document, overrides: list[Override], remarks: Remarks) -> Config:
+def _interpret(document: Document, overrides: list[Override], remarks: Remarks) -> TrainingConfig:
     names = document.data.keys()
     is_deepspeed = bool(names & (deepspeed_keys.SCHEMA.keys.keys() - {"fp16"})) or isinstance(
         document.get("fp16"), dict

@@ -14,7 +14,7 @@ from shardgate_matrix.config import accelerate_keys as keys
 from shardgate_matrix.config.deepspeed import BATCH_KEYS, read_deepspeed
 from shardgate_matrix.config.deepspeed_keys import ZERO
 from shardgate_matrix.config.document import Document, Remarks
-from shardgate_matrix.config.meaning import Batch, Config
+from shardgate_matrix.config.meaning import Batch, TrainingConfig
 from shardgate_matrix.config.overrides import Override, apply_overrides
 from shardgate_matrix.config.recognition import read_config
 from shardgate_matrix.config.schema import AUTO, validate
@@ -26,7 +26,9 @@ _STRATEGY, _RESHARD = "fsdp_sharding_strategy", "fsdp_reshard_after_forward"
 _FSDP_DEFAULTS = {"fsdp_version": 1, "fsdp_cpu_ram_efficient_loading": True}
 
 
-def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remarks: Remarks) -> Config:
+def read_accelerate(
+    document: Document, for_deepspeed: Sequence[Override], remarks: Remarks
+) -> TrainingConfig:
     """`for_deepspeed` are overrides of the DeepSpeed config that this one leads to."""
     if "distributed_type" not in document.data:
         remarks.error(document, ("distributed_type",), "is missing. `accelerate config` writes it.")
@@ -52,8 +54,8 @@ def read_accelerate(document: Document, for_deepspeed: Sequence[Override], remar
         problem = f"{override.key[0]} is a DeepSpeed key, but distributed_type is not DEEPSPEED."
         remarks.errors.append((override.place, problem))
     if kind == "FSDP":
-        return Config("fsdp", precision or "fp32", Batch(ranks=ranks), fsdp=_fsdp(document, remarks))
-    return Config("ddp", precision or "fp32", Batch(ranks=ranks))
+        return TrainingConfig("fsdp", precision or "fp32", Batch(ranks=ranks), fsdp=_fsdp(document, remarks))
+    return TrainingConfig("ddp", precision or "fp32", Batch(ranks=ranks))
 
 
 def _respell(document: Document) -> None:
@@ -95,8 +97,8 @@ def _precision(document: Document, remarks: Remarks) -> Precision | None:
 
 
 def _with_precision(
-    config: Config, precision: Precision | None, document: Document, remarks: Remarks
-) -> Config:
+    config: TrainingConfig, precision: Precision | None, document: Document, remarks: Remarks
+) -> TrainingConfig:
     if precision is None:
         return config
     if config.precision not in ("fp16", "bf16"):

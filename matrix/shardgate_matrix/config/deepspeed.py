@@ -9,7 +9,7 @@ from shardgate_matrix.common.wording import describe, listed, suggestion
 from shardgate_matrix.config import deepspeed_keys as keys
 from shardgate_matrix.config.deepspeed_keys import ZERO
 from shardgate_matrix.config.document import Document, Key, Remarks, dotted
-from shardgate_matrix.config.meaning import Batch, Config
+from shardgate_matrix.config.meaning import Batch, TrainingConfig
 from shardgate_matrix.config.schema import AUTO, validate
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -29,7 +29,7 @@ def default_config() -> dict[str, Any]:
     return {ZERO: {"stage": 2}}
 
 
-def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = None) -> Config:
+def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = None) -> TrainingConfig:
     """`ranks` is the job's process count, if an accelerate config gives one."""
     if isinstance(legacy := document.get(ZERO), bool):
         document.put((ZERO,), {"stage": int(legacy)})
@@ -46,7 +46,7 @@ def read_deepspeed(document: Document, remarks: Remarks, ranks: int | None = Non
         document.pop("data_types", "param_dtype")  # It only repeats the precision.
     _take_out_features(document, remarks)
     batch = _batch(document, ranks, remarks)
-    return Config("deepspeed", precision, batch, deepspeed=document.data, is_hjson=document.is_hjson)
+    return TrainingConfig("deepspeed", precision, batch, deepspeed=document.data, is_hjson=document.is_hjson)
 
 
 def _respell(document: Document, remarks: Remarks) -> None:

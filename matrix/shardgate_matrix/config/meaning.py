@@ -19,7 +19,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Config:
+class TrainingConfig:
     backend: Backend
     #: None if there is no config to name one.
     precision: Precision | Literal["auto"] | None

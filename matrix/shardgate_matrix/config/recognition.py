@@ -16,8 +16,6 @@ from shardgate_matrix.config import accelerate_keys, deepspeed_keys
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.syntax import MAX_BYTES, parse_document
 
-__all__ = ["read_config"]
-
 _KEYS = {*deepspeed_keys.SCHEMA.keys, *accelerate_keys.SCHEMA.keys}
 #: Other tools share keys such as gradient_accumulation_steps, bf16 and fsdp_config, but not these.
 _DECISIVE = {"zero_optimization", "train_micro_batch_size_per_gpu", "distributed_type", "compute_environment"}

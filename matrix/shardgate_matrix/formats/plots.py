@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 from shardgate_compat.protocol import Result, TensorError
 
-__all__ = ["Bar", "ErrorPlot", "Weight", "error_plot", "weight_table"]
-
 _MOST_TICKS = 5
 #: In percent of the width. Zero and infinity lie in the margins.
 _MARGIN = 6

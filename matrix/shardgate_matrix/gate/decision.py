@@ -17,8 +17,6 @@ from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Checkout, Fault,
 from shardgate_matrix.matrix.evidence import Evidence, EvidenceFolder, EvidenceUnit
 from shardgate_matrix.matrix.spec import CellSpec
 
-__all__ = ["Gathered", "judge"]
-
 _UNREQUIRE = "If the project has none, take {} out of require in [tool.shardgate.gate]."
 
 

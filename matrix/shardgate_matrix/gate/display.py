@@ -7,8 +7,6 @@ from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, safe
 from shardgate_matrix.gate.verdict import Blocker, GateVerdict, WaiverUse
 
-__all__ = ["render_verdict"]
-
 _MOST_DETAILS = 5
 
 

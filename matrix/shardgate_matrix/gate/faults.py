@@ -11,8 +11,6 @@ from shardgate_matrix.gate.proof import Proof
 from shardgate_matrix.gate.verdict import Blocker, Fault, WaiverUse
 from shardgate_matrix.gate.waivers import Sighting, Waiver, draft
 
-__all__ = ["fault_blocker", "find_faults", "sightings_in", "use_of"]
-
 _SOON_DAYS = 14
 
 

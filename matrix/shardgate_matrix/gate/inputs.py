@@ -22,8 +22,6 @@ from shardgate_matrix.matrix.machine import mismatch
 from shardgate_matrix.matrix.run import run_matrix
 from shardgate_matrix.project import Project
 
-__all__ = ["run_gate"]
-
 _Progress = Callable[[str], None]
 _HELD = "A cell with a fault is not run again. If its environment has changed, use `shardgate matrix run`."
 

@@ -27,8 +27,6 @@ from shardgate_matrix.config.schema import (
 from shardgate_matrix.gate.waivers import NARROWED, Waiver
 from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
 
-__all__ = ["PARTS", "Part", "Policy", "json_schema", "read_policy"]
-
 Part = Literal["matrix", "audit", "bump"]
 PARTS: tuple[Part, ...] = get_args(Part)
 

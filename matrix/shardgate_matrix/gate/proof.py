@@ -26,8 +26,6 @@ from shardgate_matrix.matrix.tasks import PYTEST, Digests, needs_in, request_in,
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
 
-__all__ = ["Demand", "Gap", "Proof", "demands_of", "objection", "prove"]
-
 #: Runners' clocks differ.
 _CLOCK_SLACK = timedelta(days=1)
 

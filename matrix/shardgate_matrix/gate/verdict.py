@@ -15,8 +15,6 @@ from shardgate_matrix.gate.waivers import Sighting, Waiver
 from shardgate_matrix.matrix.evidence import Evidence
 from shardgate_matrix.matrix.spec import CellSpec
 
-__all__ = ["Blocker", "CellVerdict", "Checkout", "Fault", "GateVerdict", "PartVerdict", "WaiverUse"]
-
 
 @dataclass(frozen=True)
 class Checkout:

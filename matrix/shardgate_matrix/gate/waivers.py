@@ -23,8 +23,6 @@ from shardgate_matrix.matrix.sentences import diagnosis, read_sentence
 from shardgate_matrix.project import LIBRARIES
 from shardgate_matrix.project.choices import is_release
 
-__all__ = ["NARROWED", "Sighting", "Waiver", "draft"]
-
 #: A number that stands alone, and so is no part of a tensor's name.
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?%?)(?!\w|\.\w)")
 _TENSOR = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")

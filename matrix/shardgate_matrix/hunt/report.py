@@ -18,11 +18,9 @@ from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.hunt.run import Hunt, trigger_of
-from shardgate_matrix.hunt.scripts import Saved
-from shardgate_matrix.hunt.search import REFUSED, Failure, Group
+from shardgate_matrix.hunt.scripts import SavedScript
+from shardgate_matrix.hunt.search import REFUSED, Failure, FailureGroup
 from shardgate_matrix.hunt.space import PIPELINE, config_keys
-
-__all__ = ["hunt_data", "render_hunt"]
 
 
 def render_hunt(hunt: Hunt, width: int) -> list[Line]:
@@ -137,7 +135,7 @@ def _repeat(hunt: Hunt, failure: Failure) -> str:
     return repeat_command(options, [failure.answer.result])
 
 
-def _cause(hunt: Hunt, group: Group, saved: Saved, width: int) -> list[Line]:
+def _cause(hunt: Hunt, group: FailureGroup, saved: SavedScript, width: int) -> list[Line]:
     failure = group.smallest
     result = failure.answer.result
     model = "its own model" if PIPELINE in failure.case else result.model

@@ -19,12 +19,10 @@ from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import cell_for, needs_for, not_run
 from shardgate_matrix.common.wording import listed
-from shardgate_matrix.hunt.scripts import Saved, confirm_script, save_script
-from shardgate_matrix.hunt.search import Failure, Found, Group, Search
+from shardgate_matrix.hunt.scripts import SavedScript, confirm_script, save_script
+from shardgate_matrix.hunt.search import Failure, FailureGroup, Found, Search
 from shardgate_matrix.hunt.session import WorkerLost, open_session
 from shardgate_matrix.hunt.space import PRECISION, Space
-
-__all__ = ["Budget", "Hunt", "run_hunt", "trigger_of"]
 
 MAX_SECONDS = 86_400
 #: A hang is run twice, so the deadline of ``check`` would spend four minutes on each.
@@ -50,7 +48,7 @@ class Hunt:
     budget: Budget
     found: Found = field(default_factory=lambda: Found((), (), 0))
     #: One for each group.
-    scripts: tuple[Saved, ...] = ()
+    scripts: tuple[SavedScript, ...] = ()
 
     @property
     def gaps(self) -> list[str]:
@@ -161,8 +159,12 @@ def _spaces(request: Request, plan: Plan, ready: Ready) -> Iterator[Space]:
 
 
 def _scripts(
-    cell: Cell, report: Report, groups: tuple[Group, ...], folder: Path, progress: Callable[[str], None]
-) -> Iterator[Saved]:
+    cell: Cell,
+    report: Report,
+    groups: tuple[FailureGroup, ...],
+    folder: Path,
+    progress: Callable[[str], None],
+) -> Iterator[SavedScript]:
     failures = [group.smallest for group in groups]
     # All are saved before any is run, so that Ctrl-C loses none.
     paths = [
@@ -173,7 +175,7 @@ def _scripts(
     ]
     for failure, path in zip(failures, paths, strict=True):
         if path is None:
-            yield Saved(None, False, failure.answer.script.missing)
+            yield SavedScript(None, False, failure.answer.script.missing)
         else:
             progress(f"Running {path}")
             yield confirm_script(cell, path, failure.answer, report.planned.plan.deadline)

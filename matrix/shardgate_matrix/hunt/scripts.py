@@ -23,7 +23,7 @@ _PRINTED = re.compile(r"WRONG: error (\S+), scale (\S+)")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedScript:
     #: None if there is no script.
     path: Path | None
     confirmed: bool
@@ -66,12 +66,12 @@ def save_script(failure: Failure, trigger: str, versions: Mapping[str, str], fol
     return path
 
 
-def confirm_script(cell: Cell, path: Path, answer: Answer, deadline: float) -> Saved:
+def confirm_script(cell: Cell, path: Path, answer: Answer, deadline: float) -> SavedScript:
     """Run it as a maintainer would, in a new interpreter."""
     status, output = run_python(
         cell, [str(path.absolute())], deadline=deadline + IMPORT_SECONDS, variables={}
     )
-    return Saved(path, *judge_run(answer, status, output))
+    return SavedScript(path, *judge_run(answer, status, output))
 
 
 def judge_run(answer: Answer, status: int | None, output: str) -> tuple[bool, str]:

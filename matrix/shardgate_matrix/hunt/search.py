@@ -40,7 +40,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Group:
+class FailureGroup:
     smallest: Failure
     #: How many drawn examples failed this way.
     count: int
@@ -48,7 +48,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Found:
-    groups: tuple[Group, ...]
+    groups: tuple[FailureGroup, ...]
     #: The answer for each example that was drawn. Those that shrinking ran are only counted.
     drawn: tuple[Answer, ...]
     shrinks: int
@@ -70,7 +70,7 @@ class Search:
         self._end = time.monotonic() + seconds
         self._answers: dict[tuple[str, str], Answer] = {}
         self._drawn: list[Answer] = []
-        self._groups: dict[tuple[object, ...], Group] = {}
+        self._groups: dict[tuple[object, ...], FailureGroup] = {}
         self._shrinks = 0
 
     def hunt(self, spaces: Sequence[Space], seed: int, most: int | None = None) -> Found:
@@ -120,15 +120,15 @@ class Search:
             smallest = known.smallest if known else failure
             if failure.shrunk and len(failure.case) < len(smallest.case):
                 smallest = failure
-            self._groups[smallest.identity] = Group(smallest, known.count + 1 if known else 1)
+            self._groups[smallest.identity] = FailureGroup(smallest, known.count + 1 if known else 1)
 
-    def _related(self, failure: Failure) -> Iterator[Group]:
+    def _related(self, failure: Failure) -> Iterator[FailureGroup]:
         """The groups with its subject and symptom whose every knob it has turned too."""
         for identity, group in self._groups.items():
             if identity[:2] == failure.identity[:2] and _features(group.smallest.case) <= set(failure.case):
                 yield group
 
-    def _likely(self, failure: Failure) -> Group | None:
+    def _likely(self, failure: Failure) -> FailureGroup | None:
         cause = failure.answer.result.cause
         return next((g for g in self._related(failure) if g.smallest.answer.result.cause == cause), None)
 

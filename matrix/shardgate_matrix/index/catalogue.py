@@ -18,8 +18,6 @@ from shardgate_matrix.cells.sources import fingerprint
 from shardgate_matrix.common.files import write_atomic
 from shardgate_matrix.index.releases import IndexUnavailable, Release, list_releases
 
-__all__ = ["Known", "known_releases"]
-
 _FRESH_SECONDS = 600
 
 

@@ -25,8 +25,6 @@ from urllib3.exceptions import InsecureRequestWarning
 
 from shardgate_matrix.cells.sources import CPU_INDEX, local_path
 
-__all__ = ["UnreadablePage", "read_page"]
-
 _MAX_BYTES = 64 << 20
 _RETRY = Retry(
     3,

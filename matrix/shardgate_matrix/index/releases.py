@@ -24,8 +24,6 @@ from shardgate_matrix.common.wording import shortened
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
-__all__ = ["IndexUnavailable", "Release", "list_releases"]
-
 
 class IndexUnavailable(Exception):
     """An index is down, slow or makes no sense. The message is for the user."""

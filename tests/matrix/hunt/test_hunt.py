@@ -22,8 +22,8 @@ from shardgate_matrix.cli import main
 from shardgate_matrix.hunt.cases import cases
 from shardgate_matrix.hunt.report import hunt_data
 from shardgate_matrix.hunt.run import Budget, Hunt
-from shardgate_matrix.hunt.scripts import Saved, judge_run, save_script
-from shardgate_matrix.hunt.search import Failure, Found, Group, Search
+from shardgate_matrix.hunt.scripts import SavedScript, judge_run, save_script
+from shardgate_matrix.hunt.search import Failure, FailureGroup, Found, Search
 from shardgate_matrix.hunt.session import OutOfTime, WorkerLost
 from shardgate_matrix.hunt.space import Space
 from tests.matrix.support import EVERYTHING, request_for
@@ -148,9 +148,9 @@ def test_the_repeat_command_is_a_valid_check():
     content = {"train_batch_size": 64, "zero_optimization": {"stage": 3}}
     request = request_for(content)
     case = {STAGE: 2, OFFLOAD: "cpu", BUCKET: 6, "accumulate": 3, "world": 2}
-    group = Group(Failure(space({"stage": 3}), case, answer("fault")), 1)
+    group = FailureGroup(Failure(space({"stage": 3}), case, answer("fault")), 1)
     report = Report(request, make_plan(request, EVERYTHING), ())
-    hunt = Hunt(report, Budget(1), Found((group,), (), 0), (Saved(None, False, ""),))
+    hunt = Hunt(report, Budget(1), Found((group,), (), 0), (SavedScript(None, False, ""),))
     words = shlex.split(hunt_data(hunt)["results"][0]["repeat"])
     settings = tuple(value for flag, value in itertools.pairwise(words) if flag == "--set")
     config = make_request(Options(Path("ds.json"), settings=settings)).config.deepspeed

@@ -10,8 +10,6 @@ from shardgate_matrix.gate.formats.markdown import as_markdown
 from shardgate_matrix.gate.formats.page import as_html
 from shardgate_matrix.gate.verdict import GateVerdict
 
-__all__ = ["FORMATS"]
-
 #: By the name of its option.
 FORMATS: dict[str, Callable[[GateVerdict], str]] = {
     "html": as_html,

@@ -11,8 +11,6 @@ from shardgate_matrix.bump.results import bump_data
 from shardgate_matrix.check.report import SCHEMA
 from shardgate_matrix.gate.verdict import GateVerdict
 
-__all__ = ["as_json"]
-
 
 def as_json(verdict: GateVerdict) -> str:
     return json.dumps(_data(verdict), indent=2, allow_nan=False) + "\n"

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from shardgate_matrix.formats.junit import JunitCase, junit_xml
 from shardgate_matrix.gate.verdict import Blocker, CellVerdict, GateVerdict, PartVerdict
 
-__all__ = ["as_junit"]
-
 
 def as_junit(verdict: GateVerdict) -> str:
     suites: dict[str, Iterator[JunitCase]] = {part.part: _cases(verdict, part) for part in verdict.parts}

@@ -18,8 +18,6 @@ from shardgate_matrix.formats.markdown import (
 from shardgate_matrix.gate.verdict import Blocker, CellVerdict, GateVerdict, WaiverUse
 from shardgate_matrix.matrix.pivot import pivot
 
-__all__ = ["as_markdown"]
-
 _MOST_DETAILS = 5
 
 

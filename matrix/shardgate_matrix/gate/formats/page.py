@@ -15,8 +15,6 @@ from shardgate_matrix.gate.verdict import GateVerdict
 from shardgate_matrix.matrix.pivot import pivot
 from shardgate_matrix.project import LIBRARIES
 
-__all__ = ["as_html"]
-
 
 def as_html(verdict: GateVerdict) -> str:
     audit = verdict.audit or Audit()
