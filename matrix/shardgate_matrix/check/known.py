@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from shardgate_compat.protocol import Result, from_data
 from shardgate_matrix.check.identity import stopped
-from shardgate_matrix.config import Config
+from shardgate_matrix.config import TrainingConfig
 
 __all__ = ["KnownFault", "known_faults", "with_known"]
 
@@ -74,7 +74,7 @@ def known_faults() -> tuple[KnownFault, ...]:
     return tuple(from_data(KnownFault, entry) for entry in yaml.safe_load(text))
 
 
-def with_known(result: Result, versions: Mapping[str, str], config: Config) -> Result:
+def with_known(result: Result, versions: Mapping[str, str], config: TrainingConfig) -> Result:
     """`versions` are those of the libraries that ran. The table's fix, being more particular, wins."""
     zero = (
         {"stage": 0, **config.deepspeed.get("zero_optimization", {})} if config.backend == "deepspeed" else {}

@@ -16,7 +16,7 @@ from shardgate_matrix.check.needs import frameworks_in, modules_of
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.common.wording import shortened
-from shardgate_matrix.config import Config, load_config
+from shardgate_matrix.config import TrainingConfig, load_config
 from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.declaration import LIBRARIES, read_project
 from shardgate_matrix.project.dependencies import project_requirements
@@ -133,7 +133,7 @@ def _texts(*suffixes: str) -> Iterator[tuple[Path, str]]:
                 yield file, read_text(file, limit=_MAX_BYTES)
 
 
-def _configs() -> tuple[dict[str, Config], list[str]]:
+def _configs() -> tuple[dict[str, TrainingConfig], list[str]]:
     """One of each kind of sharding, among those that a check can pass, and remarks on the others."""
     usable, refused, partly = {}, [], []
     for file, text in _texts(".json", ".hjson", ".yaml", ".yml"):
@@ -164,12 +164,12 @@ def _commands() -> tuple[list[str], list[str]]:
     return ready[:_MOST], [text for text in found if text not in ready[:_MOST]]
 
 
-def _rank(config: Config) -> int:
+def _rank(config: TrainingConfig) -> int:
     version = config.fsdp.get("fsdp_version") or config.deepspeed.get("zero_optimization", {}).get("stage", 0)
     return _KINDS.index(f"{config.backend}{'' if config.batch.ranks == 1 and not version else version}")
 
 
-def _libraries(training: list[str], configs: Iterable[Config], depended: Iterable[str]) -> list[str]:
+def _libraries(training: list[str], configs: Iterable[TrainingConfig], depended: Iterable[str]) -> list[str]:
     """DeepSpeed is often an extra that nothing needs, so a config or an import must call for it."""
     needless = {"deepspeed"} - {config.backend for config in configs}
     used = {
