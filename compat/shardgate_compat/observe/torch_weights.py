@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 
-from torch import Tensor, nn
+from contextlib import AbstractContextManager
+from typing import Any
 
-from shardgate_compat.observe.weights import Snapshot, local
+from torch import nn
+
+from shardgate_compat.observe.weights import Snapshot, local, whole
 
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
@@ -17,9 +20,8 @@ class TorchWeights:
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
     def read(self) -> Snapshot:
-        summon = getattr(type(self._model), "summon_full_params", None)
-        with summon(self._model, writeback=False) if summon else contextlib.nullcontext():
-            weights = {_WRAPPERS.sub("", name): _whole(p) for name, p in self._model.named_parameters()}
+        with summoned(self._model):
+            weights = {plain_name(name): whole(p) for name, p in self._model.named_parameters()}
         return Snapshot(weights, weights)
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -29,7 +31,12 @@ class TorchWeights:
         return sum(local(p).numel() for p in self._model.parameters())
 
 
-def _whole(parameter: Tensor) -> Tensor:
-    tensor = parameter.detach()
-    whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole.to("cpu", copy=True)
+def summoned(model: nn.Module, writeback: bool = False) -> AbstractContextManager[Any]:
+    """Under FSDP1, a model has its own parameters only inside this."""
+    summons = (getattr(type(each), "summon_full_params", None) for each in model.modules())
+    summon = next(filter(None, summons), None)
+    return summon(model, writeback=writeback) if summon else contextlib.nullcontext()
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)

@@ -35,3 +35,10 @@ class WeightAccess(Protocol):
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be a DTensor."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A copy on the CPU. Collective for a DTensor."""
+    tensor = tensor.detach()
+    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return gathered.to("cpu", copy=True)

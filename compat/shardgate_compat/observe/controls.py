@@ -1,0 +1,100 @@
+"""Watches the calls around a step: clipping, clearing, loss scaling and schedules."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardgate_compat.observe.events import Cleared, Clipped, Scheduler
+from shardgate_compat.observe.journal import Journal
+from shardgate_compat.observe.models import Models
+from shardgate_compat.observe.places import caller, users_line
+from shardgate_compat.observe.weights import whole
+from shardgate_compat.patches import around, when_imported
+
+
+def watch_controls(journal: Journal, models: Models, stepped: Collection[Any]) -> None:
+    def clear(original: Any, *args: Any, **kwargs: Any) -> Any:
+        journal.write(Cleared(users_line()))
+        return original(*args, **kwargs)
+
+    for owner in (torch.optim.Optimizer, nn.Module):
+        around(owner, "zero_grad")(clear)
+    _watch_clipping(journal, models)
+    _watch_schedulers(journal, models, stepped)
+
+
+def _watch_clipping(journal: Journal, models: Models) -> None:
+    def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if "self" in given:  # FSDP1's own method
+            names = tuple(name for model in models.found for name in model.trainable)
+        else:
+            tensors = given["parameters"]
+            given["parameters"] = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+            names = models.names_of(given["parameters"])
+            if any(hasattr(each, "_fqns") for each in given["parameters"]):
+                names = tuple(name for model in models.found for name in model.trainable)
+        found = original(**given)
+        euclidean = "max_norm" in given and float(given.get("norm_type", 2)) == 2
+        limit = float(given.get("max_norm", given.get("clip_value", 0)))
+        if "fully_sharded" not in caller():
+            journal.write(Clipped(users_line(), limit, float(whole(found)) if euclidean else None, names))
+        return found
+
+    for owner in (nn.utils, sys.modules["torch.nn.utils.clip_grad"]):
+        around(owner, "clip_grad_norm_")(clip)
+        around(owner, "clip_grad_value_")(clip)
+    when_imported("torch.distributed.fsdp", lambda it: around(it.FullyShardedDataParallel, "clip_grad_norm_")(clip))
+
+
+def _watch_schedulers(journal: Journal, models: Models, stepped: Collection[Any]) -> None:
+    numbers, depth = itertools.count(), [0]
+
+    def outermost(then: Callable[[Any], None]) -> Callable[..., Any]:
+        """A scheduler steps while it is built, and a chain of them steps its members."""
+
+        def call(original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+            depth[0] += 1
+            try:
+                value = original(scheduler, *args, **kwargs)
+            finally:
+                depth[0] -= 1
+            if not depth[0]:
+                then(scheduler)
+            return value
+
+        return call
+
+    known: dict[int, int] = {}
+
+    def built(scheduler: Any) -> None:
+        known[id(scheduler)] = next(numbers)
+        journal.write(Scheduler(users_line(), known[id(scheduler)], advanced=False))
+
+    def advanced(scheduler: Any) -> None:
+        optimizer = scheduler.optimizer
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        attached = optimizer in stepped or not any(
+            set(models.names_of(tensors_of(optimizer))) & set(models.names_of(tensors_of(other)))
+            for other in stepped
+        )
+        number = known.get(id(scheduler), -1)
+        journal.write(Scheduler(users_line(), number, True, attached, "accelerate/" in caller()))
+
+    for kind in vars(torch.optim.lr_scheduler).values():
+        if isinstance(kind, type) and issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+            for name, then in (("__init__", built), ("step", advanced)):
+                if name in vars(kind):
+                    around(kind, name)(outermost(then))
+
+
+def tensors_of(optimizer: Any) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]

@@ -1,0 +1,174 @@
+"""What the hooks see on one rank, in the order in which it happens. A `place` is a line of the user's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from shardgate_compat.observe.fingerprints import Fingerprints
+from shardgate_compat.observe.weights import Weights
+from shardgate_compat.protocol.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model with something to train has run for the first time."""
+
+    rank: int
+    world: int
+    title: str
+    #: Such as "DDP" or "DeepSpeed ZeRO-2". Empty for a plain module.
+    wrapper: str
+    #: The ZeRO stage, or the one that shards as much.
+    stage: int
+    trainable: tuple[str, ...]
+    training: bool
+    #: Whether the ranks share each batch and split the layers, as in tensor parallelism.
+    splits_layers: bool
+    #: The dtypes in which a wrapper sums and sends gradients.
+    sums: tuple[torch.dtype, ...]
+    start: Fingerprints
+    #: Only from rank 0.
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Term:
+    """One reduction that the loss is a sum of."""
+
+    kind: Literal["mean", "sum", "other"]
+    #: What it is multiplied by, without the loss scale.
+    coefficient: float
+    #: For a cross entropy, how many labels it is over.
+    labels: float | None = None
+
+
+@dataclass(frozen=True)
+class Backward:
+    place: str
+    #: What autograd gave each parameter in this one call, before any reduction over ranks or micro-batches,
+    #: and times `scale`. None once enough steps have been recorded.
+    gradient: Weights | None
+    scale: float
+    loss: float
+    terms: tuple[Term, ...]
+    #: The coarsest dtype that a layer gave out.
+    dtype: torch.dtype
+    #: Whether the user's code called it, and not a framework that may divide the loss first.
+    direct: bool
+    #: The epoch and the batch in it, if a DataLoader gave the samples.
+    batch: tuple[int, int] | None
+    #: Digests of the model's inputs, and of torch's random state.
+    inputs: str
+    random: str
+    #: Whether the model read token ids, and whether it was trained to predict the next one.
+    tokens: bool
+    causal: bool
+    #: Whether the forward pass gathered activations from other ranks.
+    gathers: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """An optimizer has stepped."""
+
+    place: str
+    #: Counts the optimizers in the order of their first steps.
+    optimizer: int
+    kind: str
+    #: The options of the group that holds each parameter.
+    options: dict[str, dict[str, Any]]
+    before: Fingerprints
+    after: Fingerprints
+    #: The weights that run, where they differ from the master weights.
+    lagging: tuple[str, ...]
+    #: Of the optimizer's state before the step.
+    state: float
+    time: float
+    #: The norm to which an engine clips by itself. None if no engine stepped.
+    engine_clip: float | None
+    #: The rest is only in the first steps. The gradient that the optimizer got, and the weights that ran.
+    gradient: Weights | None = None
+    weights: Weights = field(default_factory=dict)
+    #: If the gradient changed after the last backward pass: what it was, and by what this rank's part grew.
+    unedited: Weights | None = None
+    factor: float = 1.0
+    update: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """An optimizer exists when the first step is taken."""
+
+    place: str
+    holds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """A loss scaler has dropped the step."""
+
+
+@dataclass(frozen=True)
+class Cleared:
+    place: str
+
+
+@dataclass(frozen=True)
+class Clipped:
+    place: str
+    limit: float
+    #: The norm that the call found. None if it clips by value, or by another norm than the Euclidean.
+    norm: float | None
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """A learning-rate scheduler was built, or has advanced."""
+
+    place: str
+    number: int
+    advanced: bool
+    #: Whether its optimizer holds any parameter that runs. Not known when it is built.
+    attached: bool = True
+    #: Whether accelerate advanced it, which it does once for each rank.
+    by_accelerate: bool = False
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """A DataLoader is iterated."""
+
+    number: int
+    place: str
+    dataset: str
+    #: The data set's length, and what this rank draws from it, by batch. None for an iterable one.
+    size: int | None
+    order: list[list[int]] | None
+    #: Tells whether the ranks hold one data set or each its own.
+    content: str
+    shuffles: bool
+    #: Whether the samplers are of kinds that draw each sample once.
+    exhaustive: bool
+    workers: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    epoch: int
+    index: int
+    digest: str
+    #: The pickled samples, as the collate function got them. Only for the first steps.
+    samples: bytes | None
+    #: Whether the loader put them together, so that those of several batches can be joined.
+    joinable: bool
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    epoch: int
+    #: Whether we ended it early.
+    cut: bool

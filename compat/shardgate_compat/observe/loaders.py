@@ -1,0 +1,159 @@
+"""Watches DataLoaders: what each epoch draws, and which batch a backward pass belongs to."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, dataloader
+
+from shardgate_compat.observe.events import Batch, Epoch, EpochEnd
+from shardgate_compat.observe.fingerprints import digest
+from shardgate_compat.observe.journal import Journal
+from shardgate_compat.observe.places import users_line
+from shardgate_compat.patches import around
+
+#: How much of an epoch's order is recorded.
+MAX_BATCHES = 20_000
+_EXHAUSTIVE = (
+    *("BatchSampler", "BatchSamplerShard", "DistributedSampler", "LengthGroupedSampler"),
+    *("RandomSampler", "SeedableRandomSampler", "SequentialSampler"),
+)
+_SHUFFLING = ("RandomSampler", "SeedableRandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+
+
+@dataclass
+class Iteration:
+    number: int
+    loader: Any
+    #: Whether it was started with gradients on, as those for evaluation are not.
+    trains: bool
+    fetched: int = 0
+    used: int = 0
+
+
+@dataclass(frozen=True)
+class _Collated:
+    """Carries the samples out of a loader's worker, beside the batch that was made of them."""
+
+    samples: bytes | None
+    batch: Any
+
+
+@dataclass(frozen=True)
+class _Collate:
+    original: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> _Collated:
+        return _Collated(_pickled(samples), self.original(samples))
+
+
+class Loaders:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._count = itertools.count()
+        self._latest: Iteration | None = None
+        self.recording = True
+        #: Whether to end an epoch now, and what to hand out in the place of a batch.
+        self.cuts: Callable[[Iteration], bool] = lambda iteration: False
+        self.replaces: Callable[[Iteration, Any], Any] = lambda iteration, batch: batch
+        base: Any = dataloader._BaseDataLoaderIter
+        around(base, "__init__")(self._build)
+        around(base, "__next__")(self._fetch)
+
+    def take(self) -> tuple[int, int] | None:
+        """The batch of the next backward pass. Loaders fetch ahead, so the passes are counted."""
+        if self._latest is None or self._latest.used >= self._latest.fetched:
+            return None
+        self._latest.used += 1
+        return self._latest.number, self._latest.used - 1
+
+    def _build(self, original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(iterator, loader, *args, **kwargs)
+        iterator._collate_fn = _Collate(iterator._collate_fn)
+        iterator._shardgate = iteration = Iteration(next(self._count), loader, torch.is_grad_enabled())
+        if isinstance(loader.dataset, IterableDataset):
+            self._announce(iteration, None)
+        else:
+            iterator._sampler_iter = self._drawn(iteration, iterator._sampler_iter)
+
+    def _drawn(self, iteration: Iteration, indices: Iterator[Any]) -> Iterator[Any]:
+        """Reads ahead only when the first index is asked for, which is when a sampler shuffles."""
+        first = list(itertools.islice(indices, MAX_BATCHES if iteration.trains else 0))
+        self._announce(iteration, [list(each) if isinstance(each, (list, tuple)) else [each] for each in first])
+        yield from itertools.chain(first, indices)
+
+    def _announce(self, iteration: Iteration, order: list[list[Any]] | None) -> None:
+        loader, size, content = iteration.loader, None, ""
+        if order and all(isinstance(index, int) for index in order[0]):
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                size, content = len(loader.dataset), _content(loader.dataset[0])
+        samplers = list(_samplers(loader._index_sampler))
+        kinds = [type(sampler).__name__ for sampler in samplers]
+        shuffles = any(getattr(each, "shuffle", False) is True for each in samplers)
+        partial = any(getattr(each, "replacement", 0) or getattr(each, "_num_samples", 0) for each in samplers)
+        self._journal.write(
+            Epoch(
+                iteration.number,
+                users_line(),
+                type(loader.dataset).__name__,
+                size,
+                order if size else None,
+                content,
+                shuffles or any(kind in _SHUFFLING for kind in kinds),
+                not partial and all(kind in _EXHAUSTIVE for kind in kinds),
+                loader.num_workers,
+            )
+        )
+
+    def _fetch(self, original: Any, iterator: Any) -> Any:
+        iteration: Iteration = iterator._shardgate
+        if torch.is_grad_enabled():
+            self._latest = iteration
+        cut = self.cuts(iteration)
+        try:
+            if cut:
+                raise StopIteration
+            collated = original(iterator)
+        except StopIteration:
+            self._journal.write(EpochEnd(iteration.number, cut))
+            raise
+        if not isinstance(collated, _Collated):
+            return collated
+        samples, joinable = collated.samples if self.recording else None, iteration.loader._auto_collation
+        self._journal.write(Batch(iteration.number, iteration.fetched, digest(collated.batch), samples, joinable))
+        iteration.fetched += 1
+        return self.replaces(iteration, collated.batch)
+
+
+def _samplers(sampler: Any) -> Iterator[Any]:
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
+
+
+def _pickled(samples: Any) -> bytes | None:
+    """A tensor that is a row of a larger one would bring all of it along."""
+
+    def compact(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone()
+        if type(value) in (list, tuple):
+            return type(value)(map(compact, value))
+        return {key: compact(item) for key, item in value.items()} if type(value) is dict else value
+
+    try:
+        return pickle.dumps(compact(samples))
+    except Exception:
+        return None
+
+
+def _content(sample: Any) -> str:
+    return digest(sample) or hashlib.sha1(pickle.dumps(sample), usedforsecurity=False).hexdigest()

@@ -1,0 +1,163 @@
+"""Finds the models that a script trains, and takes each backward pass's own gradient from autograd."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardgate_compat.observe.readers import reader_of, wrapper_of
+from shardgate_compat.observe.torch_weights import plain_name, summoned
+from shardgate_compat.observe.weights import Snapshot, WeightAccess, Weights, local, whole
+from shardgate_compat.protocol.verdict import Unchecked
+
+#: A gradient is kept for every rank and micro-batch, so size is paid for many times over.
+MAX_TRAINED = 30_000_000
+_HOLDERS = ("DDP", "DeepSpeed", "reference")
+
+
+@dataclass(frozen=True)
+class Found:
+    #: With its wrapper, and without.
+    top: nn.Module
+    inner: nn.Module
+    #: What its parameters' names start with. Empty for the first model.
+    prefix: str
+    reader: WeightAccess
+    trainable: tuple[str, ...]
+
+
+class Models:
+    def __init__(self) -> None:
+        self.found: list[Found] = []
+        #: Filled while a backward pass is recorded.
+        self.gradient: Weights | None = None
+        self.size = 0
+        #: For each module, where the parameters at or below it stand: (name, owner, attribute).
+        self._slots: dict[nn.Module, list[tuple[str, nn.Module, str]]] = {}
+        #: Tensors that an optimizer holds and no module does, and those of them that got a gradient.
+        self._loose: Weights = {}
+        self._used: set[str] = set()
+
+    def meet(self, module: nn.Module) -> Found | None:
+        """Collective. The model that `module` is a part of, if it is new and has something to train."""
+        if module in self._slots or not any(p.requires_grad for p in module.parameters()):
+            return None
+        top = _top_of(module)
+        inner: Any = top.module if wrapper_of(top) in _HOLDERS else top
+        prefix = f"{type(inner).__name__}#{len(self.found) + 1}." if self.found else ""
+        self._slots.setdefault(module, [])
+        if inner in self._slots and inner is not module:
+            return None
+        with summoned(inner):
+            trained = {p: prefix + plain_name(name) for name, p in inner.named_parameters() if p.requires_grad}
+            trained = {p: getattr(p, "_shardgate_name", name) for p, name in trained.items()}
+            self.size += sum(getattr(p, "ds_numel", p.numel()) for p in trained)
+            for each in top.modules():
+                self._slots[each] = [
+                    (trained[p], owner, attribute)
+                    for owner in each.modules()
+                    for attribute, p in dict.items(owner._parameters)
+                    if p in trained
+                ]
+        if self.size > MAX_TRAINED:
+            raise Unchecked(
+                f"The script trains {self.size:,} parameters, and the limit is {MAX_TRAINED:,}. "
+                "Pass it the arguments of a smaller model."
+            )
+        self.found.append(Found(top, inner, prefix, reader_of(top), tuple(trained.values())))
+        self.hook(top)
+        return self.found[-1]
+
+    def hook(self, module: nn.Module) -> None:
+        """FSDP lends a module other tensors while it runs, so look at what it holds right now."""
+        for name, owner, attribute in self._slots.get(module, ()):
+            # Not by indexing, on which ZeRO-3 would gather the parameter.
+            self._hook(name, vars(owner).get(attribute, dict.get(owner._parameters, attribute)))
+
+    def hook_loose(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.is_leaf and not hasattr(tensor, "_fqns"):
+                name = f"(tensor {len(self._loose) + 1} of the optimizer)"
+                if self._hook(name, tensor):
+                    self._loose[name] = tensor
+
+    def _hook(self, name: str, tensor: Tensor | None) -> bool:
+        if tensor is None or not tensor.requires_grad or hasattr(tensor, "_shardgate_name"):
+            return False
+
+        def keep(gradient: Tensor | None) -> None:
+            if self.gradient is not None and gradient is not None:
+                self._used.add(name)
+                gradient = whole(gradient.to_dense())
+                self.gradient[name] = self.gradient[name] + gradient if name in self.gradient else gradient
+
+        vars(tensor)["_shardgate_name"] = name
+        tensor.register_hook(keep)
+        return True
+
+    def names_of(self, tensors: Iterable[Tensor]) -> tuple[str, ...]:
+        """FSDP1's flat parameters have none."""
+        return tuple(name for tensor in tensors if (name := getattr(tensor, "_shardgate_name", "")))
+
+    def read(self, frozen: bool = False) -> Snapshot:
+        """Collective."""
+        running = {name: whole(tensor) for name, tensor in self._loose.items() if name in self._used}
+        master = dict(running)
+        for model in self.found:
+            read = model.reader.read()
+            kept = [name for name in read.running if frozen or model.prefix + name in model.trainable]
+            running |= {model.prefix + name: read.running[name] for name in kept}
+            master |= {model.prefix + name: read.master[name] for name in kept}
+        return Snapshot(running, master)
+
+    def gather(self, values: Mapping[Tensor, Tensor | float]) -> Weights:
+        """Collective. From a value for each of an optimizer's tensors to a whole one for each parameter.
+
+        Those tensors may be shards of flat buffers. Rather than know each layout, put the values in the place
+        of the weights, and read them as weights. A parameter that none of them covers comes back as it is.
+        """
+        with torch.no_grad():
+            kept = {tensor: local(tensor).clone() for tensor in values}
+            for tensor, value in values.items():
+                local(tensor).data.copy_(_like(tensor, value))
+            try:
+                return self.read().master
+            finally:
+                for tensor, weight in kept.items():
+                    local(tensor).data.copy_(weight)
+
+    def write(self, weights: Weights) -> None:
+        """For a run in one process."""
+        with torch.no_grad():
+            for model in self.found:
+                given = {name.removeprefix(model.prefix): w for name, w in weights.items()}
+                given = {name: given.get(name, w) for name, w in model.reader.read().running.items()}
+                model.reader.restore(Snapshot(given, given))
+                with summoned(model.inner, writeback=True):
+                    for name, parameter in model.inner.named_parameters():
+                        if local(parameter).shape == (weight := given[plain_name(name)]).shape:
+                            local(parameter).data.copy_(weight)
+
+
+def _like(tensor: Any, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value)
+    if hasattr(tensor, "placements") and hasattr(value, "placements"):
+        value = value.redistribute(tensor.device_mesh, tensor.placements)
+    return local(value).to_dense()
+
+
+def _top_of(module: nn.Module) -> nn.Module:
+    """A script may call a part of its model, or go round its wrapper, so look at every module there is."""
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    parents = {id(child): each for each in modules for child in vars(each).get("_modules", {}).values()}
+    while id(module) in parents:
+        module = parents.pop(id(module))
+    everything = len(list(module.parameters()))
+    wrappers = (each for each in module.modules() if wrapper_of(each) and "_orig_mod" not in each._modules)
+    return next((each for each in wrappers if len(list(each.parameters())) == everything), module)

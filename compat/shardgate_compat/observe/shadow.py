@@ -1,0 +1,49 @@
+"""Steps copies of the script's own optimizer on whole tensors: one in float64, and one that rounds."""
+
+from __future__ import annotations
+
+import collections
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardgate_compat.observe.weights import Weights
+
+Options = Mapping[str, dict[str, Any]]
+State = Mapping[str, Mapping[str, Any]]
+
+
+class Shadow:
+    """It keeps its state from step to step, and takes the weights and options anew each time."""
+
+    def __init__(self, optimizer: Any, weights: Weights, state: State, dtype: torch.dtype | None) -> None:
+        self._parameters = {name: nn.Parameter(w.to(dtype or w.dtype, copy=True)) for name, w in weights.items()}
+        self._optimizer: Any = object.__new__(type(optimizer))
+        # Without what schedulers and scalers have put on the instance, which would step the real one.
+        own = {key: value for key, value in vars(optimizer).items() if not callable(value)}
+        vars(self._optimizer).update(own, state=collections.defaultdict(dict))
+        for name, entries in state.items():
+            self._optimizer.state[self._parameters[name]] = {
+                key: value.to(self._parameters[name].dtype, copy=True) if _is_moment(value) else copy.deepcopy(value)
+                for key, value in entries.items()
+            }
+
+    def step(self, weights: Weights, gradient: Weights, options: Options, closure: Callable[[], Any] | None) -> Weights:
+        groups: dict[int, dict[str, Any]] = {}
+        for name, parameter in self._parameters.items():
+            parameter.data.copy_(weights[name])
+            parameter.grad = gradient[name].to(parameter.dtype, copy=True) if name in gradient else None
+            if name in gradient and "Sparse" in type(self._optimizer).__name__:
+                parameter.grad = gradient[name].to(parameter.dtype).to_sparse(1)
+            group = groups.setdefault(id(options[name]), {**options[name], "params": []})
+            group["params"].append(parameter)
+        self._optimizer.param_groups = list(groups.values())
+        self._optimizer.step(*([closure] if closure else []))
+        return {name: parameter.detach() for name, parameter in self._parameters.items()}
+
+
+def _is_moment(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.is_floating_point()

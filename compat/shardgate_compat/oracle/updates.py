@@ -1,0 +1,51 @@
+"""Compares what an optimizer did to the weights with what its float64 copy did."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.oracle.layout import Layout
+from shardgate_compat.oracle.locate import Circumstances, locate
+from shardgate_compat.oracle.tolerance import WORST_FLOOR, Comparison, measure_noise
+from shardgate_compat.protocol.verdict import Verdict, percent
+
+Weights = Mapping[str, Tensor]
+
+
+def judge_update(before: Weights, after: Weights, exact: Weights, rounded: Weights) -> Verdict | None:
+    """`rounded` is from a copy in the weights' own dtype. None if the step should move nothing."""
+    layout = Layout(tuple(before), tuple(weight.shape for weight in before.values()))
+    start = layout.flatten(before)
+    seen, truth, twin = (layout.flatten(each) - start for each in (after, exact, rounded))
+    if not truth.isfinite().all() or not (truth.any() or seen.any()):
+        return None
+    dtype = max((weight.dtype for weight in before.values()), key=lambda each: torch.finfo(each).eps)
+    if (lost := float((twin - truth).norm() / truth.norm())) > WORST_FLOOR / 2:
+        if (seen - twin).norm() <= (twin - truth).norm() / 2:
+            return _rounded_away(lost, dtype)
+        truth = twin
+    noise = measure_noise(layout, truth, twin, truth[None], twin[None], torch.finfo(dtype).eps / 2)
+    compared = Comparison(layout, seen, truth, noise)
+    if compared.excess <= 1:
+        return compared.verdict()
+    cause, sentence = locate(Circumstances(1, 1), compared, "update")
+    reason = f"{sentence} A float64 copy of the optimizer, on whole tensors, makes another."
+    return dataclasses.replace(compared.verdict(), cause=cause, reason=reason)
+
+
+def _rounded_away(lost: float, dtype: torch.dtype) -> Verdict:
+    if torch.finfo(dtype).bits > 16:
+        return Verdict("pass", notes=(f"At this learning rate, rounding is {percent(lost)} of an update.",))
+    return Verdict(
+        "pass",
+        f"The weights are kept in {str(dtype).removeprefix('torch.')} with no fp32 copy, so rounding makes "
+        f"each update {percent(lost)} wrong.",
+        "rounded-update",
+        error=lost,
+        impact="design",
+        fix="Keep the trained weights in fp32 and compute under autocast, or use ZeRO or FSDP's mixed precision.",
+    )
