@@ -29,9 +29,9 @@ class DeepSpeedWeights:
             notes.append(WRONG_ACCESSOR)
             self._read_masters = self._from_flat_buffers
 
-    def read(self) -> Snapshot:
+    def read(self, fp32_masters: bool = False) -> Snapshot:
         running = {name: _running(p).to("cpu", copy=True) for name, p in self._parameters.items()}
-        if all(weight.dtype == torch.float32 for weight in running.values()):
+        if not fp32_masters and all(weight.dtype == torch.float32 for weight in running.values()):
             return Snapshot(running, running)
         masters = {
             name: weight.detach().to("cpu", copy=True) for name, weight in self._read_masters().items()

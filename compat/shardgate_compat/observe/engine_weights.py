@@ -15,10 +15,10 @@ class EngineWeights:
     def __init__(self, model: nn.Module) -> None:
         self._parameters = dict(model.named_parameters())
 
-    def read(self) -> Snapshot:
+    def read(self, fp32_masters: bool = False) -> Snapshot:
         with GatheredParameters(list(self._parameters.values())):
             running = {name: p.detach().to("cpu", copy=True) for name, p in self._parameters.items()}
-        if all(weight.dtype == torch.float32 for weight in running.values()):
+        if not fp32_masters and all(weight.dtype == torch.float32 for weight in running.values()):
             return Snapshot(running, running)
         found = {name: safe_get_full_fp32_param(p) for name, p in self._parameters.items()}
         masters = {name: master.to("cpu", copy=True) for name, master in found.items() if master is not None}

@@ -109,7 +109,7 @@ class Models:
         running = {name: whole(tensor) for name, tensor in self._loose.items() if name in self._used}
         master = dict(running)
         for model in self.found:
-            read = model.reader.read()
+            read = model.reader.read(fp32_masters=True)
             kept = [name for name in read.running if frozen or model.prefix + name in model.trainable]
             running |= {model.prefix + name: read.running[name] for name in kept}
             master |= {model.prefix + name: read.master[name] for name in kept}

@@ -19,7 +19,7 @@ class TorchWeights:
     def __init__(self, model: nn.Module) -> None:
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
-    def read(self) -> Snapshot:
+    def read(self, fp32_masters: bool = False) -> Snapshot:
         with summoned(self._model):
             weights = {plain_name(name): whole(p) for name, p in self._model.named_parameters()}
         return Snapshot(weights, weights)

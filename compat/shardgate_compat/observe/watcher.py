@@ -23,6 +23,7 @@ from shardgate_compat.observe.places import caller, is_users, users_line
 from shardgate_compat.observe.readers import wrapper_of
 from shardgate_compat.observe.steps import Steps
 from shardgate_compat.patches import around, when_imported
+from shardgate_compat.protocol.verdict import Unchecked
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -45,7 +46,9 @@ class _Forward:
 
 
 class Watcher:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, decline: Callable[[str], object]) -> None:
+        """`decline` is told why the run cannot be watched. An exception might be caught by the script."""
+        self._decline = decline
         self.journal, self.models, self.loaders = journal, Models(), Loaders(journal)
         self.steps = Steps(self.models, self._stepped)
         #: Called before the outermost forward pass with gradients, and with each `Backward` and `Step`.
@@ -79,8 +82,11 @@ class Watcher:
             self._depth -= 1
 
     def _begin_forward(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
-        if found := self.models.meet(module):
-            self._announce(found)
+        try:
+            if found := self.models.meet(module):
+                self._announce(found)
+        except Unchecked as unchecked:
+            self._decline(str(unchecked))
         if not self._forward.inputs:
             given = [each for each in tensors_in([args, kwargs]) if each.dim()]
             ids = kwargs.get("input_ids", given[0] if given else None)

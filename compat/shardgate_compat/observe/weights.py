@@ -23,7 +23,8 @@ class Snapshot:
 class WeightAccess(Protocol):
     """Reads a wrapped model's weights. Every rank must make each call."""
 
-    def read(self) -> Snapshot: ...
+    def read(self, fp32_masters: bool = False) -> Snapshot:
+        """An engine keeps masters beside fp32 weights too. They cost time, and are read on request."""
 
     def restore(self, snapshot: Snapshot) -> None:
         """Put back whatever copies of the weights the optimizer does not hold itself."""

@@ -1,0 +1,133 @@
+"""The losses that Trainer and TRL document, over a whole step, computed from the logits in float64."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Inputs = dict[str, Any]
+TOKEN_MEAN, DPO, GRPO, RLOO = "mean over all tokens", "DPO loss", "GRPO loss", "RLOO loss"
+#: GRPO's options, with the values at which its loss is the plain one.
+_PLAIN_GRPO = {"top_entropy_quantile": 1.0, "off_policy_mask_threshold": None, "delta": None, "entropy_coef": 0.0}
+
+
+def promised_loss(trainer: Any) -> str:
+    """Empty if the script has a loss of its own, or uses options that are not written down here."""
+    owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
+    model, args = trainer.model, trainer.args
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    config = getattr(model, "config", None)
+    own = getattr(trainer, "compute_loss_func", None) or args.label_smoothing_factor or args.neftune_noise_alpha
+    extra = getattr(trainer, "aux_loss_enabled", getattr(config, "output_router_logits", False))
+    step = next(kind for kind in type(trainer).__mro__ if "training_step" in vars(kind))
+    theirs = (each.__module__.startswith(("transformers.", "trl.")) for each in (owner, step, type(model).forward))
+    if own or extra or not all(theirs):
+        return ""
+    kind = getattr(args, "loss_type", "nll")
+    match owner.__name__:
+        case "Trainer" | "SFTTrainer" if kind in ("nll", "chunked_nll"):
+            causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+            defaults = {field.name: field.default for field in dataclasses.fields(args)}
+            key = "average_tokens_across_devices"
+            declined = defaults.get(key) and not getattr(args, key) and args.world_size > 1
+            return TOKEN_MEAN if causal and not declined and "accepts_loss_kwargs" not in vars(model) else ""
+        case "DPOTrainer" if kind in ("sigmoid", ["sigmoid"]) and getattr(args, "loss_weights", None) is None:
+            return DPO
+        case "GRPOTrainer" if kind in ("grpo", "bnpo", "dr_grpo", "dapo"):
+            plain = all(getattr(args, key, value) == value for key, value in _PLAIN_GRPO.items())
+            return GRPO if plain else ""
+        case "RLOOTrainer":
+            return RLOO
+    return ""
+
+
+def documented_loss(name: str, trainer: Any, model: Any, micro_batches: Sequence[Inputs]) -> Tensor:
+    """`micro_batches` are those of all ranks."""
+    return _LOSSES[name](trainer, model, [dict(trainer._prepare_input(each)) for each in micro_batches])
+
+
+def _log_probabilities(model: Any, inputs: Inputs, labels: Tensor, temperature: float = 1.0) -> Tensor:
+    """Of `labels`, which belong to the last positions that predict anything. 0 where there is no label."""
+    logits = model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
+    rows = (logits[labels >= 0].double() / temperature).log_softmax(-1)
+    chosen = rows.gather(1, labels[labels >= 0].view(-1, 1)).flatten()
+    return chosen.new_zeros(labels.shape).masked_scatter(labels >= 0, chosen)
+
+
+def _token_mean(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+    labels = [batch["labels"][:, 1:] for batch in batches]
+    inputs = [{k: v for k, v in each.items() if k not in ("labels", "shift_labels", "use_cache")} for each in batches]
+    total = sum(_log_probabilities(model, *each).sum() for each in zip(inputs, labels, strict=True))
+    return -torch.as_tensor(total) / max(1, sum(int((each >= 0).sum()) for each in labels))
+
+
+def _dpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+    margins = []
+    for batch in batches:
+        inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+        labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100)[:, 1:]
+        frozen = trainer.ref_model
+        with torch.no_grad(), contextlib.nullcontext() if frozen else trainer.model.disable_adapter():
+            reference = _log_probabilities(frozen or model, inputs, labels)
+        chosen, rejected = (_log_probabilities(model, inputs, labels) - reference).sum(1).chunk(2)
+        margins.append(chosen - rejected)
+    return -torch.nn.functional.logsigmoid(trainer.args.beta * torch.cat(margins)).mean()
+
+
+def _completions(trainer: Any, model: Any, batch: Inputs) -> tuple[Tensor, Tensor]:
+    mask = batch["completion_mask"] * batch.get("tool_mask", 1)
+    inputs = {
+        "input_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
+        "attention_mask": torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
+    }
+    return _log_probabilities(model, inputs, batch["completion_ids"], trainer.args.temperature), mask
+
+
+def _clipped(trainer: Any, log_ratio: Tensor, advantages: Tensor) -> Tensor:
+    ratio = log_ratio.exp()
+    bounded = ratio.clamp(1 - trainer.epsilon_low, 1 + trainer.epsilon_high)
+    return -torch.minimum(ratio * advantages, bounded * advantages)
+
+
+def _grpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+    args, sums, counts = trainer.args, [], []
+    for batch in batches:
+        now, mask = _completions(trainer, model, batch)
+        old = batch.get("old_per_token_logps")
+        by_token = log_ratio = now - (now.detach() if old is None else old)
+        if getattr(args, "importance_sampling_level", "token") == "sequence":
+            log_ratio = (by_token * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+        losses = _clipped(trainer, log_ratio, batch["advantages"].view(len(now), -1))
+        if args.beta:
+            gap = batch["ref_per_token_logps"] - now
+            corrected = by_token.exp() if getattr(args, "use_bias_correction_kl", False) else 1
+            losses = losses + args.beta * (gap.exp() - gap - 1) * corrected
+        sums.append((losses * mask).sum(1))
+        counts.append(mask.sum(1))
+    rows, lengths = torch.cat(sums), torch.cat(counts)
+    if args.loss_type == "bnpo":
+        return torch.stack([s.sum() / n.sum().clamp(min=1) for s, n in zip(sums, counts, strict=True)]).mean()
+    if args.loss_type == "dapo":
+        return rows.sum() / lengths.sum().clamp(min=1)
+    return (rows / (args.max_completion_length if args.loss_type == "dr_grpo" else lengths.clamp(min=1))).mean()
+
+
+def _rloo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+    losses = []
+    for batch in batches:
+        now, mask = _completions(trainer, model, batch)
+        losses.append(_clipped(trainer, (now * mask).sum(1) - batch["old_logps"], batch["advantages"]))
+    return torch.cat(losses).mean()
+
+
+_LOSSES: dict[str, Callable[[Any, Any, list[Inputs]], Tensor]] = {
+    TOKEN_MEAN: _token_mean,
+    DPO: _dpo,
+    GRPO: _grpo,
+    RLOO: _rloo,
+}

@@ -1,0 +1,59 @@
+"""Scales a DeepSpeed config to the ranks and the model that run here."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from pathlib import Path
+from typing import Any
+
+from shardgate_compat.command.process import Process
+from shardgate_compat.observe.watcher import rank_and_world
+from shardgate_compat.patches import around, when_imported
+
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+#: DeepSpeed allocates a whole bucket, 2 GB by default.
+_BUCKET = 2**24
+
+
+def fit_deepspeed(process: Process) -> None:
+    def fit(module: Any) -> None:
+        @around(module.DeepSpeedConfig, "__init__")
+        def read(original: Any, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+            if not isinstance(config, dict) and Path(config).is_file():
+                config = importlib.import_module("hjson").loads(Path(config).read_text(encoding="utf-8"))
+            original(self, _fitted(process, config) if isinstance(config, dict) else config, *args, **kwargs)
+
+    when_imported("deepspeed.runtime.config", fit)
+
+
+def _fitted(process: Process, written: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(written)
+
+    def cap(section: Any, key: str, default: float, most: int) -> None:
+        if isinstance(value := section.get(key, default), (int, float)) and value > most:
+            section[key] = most
+            process.changed(f"deepspeed {key}", str(most), "capped")
+
+    total, micro, accumulate = (config.get(key) for key in BATCH_KEYS)
+    if isinstance(total, int):
+        # The total was written for the real number of ranks. What one rank does stays as it is there.
+        ranks = process.order.program.ranks or rank_and_world()[1]
+        micro = micro or max(1, total // ranks // (accumulate or 1))
+        config |= dict(zip(BATCH_KEYS, (None, micro, accumulate or max(1, total // ranks // micro)), strict=True))
+        del config[BATCH_KEYS[0]]
+    zero = config.get("zero_optimization")
+    if isinstance(zero, dict):
+        cap(zero, "reduce_bucket_size", 5e8, _BUCKET)
+        for offload in filter(None, map(zero.get, ("offload_optimizer", "offload_param"))):
+            if offload.get("device") == "nvme":
+                process.changed("deepspeed offload", "to memory, and not to NVMe")
+                offload["device"] = "cpu"
+            offload["pin_memory"] = bool(offload.get("pin_memory")) and process.order.device != "cpu"
+    if config.get("fp16", {}).get("enabled"):
+        cap(config["fp16"], "initial_scale_power", 16, 10)
+    if config.get("scheduler", {}).get("type", "").startswith("Warmup"):
+        cap(config["scheduler"].setdefault("params", {}), "warmup_num_steps", 1000, 2)
+    if process.order.device == "cpu":
+        config["zero_force_ds_cpu_optimizer"] = False
+    return config

@@ -1,0 +1,134 @@
+"""Gives a script a miniature where it asks for a pretrained model, and takes chance out of the model."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from shardgate_compat.command.process import Process
+from shardgate_compat.models.dropout import dropout_off
+from shardgate_compat.models.shrink import LAYERS, shrink
+from shardgate_compat.patches import around, when_imported
+
+#: How many parameters a script may build, in all of its models.
+MAX_BUILT = 200_000_000
+#: A model in a folder whose weights take no more than this is used as it is.
+_SMALL_BYTES = 16 << 20
+#: What the tokenizer, the image processor and the script count on.
+_INTERFACE = ("vocab_size", "_token_id", "_token_index", "position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+_INTERFACE += ("image_size", "patch_size", "id2label", "label2id", "use_cache", "dtype", "auto_map")
+_NOT_FOR_A_MINIATURE = ("quantization_config", "load_in_8bit", "load_in_4bit", "device_map", "max_memory")
+_MARK = "shardgate_miniature"
+_ABOUT_FILES = ("subfolder", "variant", "revision", "use_safetensors", "from_tf", "gguf_file")
+
+
+def fit_models(process: Process) -> None:
+    # Never left: the process ends inside it.
+    vars(process)["_dropout"] = off = dropout_off()
+    off.__enter__()
+    process.changed("dropout", "off, so that runs can be compared")
+    built: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
+    total = [0]
+
+    def count(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        """A parameter is registered before it is filled, and so before it takes any memory."""
+        if parameter is not None and not parameter.is_meta and name not in built.setdefault(module, {}):
+            built[module][name] = parameter.numel()
+            total[0] += parameter.numel()
+            if total[0] > MAX_BUILT:
+                process.decline(
+                    f"The script builds a model of over {MAX_BUILT:,} parameters, which is too large. "
+                    "Pass it the arguments of a smaller one."
+                )
+
+    nn.modules.module.register_module_parameter_registration_hook(count)
+    when_imported("transformers.modeling_utils", lambda module: _fit_pretrained(process, module))
+    when_imported("transformers.configuration_utils", lambda module: _fit_configs(process, module))
+    when_imported("peft.tuners.lora.layer", lambda module: _fit_lora(process, module))
+
+
+def _is_small(name: Any) -> bool:
+    """Whether it is a folder with a small model, or with a miniature that the script has saved itself."""
+    folder = Path(str(name))
+    size = sum(each.stat().st_size for kind in ("*.safetensors", "*.bin") for each in folder.glob(kind))
+    config = folder / "config.json"
+    return size > 0 and (size <= _SMALL_BYTES or (config.is_file() and _MARK.encode() in config.read_bytes()))
+
+
+def _miniature(real: dict[str, Any], wide: bool) -> dict[str, Any]:
+    small = shrink(real)
+    for key, value in real.items():
+        if isinstance(value, dict) and key.endswith("_config") and key in small:
+            small[key] = _miniature(value, wide)
+        elif key.endswith(_INTERFACE) or (wide and "layer" not in key and isinstance(value, int) and value > 3):
+            small[key] = value
+    return small
+
+
+def _fit_configs(process: Process, configuration: Any) -> None:
+    base = getattr(configuration, "PreTrainedConfig", None) or configuration.PretrainedConfig
+
+    @around(base, "get_config_dict")
+    def read(original: Any, kind: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+        saved, rest = original(kind, name, *args, **kwargs)
+        if not saved or _is_small(name) or saved.get(_MARK):
+            return saved, rest
+        from transformers import CONFIG_MAPPING
+
+        if saved.pop("quantization_config", None):
+            process.changed("quantization_config", "the model runs unquantised", "not exercised")
+        if saved.get("model_type") in CONFIG_MAPPING:  # The file leaves out sizes that are the default.
+            saved = CONFIG_MAPPING[saved["model_type"]].from_dict(dict(saved)).to_dict()
+        widths = "its real widths" if process.order.wide else "narrow"
+        process.changed(str(name), f"a miniature with random weights: {LAYERS} layers, {widths}")
+        return _miniature(saved, process.order.wide) | {_MARK: True}, rest
+
+
+def _fit_pretrained(process: Process, modeling: Any) -> None:
+    @around(modeling.PreTrainedModel, "from_pretrained")
+    def load(original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
+        name = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
+        for key in _NOT_FOR_A_MINIATURE:
+            if kwargs.pop(key, None) and key != "device_map":
+                process.changed(key, "the model runs unquantised, on one device", "not exercised")
+        if name is None or _is_small(name) or any(Path(str(name)).glob("adapter_config.json")):
+            return original(kind, name, *args[1:], **kwargs)
+        if not hasattr(config := kwargs.get("config"), "to_dict"):
+            config = kind.config_class.from_pretrained(config or name, **{k: v for k, v in kwargs.items() if k != "config"})
+        with tempfile.TemporaryDirectory() as folder:
+            _save_random(kind, config, str(name), Path(folder), process.order.seed)
+            loaded = original(kind, folder, *args[1:], **{k: v for k, v in kwargs.items() if k not in _ABOUT_FILES})
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.config._name_or_path = model.name_or_path = str(name)
+        return loaded
+
+
+def _save_random(kind: Any, config: Any, name: str, folder: Path, seed: int) -> None:
+    """The library then loads it as it would the real one, into whatever shards the job asks for."""
+    from safetensors.torch import save_file
+
+    config = copy.deepcopy(config)
+    config.save_pretrained(folder)
+    config._attn_implementation = "eager"
+    unsharded = mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), unsharded:
+        torch.default_generator.manual_seed(seed + sum(name.encode()))
+        model = kind(config)
+    weights = {key: value.clone().contiguous() for key, value in model.state_dict().items()}
+    save_file(weights, str(folder / "model.safetensors"), {"format": "pt"})
+
+
+def _fit_lora(process: Process, layer: Any) -> None:
+    @around(layer.LoraLayer, "reset_lora_parameters")
+    def reset(original: Any, module: Any, adapter: str, *args: Any, **kwargs: Any) -> None:
+        original(module, adapter, *args, **kwargs)
+        if adapter in module.lora_B and not (weight := module.lora_B[adapter].weight).is_meta:
+            process.changed("lora_B", "starts from noise, for at zero it hides the gradient of lora_A")
+            weight.data.normal_(0, 0.02, generator=torch.Generator().manual_seed(weight.numel()))

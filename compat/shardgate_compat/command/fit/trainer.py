@@ -1,0 +1,176 @@
+"""Fits transformers' Trainer, and so TRL's: two short epochs, each with a short last window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardgate_compat.command import guard
+from shardgate_compat.command.documented import documented_loss, promised_loss
+from shardgate_compat.command.fit.data import first_rows
+from shardgate_compat.command.fit.deepspeed import BATCH_KEYS
+from shardgate_compat.command.order import Framework, Logged, LossInputs
+from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.observe.places import users_line
+from shardgate_compat.patches import around, when_imported
+
+STEPS = 4
+#: Inside the second epoch.
+CHECKPOINT = 3
+_CAPS = {
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "warmup_steps": 1,
+    "max_length": 256,
+    "max_seq_length": 256,
+    "max_prompt_length": 128,
+    "max_completion_length": 16,
+    "max_new_tokens": 16,
+}
+_OFF = {
+    **dict.fromkeys(("push_to_hub", "load_best_model_at_end", "eval_on_start", "auto_find_batch_size"), False),
+    **dict.fromkeys(("resume_from_checkpoint", "save_total_limit", "evaluation_strategy"), None),
+    **{"use_vllm": False, "torch_compile": False, "eval_strategy": "no", "report_to": "none"},
+}
+_GPU_ONLY = ("tf32", "use_liger_kernel", "activation_offloading", "dataloader_pin_memory")
+_SILENT = {"logging_strategy": "steps", "logging_steps": 1, "logging_nan_inf_filter": False, "disable_tqdm": True}
+#: How many rows TRL gets to tokenize and pack.
+_PREPARED = 256
+
+
+def fit_trainer(pilot: Pilot) -> None:
+    def fit_arguments(module: Any) -> None:
+        @around(module.TrainingArguments, "__post_init__")
+        def settle(original: Any, args: Any) -> None:
+            _fit_arguments(pilot, args)
+            original(args)
+
+    def fit_deepspeed(module: Any) -> None:
+        @around(module.HfTrainerDeepSpeedConfig, "trainer_config_process")
+        def follow(original: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+            """Trainer refuses a config whose numbers differ from its arguments, and those are capped."""
+            config.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
+            schedule = config.config.get("scheduler", {}).get("params", {})
+            schedule.update({key: "auto" for key in ("warmup_num_steps", "total_num_steps") if key in schedule})
+            original(config, *args, **kwargs)
+
+    when_imported("transformers.training_args", fit_arguments)
+    when_imported("transformers.integrations.deepspeed", fit_deepspeed)
+    when_imported("transformers.trainer", lambda module: _fit_class(pilot, module))
+
+
+def _fit_arguments(pilot: Pilot, args: Any) -> None:
+    def change(key: str, value: Any, kind: str = "changed") -> None:
+        if getattr(args, key, None) not in (None, value, False, []) and getattr(args, key) != "no":
+            pilot.process.changed(key, f"{value}, from {getattr(args, key)}", kind)
+        if hasattr(args, key):
+            setattr(args, key, value)
+
+    caps = dict(_CAPS)
+    if hasattr(args, "num_generations"):
+        caps |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+        for key, value in (("per_device_train_batch_size", 4), ("num_generations", 4 if args.num_generations > 2 else 2)):
+            change(key, value, "capped")
+        for key in ("generation_batch_size", "steps_per_generation"):
+            change(key, None)
+    for key, most in caps.items():
+        if (getattr(args, key, None) or 0) > most:
+            change(key, most, "capped")
+    for key, value in _OFF.items():
+        change(key, value)
+    vars(args).update(_SILENT)
+    if pilot.order.device == "cpu":
+        args.use_cpu, args.ddp_backend = True, None
+        for key in _GPU_ONLY:
+            if key != "dataloader_pin_memory":
+                change(key, False, "not exercised")
+        args.dataloader_pin_memory = False
+        name = getattr(args.optim, "value", args.optim)
+        if "adamw" in name and name != "adamw_torch" and any(w in name for w in ("fused", "bit", "paged", "bnb")):
+            change("optim", "adamw_torch")
+    if pilot.order.purpose in ("reference", "packing"):
+        args.gradient_accumulation_steps, pilot.batch_is_step = 1, True
+    if args.save_strategy != "no":
+        change("save_strategy", "steps")
+        change("save_steps", CHECKPOINT)
+    if pilot.order.purpose != "resume" and args.output_dir and any(Path(args.output_dir).glob("checkpoint-*")):
+        pilot.process.changed("output_dir", "starts empty, so that no checkpoint of the real job is resumed")
+        for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
+            guard.hide(checkpoint)
+
+
+def _fit_class(pilot: Pilot, module: Any) -> None:
+    fitted: set[type] = set()
+
+    def build(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        for key, count in (("train_dataset", _PREPARED), ("eval_dataset", 8)):
+            if key in kwargs:
+                kwargs[key] = first_rows(kwargs[key], count)
+        original(trainer, *args, **kwargs)
+
+    def new(kind: Any, *_: Any, **__: Any) -> Any:
+        """A subclass may go through all of the data before it calls Trainer's own ``__init__``."""
+        if kind not in fitted:
+            fitted.add(kind)
+            around(kind, "__init__")(build)
+        return object.__new__(kind)
+
+    module.Trainer.__new__ = new
+
+    @around(module.Trainer, "train")
+    def train(original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _shorten(pilot, trainer)
+        _watch(pilot, trainer, module)
+        checkpoint = f"{trainer.args.output_dir}/checkpoint-{CHECKPOINT}"
+        return original(trainer, checkpoint if pilot.order.purpose == "resume" else None, *args, **kwargs)
+
+    @around(module.Trainer, "create_model_card")
+    def no_card(*_: Any, **__: Any) -> None:
+        """It would ask the hub about the model."""
+
+
+def _shorten(pilot: Pilot, trainer: Any) -> None:
+    args = trainer.args
+    args.max_steps = STEPS
+    if hasattr(trainer.train_dataset, "__len__") and not hasattr(args, "num_generations"):
+        batches = max(2, 2 * args.gradient_accumulation_steps - 1) + pilot.batch_is_step
+        rows = args.train_batch_size * args.world_size
+        trainer.train_dataset = first_rows(trainer.train_dataset, batches * rows)
+        steps = math.ceil(len(trainer.train_dataset) / rows / args.gradient_accumulation_steps)
+        args.max_steps, args.num_train_epochs = -1, math.ceil(STEPS / max(steps, 1))
+    pilot.process.changed("steps", f"{STEPS}, on the first rows of the data", "capped")
+
+
+def _watch(pilot: Pilot, trainer: Any, module: Any) -> None:
+    journal, args, promised = pilot.process.journal, trainer.args, promised_loss(trainer)
+    resumes = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
+    journal.write(Framework(type(trainer).__name__, users_line(), promised, resumes))
+    own = trainer.compute_loss
+
+    def compute_loss(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        if pilot.order.purpose == "reference" and pilot.experiment.inputs:
+            return documented_loss(promised, trainer, model, pilot.experiment.inputs[pilot.steps]).float()
+        if promised and torch.is_grad_enabled() and pilot.watcher.steps.recording and isinstance(inputs, Mapping):
+            journal.write(LossInputs({k: v for k, v in inputs.items() if isinstance(v, (torch.Tensor, int))}))
+        return own(model, inputs, *rest, **options)
+
+    class Listener(module.TrainerCallback):  # type: ignore[misc]
+        def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+            if "loss" in logs:
+                journal.write(Logged(float(logs["loss"])))
+
+    trainer.compute_loss = compute_loss
+    trainer.add_callback(Listener())
+
+    @around(trainer, "_calculate_rewards")
+    def rewards(original: Any, *given: Any, **options: Any) -> Any:
+        found = original(trainer, *given, **options)
+        if found.nan_to_num().std(0).any():
+            return found
+        pilot.process.changed("rewards", "noise is added where all are equal, as a random model's often are")
+        return found + torch.rand(found.shape, generator=torch.Generator().manual_seed(0)).to(found.device)

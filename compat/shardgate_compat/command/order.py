@@ -1,0 +1,118 @@
+"""What the worker asks of a command's processes, and what they answer besides what they observe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from shardgate_compat.protocol import Device
+
+#: Names the pickled `Order` for the processes that the command starts by itself.
+ORDER_VARIABLE = "SHARDGATE_ORDER"
+#: In an argument, stands for the number of the rank, as it does for torchrun.
+RANK_MACRO = "${local_rank}"
+#: The ranks that a command gets unless ``--world`` says otherwise.
+WORLD = 2
+
+
+@dataclass(frozen=True)
+class Program:
+    words: tuple[str, ...]
+    directory: str
+    #: What is added to the environment.
+    variables: dict[str, str] = field(default_factory=dict)
+    #: How many ranks a launcher starts, as it is written. 0 with no launcher.
+    ranks: int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """Imports no torch when it is unpickled, for not every Python that a command starts trains."""
+
+    program: Program
+    #: This run's own folder, with its journal, its mirror of the file system and its `Experiment`.
+    folder: Path
+    scratch: Path
+    device: Device
+    seed: int
+    #: How many GPUs the script is told that there are.
+    gpus: int
+    #: "train" runs the job. "reference" is one process that accumulates nothing where a framework does the
+    #: accumulating, and "echo" the job again: both end after the `Experiment`. "resume" goes on from the
+    #: checkpoint of a run, and "packing" only tries the first forward pass.
+    purpose: Literal["train", "reference", "echo", "resume", "packing"] = "train"
+    #: Whether a miniature keeps the real model's widths, for a script that has them written into it.
+    wide: bool = False
+
+    @property
+    def mirror(self) -> Path:
+        return self.folder / "fs"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """By step: the weights to start from, and the samples of every micro-batch or the loss's inputs."""
+
+    weights: tuple[dict[str, Any], ...]
+    #: Pickled lists of samples, which are joined. They replace the batches of data sets of this class.
+    samples: tuple[tuple[bytes, ...], ...] = ()
+    dataset: str = ""
+    #: What Trainer's ``compute_loss`` was given. If there are any, the documented loss replaces its own.
+    inputs: tuple[tuple[Any, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A launcher was about to start this program. The worker forks the ranks instead."""
+
+    program: Program
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """We ended this process. With a reason, because it cannot be checked."""
+
+    reason: str = ""
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Shim:
+    name: str
+
+
+@dataclass(frozen=True)
+class Framework:
+    """A framework runs the loop."""
+
+    name: str
+    place: str
+    #: The loss that it documents for this job, if we can compute that.
+    documented: str = ""
+    #: Whether it writes checkpoints to resume from.
+    resumes: bool = False
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    inputs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Logged:
+    loss: float
+
+
+@dataclass(frozen=True)
+class Leak:
+    """What changing some tokens did to others, which should not notice."""
+
+    kind: Literal["documents", "padding", "future", "unmarked"]
+    #: The largest relative change of a token's last hidden state, and what rounding allows.
+    change: float = 0.0
+    tolerance: float = 0.0
+    #: The first module whose output changed.
+    layer: str = ""
+    #: Whether the batch has an attention mask of ones beside its boundaries.
+    masked: bool = False

@@ -1,0 +1,107 @@
+"""Ends a run once enough has been seen, and in an experiment hands it the weights and samples to use."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from shardgate_compat.command.leaks import find_leaks
+from shardgate_compat.command.order import Experiment, Stopped
+from shardgate_compat.command.process import Process
+from shardgate_compat.observe.events import Backward, Step
+from shardgate_compat.observe.loaders import Iteration
+from shardgate_compat.observe.watcher import Watcher, rank_and_world
+
+#: After how many steps epochs are cut short, for a small model and a large one. Until then a short job can
+#: reach its last lines undisturbed.
+_PATIENCE, _LARGE_PATIENCE, _LARGE = 48, 6, 300_000
+#: How many more steps a run may take.
+_GRACE = 12
+MAX_MICRO_BATCHES = 256
+_EVALUATED_BATCHES = 16
+
+
+class Pilot:
+    def __init__(self, process: Process) -> None:
+        self.process, self.order = process, process.order
+        self.watcher = watcher = Watcher(process.journal, process.decline)
+        self.steps = self._pending = self._handed = 0
+        #: Whether a framework has been told to accumulate nothing, so that each batch is a step.
+        self.batch_is_step = False
+        self._written: tuple[int, int] | None = None
+        self._began: dict[int, int] = {}
+        watcher.listeners.append(self._hear)
+        watcher.loaders.cuts = self._cuts
+        if self.order.purpose in ("reference", "echo"):
+            watcher.steps.judges_updates = False
+            watcher.before_forward.append(self._set_weights)
+            watcher.loaders.replaces = self._replace
+        elif self.order.purpose == "packing":
+            watcher.before_forward.append(self._try_leaks)
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        loaded: Experiment = pickle.loads((self.order.folder / "experiment").read_bytes())
+        return loaded
+
+    @property
+    def _patience(self) -> int:
+        return _LARGE_PATIENCE if self.watcher.models.size > _LARGE else _PATIENCE
+
+    def _stop(self) -> NoReturn:
+        self.process.stop(Stopped(), rank_and_world()[1])
+
+    def _hear(self, event: Backward | Step) -> None:
+        self._pending = self._pending + 1 if isinstance(event, Backward) else 0
+        self.steps = max(self.watcher.steps.counts.values(), default=0)
+        if self.order.purpose in ("reference", "echo"):
+            self._reseed()
+            if self.steps >= len(self.experiment.weights):
+                self._stop()
+        elif self._pending > MAX_MICRO_BATCHES or self.steps >= self._patience + _GRACE:
+            self.process.changed("steps", f"the run was ended after {self.steps}", "capped")
+            self._stop()
+
+    def _cuts(self, iteration: Iteration) -> bool:
+        """An epoch that ends lets the script go on to the next, and at last to the lines that save."""
+        if not iteration.trains:
+            return iteration.fetched >= _EVALUATED_BATCHES and self.steps > 0
+        began = self._began.setdefault(iteration.number, self.steps)
+        cut = self.steps >= self._patience and not self._pending and (self.steps > began or iteration.fetched > 63)
+        if cut:
+            self.process.changed("epochs", f"cut short after the first {self._patience} steps", "capped")
+        return cut
+
+    def _set_weights(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        models = self.watcher.models
+        if self._written != (self.steps, len(models.found)):
+            self._written = (self.steps, len(models.found))
+            if weights := self.experiment.weights[self.steps]:
+                models.write(weights)
+
+    def _replace(self, iteration: Iteration, batch: Any) -> Any:
+        loader, given = iteration.loader, self.experiment.samples
+        if not (given and iteration.trains and type(loader.dataset).__name__ == self.experiment.dataset):
+            return batch
+        parts = [pickle.loads(part) for part in given[min(self._handed, len(given) - 1)]]
+        self._handed += self.batch_is_step
+        self._reseed()
+        batch = loader.collate_fn(parts[0] if len(parts) == 1 else [each for part in parts for each in part])
+        self._reseed()
+        return batch
+
+    def _reseed(self) -> None:
+        """Micro-batches with the same samples get the same noise and masks too."""
+        self.process.seed(0)
+
+    def _try_leaks(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.watcher.models.found:
+            with torch.no_grad():
+                for leak in find_leaks(module, args, copy.copy(kwargs), self.watcher.models.found[0].inner):
+                    self.process.tell(leak)
+            self._stop()
