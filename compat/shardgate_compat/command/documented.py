@@ -13,7 +13,12 @@ from torch import Tensor
 Inputs = dict[str, Any]
 TOKEN_MEAN, DPO, GRPO, RLOO = "mean over all tokens", "DPO loss", "GRPO loss", "RLOO loss"
 #: GRPO's options, with the values at which its loss is the plain one.
-_PLAIN_GRPO = {"top_entropy_quantile": 1.0, "off_policy_mask_threshold": None, "delta": None, "entropy_coef": 0.0}
+_PLAIN_GRPO = {
+    "top_entropy_quantile": 1.0,
+    "off_policy_mask_threshold": None,
+    "delta": None,
+    "entropy_coef": 0.0,
+}
 
 
 def promised_loss(trainer: Any) -> str:
@@ -22,10 +27,14 @@ def promised_loss(trainer: Any) -> str:
     model, args = trainer.model, trainer.args
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = getattr(model, "config", None)
-    own = getattr(trainer, "compute_loss_func", None) or args.label_smoothing_factor or args.neftune_noise_alpha
+    own = (
+        getattr(trainer, "compute_loss_func", None) or args.label_smoothing_factor or args.neftune_noise_alpha
+    )
     extra = getattr(trainer, "aux_loss_enabled", getattr(config, "output_router_logits", False))
     step = next(kind for kind in type(trainer).__mro__ if "training_step" in vars(kind))
-    theirs = (each.__module__.startswith(("transformers.", "trl.")) for each in (owner, step, type(model).forward))
+    theirs = (
+        each.__module__.startswith(("transformers.", "trl.")) for each in (owner, step, type(model).forward)
+    )
     if own or extra or not all(theirs):
         return ""
     kind = getattr(args, "loss_type", "nll")
@@ -61,7 +70,10 @@ def _log_probabilities(model: Any, inputs: Inputs, labels: Tensor, temperature: 
 
 def _token_mean(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
     labels = [batch["labels"][:, 1:] for batch in batches]
-    inputs = [{k: v for k, v in each.items() if k not in ("labels", "shift_labels", "use_cache")} for each in batches]
+    inputs = [
+        {k: v for k, v in each.items() if k not in ("labels", "shift_labels", "use_cache")}
+        for each in batches
+    ]
     total = sum(_log_probabilities(model, *each).sum() for each in zip(inputs, labels, strict=True))
     return -torch.as_tensor(total) / max(1, sum(int((each >= 0).sum()) for each in labels))
 
@@ -114,7 +126,9 @@ def _grpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
         return torch.stack([s.sum() / n.sum().clamp(min=1) for s, n in zip(sums, counts, strict=True)]).mean()
     if args.loss_type == "dapo":
         return rows.sum() / lengths.sum().clamp(min=1)
-    return (rows / (args.max_completion_length if args.loss_type == "dr_grpo" else lengths.clamp(min=1))).mean()
+    return (
+        rows / (args.max_completion_length if args.loss_type == "dr_grpo" else lengths.clamp(min=1))
+    ).mean()
 
 
 def _rloo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:

@@ -23,7 +23,9 @@ def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Progr
 
     def torchrun(module: Any) -> None:
         @around(module, "launch_agent")
-        def launch(original: Any, config: Any, entrypoint: Any, arguments: Any, *rest: Any, **more: Any) -> Any:
+        def launch(
+            original: Any, config: Any, entrypoint: Any, arguments: Any, *rest: Any, **more: Any
+        ) -> Any:
             if not isinstance(entrypoint, str):
                 return original(config, entrypoint, arguments, *rest, **more)
             return start([entrypoint, *arguments], config.nproc_per_node * config.min_nodes)

@@ -26,7 +26,9 @@ def find_leaks(called: nn.Module, args: Any, kwargs: dict[str, Any], model: nn.M
     config = getattr(model, "config", None)
 
     def run(tokens: Tensor) -> States:
-        given = (args, kwargs | {"input_ids": tokens}) if "input_ids" in kwargs else ((tokens, *args[1:]), kwargs)
+        given = (
+            (args, kwargs | {"input_ids": tokens}) if "input_ids" in kwargs else ((tokens, *args[1:]), kwargs)
+        )
         return _states(model, ids.shape, lambda: called(*given[0], **given[1]))
 
     mask = kwargs.get("attention_mask")
@@ -42,7 +44,9 @@ def find_leaks(called: nn.Module, args: Any, kwargs: dict[str, Any], model: nn.M
     }
     # Some heads look for special tokens, so those stay, and no token is brought in that the batch lacks.
     special = [getattr(config, f"{name}_token_id", None) for name in ("eos", "image", "video")]
-    fixed = torch.isin(ids, torch.tensor([each for each in special if isinstance(each, int)], dtype=torch.long))
+    fixed = torch.isin(
+        ids, torch.tensor([each for each in special if isinstance(each, int)], dtype=torch.long)
+    )
     pool = ids[real & ~fixed].unique()
     plain = run(ids)
     if not plain or len(pool) < 2:
@@ -61,7 +65,9 @@ def find_leaks(called: nn.Module, args: Any, kwargs: dict[str, Any], model: nn.M
 def _starts(ids: Tensor, kwargs: dict[str, Any]) -> Tensor:
     """Where the batch says that a new document starts."""
     starts = torch.zeros_like(ids, dtype=torch.bool)
-    mask, positions, lengths = (kwargs.get(key) for key in ("attention_mask", "position_ids", "cu_seq_lens_q"))
+    mask, positions, lengths = (
+        kwargs.get(key) for key in ("attention_mask", "position_ids", "cu_seq_lens_q")
+    )
     if isinstance(positions, Tensor) and positions.shape == ids.shape:
         starts[:, 1:] |= (positions[:, 1:] <= positions[:, :-1]) & (positions[:, 1:] == positions.min())
     if isinstance(lengths, Tensor):
@@ -95,7 +101,14 @@ def _compare(plain: States, changed: States, watched: Tensor) -> tuple[float, fl
     # Experts see other groups of tokens, so sums may round otherwise. A leak is far larger than that.
     tolerance = max(torch.finfo(state.dtype).eps for _, state in plain) ** 0.75
     changes = [
-        (name, float(((one - other)[watched].float().norm(dim=-1) / one[watched].float().norm(dim=-1)).nan_to_num().max()))
+        (
+            name,
+            float(
+                ((one - other)[watched].float().norm(dim=-1) / one[watched].float().norm(dim=-1))
+                .nan_to_num()
+                .max()
+            ),
+        )
         for (name, one), (_, other) in zip(plain, changed, strict=False)
     ]
     if changes[-1][1] == 0:

@@ -31,7 +31,7 @@ class Order:
     """Imports no torch when it is unpickled, for not every Python that a command starts trains."""
 
     program: Program
-    #: This run's own folder, with its journal, its mirror of the file system and its `Experiment`.
+    #: This run's own folder, with its journal and its `Experiment`.
     folder: Path
     scratch: Path
     device: Device
@@ -47,7 +47,8 @@ class Order:
 
     @property
     def mirror(self) -> Path:
-        return self.folder / "fs"
+        """The same for all runs, so that a path which one of them has worked out holds in the next."""
+        return self.scratch / "fs"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class Framework:
     documented: str = ""
     #: Whether it writes checkpoints to resume from.
     resumes: bool = False
+    #: Whether it trains on what the model generates.
+    generates: bool = False
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,11 @@ class Pilot:
         if not iteration.trains:
             return iteration.fetched >= _EVALUATED_BATCHES and self.steps > 0
         began = self._began.setdefault(iteration.number, self.steps)
-        cut = self.steps >= self._patience and not self._pending and (self.steps > began or iteration.fetched > 63)
+        cut = (
+            self.steps >= self._patience
+            and not self._pending
+            and (self.steps > began or iteration.fetched > 63)
+        )
         if cut:
             self.process.changed("epochs", f"cut short after the first {self._patience} steps", "capped")
         return cut
@@ -91,9 +95,7 @@ class Pilot:
         parts = [pickle.loads(part) for part in given[min(self._handed, len(given) - 1)]]
         self._handed += self.batch_is_step
         self._reseed()
-        batch = loader.collate_fn(parts[0] if len(parts) == 1 else [each for part in parts for each in part])
-        self._reseed()
-        return batch
+        return loader.collate_fn(parts[0] if len(parts) == 1 else [each for part in parts for each in part])
 
     def _reseed(self) -> None:
         """Micro-batches with the same samples get the same noise and masks too."""

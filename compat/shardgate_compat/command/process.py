@@ -84,7 +84,12 @@ def run_rank(order: Order) -> None:
     site = order.folder / f"site-{rank}"
     site.mkdir()
     (site / "sitecustomize.py").write_text(_START)
-    paths = [site, program.variables.get("PYTHONPATH"), Path(__file__).parents[2], os.environ.get("PYTHONPATH")]
+    paths = [
+        site,
+        program.variables.get("PYTHONPATH"),
+        Path(__file__).parents[2],
+        os.environ.get("PYTHONPATH"),
+    ]
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     os.environ |= {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "MPLBACKEND": "Agg"}
     (site / "order").write_bytes(pickle.dumps((order, dict(os.environ))))

@@ -52,7 +52,9 @@ def run_program(words: Sequence[str]) -> None:
         subprocess.run([first, *words[1:]], check=True, stdin=subprocess.DEVNULL)
         return
     sys.orig_argv = [sys.executable, *arguments]
-    extra = [str(Path(each).absolute()) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    extra = [
+        str(Path(each).absolute()) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each
+    ]
     try:
         if arguments[0] == "-m":
             sys.argv, sys.path[:0] = arguments[1:], [str(Path.cwd()), *extra]

@@ -51,7 +51,9 @@ def _watch_clipping(journal: Journal, models: Models) -> None:
     for owner in (nn.utils, sys.modules["torch.nn.utils.clip_grad"]):
         around(owner, "clip_grad_norm_")(clip)
         around(owner, "clip_grad_value_")(clip)
-    when_imported("torch.distributed.fsdp", lambda it: around(it.FullyShardedDataParallel, "clip_grad_norm_")(clip))
+    when_imported(
+        "torch.distributed.fsdp", lambda it: around(it.FullyShardedDataParallel, "clip_grad_norm_")(clip)
+    )
 
 
 def _watch_schedulers(journal: Journal, models: Models, stepped: Collection[Any]) -> None:

@@ -51,6 +51,7 @@ class Backward:
     #: What autograd gave each parameter in this one call, before any reduction over ranks or micro-batches,
     #: and times `scale`. None once enough steps have been recorded.
     gradient: Weights | None
+    reached: frozenset[str]
     scale: float
     loss: float
     terms: tuple[Term, ...]

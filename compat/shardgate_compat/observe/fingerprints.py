@@ -59,6 +59,8 @@ def digest(value: Any) -> str:
     for tensor in tensors_in(value):
         if tensor.layout == torch.strided and not tensor.is_meta:
             plain = local(tensor.detach()).cpu().contiguous()
-            hashed.update((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()) if plain.numel() else b"")
+            hashed.update(
+                (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()) if plain.numel() else b""
+            )
             found = True
     return hashed.hexdigest() if found else ""

@@ -86,7 +86,9 @@ class Loaders:
     def _drawn(self, iteration: Iteration, indices: Iterator[Any]) -> Iterator[Any]:
         """Reads ahead only when the first index is asked for, which is when a sampler shuffles."""
         first = list(itertools.islice(indices, MAX_BATCHES if iteration.trains else 0))
-        self._announce(iteration, [list(each) if isinstance(each, (list, tuple)) else [each] for each in first])
+        self._announce(
+            iteration, [list(each) if isinstance(each, (list, tuple)) else [each] for each in first]
+        )
         yield from itertools.chain(first, indices)
 
     def _announce(self, iteration: Iteration, order: list[list[Any]] | None) -> None:
@@ -98,7 +100,9 @@ class Loaders:
         samplers = list(_samplers(loader._index_sampler))
         kinds = [type(sampler).__name__ for sampler in samplers]
         shuffles = any(getattr(each, "shuffle", False) is True for each in samplers)
-        partial = any(getattr(each, "replacement", 0) or getattr(each, "_num_samples", 0) for each in samplers)
+        partial = any(
+            getattr(each, "replacement", 0) or getattr(each, "_num_samples", 0) for each in samplers
+        )
         self._journal.write(
             Epoch(
                 iteration.number,
@@ -128,7 +132,9 @@ class Loaders:
         if not isinstance(collated, _Collated):
             return collated
         samples, joinable = collated.samples if self.recording else None, iteration.loader._auto_collation
-        self._journal.write(Batch(iteration.number, iteration.fetched, digest(collated.batch), samples, joinable))
+        self._journal.write(
+            Batch(iteration.number, iteration.fetched, digest(collated.batch), samples, joinable)
+        )
         iteration.fetched += 1
         return self.replaces(iteration, collated.batch)
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from shardgate_compat.observe.events import Term
 
 #: The steps between a reduction and the loss. A name with no number is a wrapper's own function.
-_ON_THE_WAY = re.compile(r"(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward\d|.*Backward")
+_ON_THE_WAY = re.compile(
+    r"(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward\d|.*Backward"
+)
 _MAX_NODES = 64
 _REDUCTIONS: dict[int, Literal["mean", "sum"]] = {1: "mean", 2: "sum"}
 

@@ -54,7 +54,9 @@ class Models:
         if inner in self._slots and inner is not module:
             return None
         with summoned(inner):
-            trained = {p: prefix + plain_name(name) for name, p in inner.named_parameters() if p.requires_grad}
+            trained = {
+                p: prefix + plain_name(name) for name, p in inner.named_parameters() if p.requires_grad
+            }
             trained = {p: getattr(p, "_shardgate_name", name) for p, name in trained.items()}
             self.size += sum(getattr(p, "ds_numel", p.numel()) for p in trained)
             for each in top.modules():

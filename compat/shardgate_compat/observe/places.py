@@ -30,6 +30,8 @@ def users_line() -> str:
 def caller(beyond: str = "shardgate_compat") -> str:
     """The file that called the function which one of ours stands in for, or the first not under `beyond`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and any(each in frame.f_code.co_filename for each in ("shardgate_compat", beyond)):
+    while frame is not None and any(
+        each in frame.f_code.co_filename for each in ("shardgate_compat", beyond)
+    ):
         frame = frame.f_back
     return frame.f_code.co_filename if frame else "<unknown>"

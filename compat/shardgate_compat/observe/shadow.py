@@ -20,18 +20,24 @@ class Shadow:
     """It keeps its state from step to step, and takes the weights and options anew each time."""
 
     def __init__(self, optimizer: Any, weights: Weights, state: State, dtype: torch.dtype | None) -> None:
-        self._parameters = {name: nn.Parameter(w.to(dtype or w.dtype, copy=True)) for name, w in weights.items()}
+        self._parameters = {
+            name: nn.Parameter(w.to(dtype or w.dtype, copy=True)) for name, w in weights.items()
+        }
         self._optimizer: Any = object.__new__(type(optimizer))
         # Without what schedulers and scalers have put on the instance, which would step the real one.
         own = {key: value for key, value in vars(optimizer).items() if not callable(value)}
         vars(self._optimizer).update(own, state=collections.defaultdict(dict))
         for name, entries in state.items():
             self._optimizer.state[self._parameters[name]] = {
-                key: value.to(self._parameters[name].dtype, copy=True) if _is_moment(value) else copy.deepcopy(value)
+                key: value.to(self._parameters[name].dtype, copy=True)
+                if _is_moment(value)
+                else copy.deepcopy(value)
                 for key, value in entries.items()
             }
 
-    def step(self, weights: Weights, gradient: Weights, options: Options, closure: Callable[[], Any] | None) -> Weights:
+    def step(
+        self, weights: Weights, gradient: Weights, options: Options, closure: Callable[[], Any] | None
+    ) -> Weights:
         groups: dict[int, dict[str, Any]] = {}
         for name, parameter in self._parameters.items():
             parameter.data.copy_(weights[name])

@@ -160,10 +160,14 @@ class Steps:
         return {name: groups[min(int(marks[name].max()) - 2, len(groups) - 1)] for name in held}
 
     def _whole(self, values: dict[Tensor, Tensor | None], options: Options) -> Weights:
-        gathered = self._models.gather({tensor: 0.0 if each is None else each for tensor, each in values.items()})
+        gathered = self._models.gather(
+            {tensor: 0.0 if each is None else each for tensor, each in values.items()}
+        )
         return {name: gathered[name] for name in options}
 
-    def _judge(self, pending: _Pending, gradient: Weights, options: Options, after: Weights) -> Verdict | None:
+    def _judge(
+        self, pending: _Pending, gradient: Weights, options: Options, after: Weights
+    ) -> Verdict | None:
         optimizer, before = pending.optimizer, {name: pending.before.master[name] for name in options}
         if not options or not self.judges_updates or len(pending.losses) > 1:
             return None
@@ -180,7 +184,9 @@ class Steps:
                 )
             exact, rounded = (each.step(before, given, options, closure) for each in self._shadows[optimizer])
         except Exception as error:
-            return Verdict("unchecked", f"A float64 copy of the optimizer failed: {type(error).__name__}: {error}")
+            return Verdict(
+                "unchecked", f"A float64 copy of the optimizer failed: {type(error).__name__}: {error}"
+            )
         return judge_update(before, after, exact, rounded)
 
     def _state(self, pending: _Pending, options: Options) -> State:
@@ -196,9 +202,13 @@ class Steps:
 
 
 def _norm(values: dict[Tensor, Tensor | None]) -> float:
-    squares = (float(local(each).to_dense().double().square().sum()) for each in values.values() if each is not None)
+    squares = (
+        float(local(each).to_dense().double().square().sum()) for each in values.values() if each is not None
+    )
     return float(sum(squares) ** 0.5)
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if isinstance(value, (int, float, tuple, type(None)))}
+    return {
+        key: value for key, value in options.items() if isinstance(value, (int, float, tuple, type(None)))
+    }

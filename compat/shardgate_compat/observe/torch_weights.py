@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-
 from contextlib import AbstractContextManager
 from typing import Any
 

@@ -154,14 +154,20 @@ class Watcher:
         if not gradient:
             return None
         if recording:
-            self.steps.left = {tensor: tensor.grad.detach().clone() for tensor in held if tensor.grad is not None}
+            self.steps.left = {
+                tensor: tensor.grad.detach().clone() for tensor in held if tensor.grad is not None
+            }
         event = Backward(
             users_line(),
             gradient if recording else None,
+            frozenset(gradient),
             forward.scale,
             float(loss.detach().double().sum()) / forward.scale,
             terms.read(forward.scale / forward.damping),
-            max(forward.dtypes | {each.dtype for each in gradient.values()}, key=lambda it: torch.finfo(it).eps),
+            max(
+                forward.dtypes | {each.dtype for each in gradient.values()},
+                key=lambda it: torch.finfo(it).eps,
+            ),
             is_users(caller(beyond="torch/")),
             self.loaders.take(),
             forward.inputs,
@@ -207,7 +213,9 @@ class Watcher:
         @around(kind, "backward")
         def backward(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
             holder = engine if wrapper_of(engine) == "reference" else engine.optimizer
-            self._forward.scale = float(getattr(holder, "loss_scale", None) or getattr(holder, "cur_scale", 1))
+            self._forward.scale = float(
+                getattr(holder, "loss_scale", None) or getattr(holder, "cur_scale", 1)
+            )
             return original(engine, *args, **kwargs)
 
         @around(kind, "_backward_prologue_per_tensor")

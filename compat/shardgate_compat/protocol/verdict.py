@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -79,3 +80,8 @@ class Verdict:
 def percent(fraction: float) -> str:
     """Two significant digits, so that 0.003% does not read as 0%."""
     return f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
+
+
+def some(names: Sequence[str]) -> str:
+    """Such as "head.weight and 3 more"."""
+    return f"{names[0]} and {len(names) - 1} more" if names[1:] else names[0]

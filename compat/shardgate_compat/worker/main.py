@@ -17,6 +17,7 @@ from shardgate_compat.protocol import BadInput, Event, Plan
 from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_compat.protocol.verdict import UNKNOWN_MODEL, Unchecked, Verdict
 from shardgate_compat.ranks import Launcher, LauncherError
+from shardgate_compat.worker.commands import command_versions, preload_command
 from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.preload import cell_environment, modules_for, preload
 
@@ -35,17 +36,20 @@ def import_libraries(plan: Plan) -> tuple[protocol.Started, dict[int, Verdict], 
     # Imports make millions of objects and no garbage. Collecting in between is a fifth of their time.
     gc.disable()
     obstacles: dict[int, Verdict] = {}
+    modules: list[str] = []
     for index, job in enumerate(plan.jobs):
-        if obstacle := preload(job) or _load_model(job, plan):
+        if job.command:
+            modules += preload_command(job, plan)
+        elif obstacle := preload(job) or _load_model(job, plan):
             obstacles[index] = obstacle
+        else:
+            modules += modules_for(job)
     gc.freeze()
     gc.enable()
     if plan.jobs and sum(each.cause == UNKNOWN_MODEL for each in obstacles.values()) == len(plan.jobs):
         raise BadInput(obstacles[0].reason)
     versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
-    modules = [
-        name for index, job in enumerate(plan.jobs) if index not in obstacles for name in modules_for(job)
-    ]
+    versions |= command_versions()
     return protocol.Started(versions, platform.python_version()), obstacles, list(dict.fromkeys(modules))
 
 

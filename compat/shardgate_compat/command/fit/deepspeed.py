@@ -40,7 +40,9 @@ def _fitted(process: Process, written: dict[str, Any]) -> dict[str, Any]:
         # The total was written for the real number of ranks. What one rank does stays as it is there.
         ranks = process.order.program.ranks or rank_and_world()[1]
         micro = micro or max(1, total // ranks // (accumulate or 1))
-        config |= dict(zip(BATCH_KEYS, (None, micro, accumulate or max(1, total // ranks // micro)), strict=True))
+        config |= dict(
+            zip(BATCH_KEYS, (None, micro, accumulate or max(1, total // ranks // micro)), strict=True)
+        )
         del config[BATCH_KEYS[0]]
     zero = config.get("zero_optimization")
     if isinstance(zero, dict):

@@ -46,7 +46,9 @@ class _Timer:
 
 
 def on_cpu(device: Any) -> Any:
-    is_cuda = str(device).startswith("cuda") if isinstance(device, (str, torch.device)) else type(device) is int
+    is_cuda = (
+        str(device).startswith("cuda") if isinstance(device, (str, torch.device)) else type(device) is int
+    )
     return ("cpu" if isinstance(device, str) else torch.device("cpu")) if is_cuda else device
 
 
@@ -89,10 +91,14 @@ def fit_devices(process: Process) -> None:
         around(owner, name)(mapped)
     when_imported("torch.distributed.device_mesh", lambda it: around(it.DeviceMesh, "__init__")(mapped))
     around(sys.modules["torch.distributed.device_mesh"], "init_device_mesh")(mapped)
-    around(torch.nn.Module, "to")(lambda to, module, *args, **kwargs: to(module, *map(on_cpu, args), **kwargs))
+    around(torch.nn.Module, "to")(
+        lambda to, module, *args, **kwargs: to(module, *map(on_cpu, args), **kwargs)
+    )
 
     @around(torch.autocast, "__init__")
-    def autocast(original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    def autocast(
+        original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
         if device_type.startswith("cuda") and is_users(caller(beyond="torch/")):
             device_type, dtype = "cpu", dtype or torch.float16
         original(self, device_type, dtype, *args, **kwargs)
@@ -140,13 +146,17 @@ def fit_devices(process: Process) -> None:
 
 
 def _answer_as_gpus(count: int, used: Callable[[], None]) -> None:
-    properties = types.SimpleNamespace(name="CPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108)
+    properties = types.SimpleNamespace(
+        name="CPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
+    )
     answers: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(("is_available", "is_bf16_supported"), lambda *_, **__: True),
         **dict.fromkeys(_IDLE, lambda *_, **__: None),
         **dict.fromkeys(_COUNTERS, lambda *_, **__: 0),
         **dict.fromkeys(("current_stream", "default_stream"), _Timer),
-        **dict.fromkeys(("current_device", "current_device_index"), lambda: int(os.environ.get("LOCAL_RANK", 0))),
+        **dict.fromkeys(
+            ("current_device", "current_device_index"), lambda: int(os.environ.get("LOCAL_RANK", 0))
+        ),
         "set_device_index": lambda *_: None,
         "device_count": lambda: count,
         "current_accelerator": lambda *_, **__: torch.device("cuda"),
@@ -194,7 +204,9 @@ def fit_ranks(process: Process) -> None:
     @around(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker")
     def start_scale(original: Any, scaler: Any, *args: Any) -> None:
         if scaler._init_scale > 1024:
-            process.changed("loss scale", "1024 at first, because a step that overflows shows nothing", "capped")
+            process.changed(
+                "loss scale", "1024 at first, because a step that overflows shows nothing", "capped"
+            )
             scaler._init_scale = 1024.0
         original(scaler, *args)
 

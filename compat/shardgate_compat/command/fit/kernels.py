@@ -17,12 +17,16 @@ def fit_kernels(process: Process) -> None:
     def unfused(original: Any, optimizer: Any, params: Any, defaults: Any, *args: Any, **kwargs: Any) -> None:
         if defaults.get("fused"):
             process.changed("optimizer", "its plain form, and not the fused kernel")
-        original(optimizer, params, defaults | ({"fused": None} if "fused" in defaults else {}), *args, **kwargs)
+        original(
+            optimizer, params, defaults | ({"fused": None} if "fused" in defaults else {}), *args, **kwargs
+        )
 
     # A fused optimizer would take the loss scale off by itself.
     torch.optim.Optimizer._step_supports_amp_scaling = property(lambda _: False, lambda *_: None)  # type: ignore[attr-defined]
 
-    def adam(params: Any, *args: Any, adam_w_mode: bool = True, adamw_mode: bool = True, **options: Any) -> Any:
+    def adam(
+        params: Any, *args: Any, adam_w_mode: bool = True, adamw_mode: bool = True, **options: Any
+    ) -> Any:
         process.changed("optimizer", "torch's Adam, and not a compiled or 8-bit one")
         known = {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
         kind = torch.optim.AdamW if adam_w_mode and adamw_mode else torch.optim.Adam
@@ -32,7 +36,9 @@ def fit_kernels(process: Process) -> None:
         for name, kind in vars(module).items():
             if isinstance(kind, type) and "Adam" in name and kind.__module__.startswith(module.__name__):
                 decoupled = "AdamW" in name or "bitsandbytes" not in module.__name__
-                kind.__new__ = lambda _, *a, w=decoupled, **k: adam(*a or [k.pop("params")], **{"adam_w_mode": w} | k)  # type: ignore[assignment,method-assign]
+                kind.__new__ = lambda _, *a, w=decoupled, **k: adam(
+                    *a or [k.pop("params")], **{"adam_w_mode": w} | k
+                )  # type: ignore[assignment,method-assign]
 
     for name in ("deepspeed.ops.adam", "bitsandbytes.optim"):
         when_imported(name, replace)
@@ -76,12 +82,16 @@ def _padded(
     """By [row, position, head, feature]. The last query lines up with the last key."""
     k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], 2) for each in (k, v))
     with torch.autocast("cpu", enabled=False):
-        scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * (softmax_scale or q.shape[-1] ** -0.5)
+        scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * (
+            softmax_scale or q.shape[-1] ** -0.5
+        )
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
         behind = torch.arange(k.shape[1] - q.shape[1], k.shape[1]).view(-1, 1) - torch.arange(k.shape[1])
         left, right = (size if size >= 0 else k.shape[1] for size in window_size)
         hidden = (behind > left) | (-behind > (0 if causal else right))
-        return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v.float()).to(q.dtype)
+        return torch.einsum(
+            "bhqk,bkhd->bqhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v.float()
+        ).to(q.dtype)
 
 
 def _packed(
@@ -99,4 +109,6 @@ def _packed(
 ) -> Tensor:
     spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
     options = (softmax_scale, causal, window_size, softcap)
-    return torch.cat([_padded(q[None, a:b], k[None, c:d], v[None, c:d], *options)[0] for (a, b), (c, d) in spans])
+    return torch.cat(
+        [_padded(q[None, a:b], k[None, c:d], v[None, c:d], *options)[0] for (a, b), (c, d) in spans]
+    )

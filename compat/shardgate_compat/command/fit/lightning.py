@@ -26,7 +26,9 @@ def _hardware(pilot: Pilot, given: dict[str, Any]) -> dict[str, Any]:
     wanted = len(devices) if isinstance(devices, (list, tuple)) else devices
     if str(wanted) in ("auto", "-1") or "," in str(wanted):
         wanted = 1 if given.get("accelerator") == "cpu" else pilot.order.gpus
-    ranks = int(os.environ.get("WORLD_SIZE") or min(int(wanted) * given.get("num_nodes", 1), pilot.order.gpus))
+    ranks = int(
+        os.environ.get("WORLD_SIZE") or min(int(wanted) * given.get("num_nodes", 1), pilot.order.gpus)
+    )
     fitted = {"devices": ranks, "num_nodes": 1}
     if pilot.order.device == "cpu":
         fitted |= {"accelerator": "cpu"}
@@ -57,8 +59,18 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
         fitted = _hardware(pilot, given) | {
             "accumulate_grad_batches": accumulate,
             "limit_train_batches": _STEPS_AN_EPOCH * accumulate,
-            **{"max_epochs": 2, "min_epochs": None, "max_steps": -1, "min_steps": None, "val_check_interval": None},
-            **{f"limit_{kind}_batches": 2 for kind in ("val", "test", "predict") if given.get(f"limit_{kind}_batches") != 0},
+            **{
+                "max_epochs": 2,
+                "min_epochs": None,
+                "max_steps": -1,
+                "min_steps": None,
+                "val_check_interval": None,
+            },
+            **{
+                f"limit_{kind}_batches": 2
+                for kind in ("val", "test", "predict")
+                if given.get(f"limit_{kind}_batches") != 0
+            },
             "enable_progress_bar": any("ProgressBar" in type(each).__name__ for each in _callbacks(given)),
         }
         if given.get("sync_batchnorm") and pilot.order.device == "cpu":
@@ -71,7 +83,9 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
         pilot.process.journal.write(Framework("Lightning", users_line(), resumes=resumes))
         if resumes and pilot.order.purpose == "train":
             saver = importlib.import_module(f"{package}.callbacks").ModelCheckpoint
-            trainer.callbacks.append(saver(checkpoint, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True))
+            trainer.callbacks.append(
+                saver(checkpoint, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+            )
         kwargs["ckpt_path"] = checkpoint / "epoch=0.ckpt" if pilot.order.purpose == "resume" else None
         return original(trainer, *args[:4], **kwargs)
 

@@ -22,7 +22,15 @@ MAX_BUILT = 200_000_000
 #: A model in a folder whose weights take no more than this is used as it is.
 _SMALL_BYTES = 16 << 20
 #: What the tokenizer, the image processor and the script count on.
-_INTERFACE = ("vocab_size", "_token_id", "_token_index", "position_embeddings", "n_positions", "n_ctx", "max_seq_len")
+_INTERFACE = (
+    "vocab_size",
+    "_token_id",
+    "_token_index",
+    "position_embeddings",
+    "n_positions",
+    "n_ctx",
+    "max_seq_len",
+)
 _INTERFACE += ("image_size", "patch_size", "id2label", "label2id", "use_cache", "dtype", "auto_map")
 _NOT_FOR_A_MINIATURE = ("quantization_config", "load_in_8bit", "load_in_4bit", "device_map", "max_memory")
 _MARK = "shardgate_miniature"
@@ -67,7 +75,9 @@ def _miniature(real: dict[str, Any], wide: bool) -> dict[str, Any]:
     for key, value in real.items():
         if isinstance(value, dict) and key.endswith("_config") and key in small:
             small[key] = _miniature(value, wide)
-        elif key.endswith(_INTERFACE) or (wide and "layer" not in key and isinstance(value, int) and value > 3):
+        elif key.endswith(_INTERFACE) or (
+            wide and "layer" not in key and isinstance(value, int) and value > 3
+        ):
             small[key] = value
     return small
 
@@ -101,10 +111,14 @@ def _fit_pretrained(process: Process, modeling: Any) -> None:
         if name is None or _is_small(name) or any(Path(str(name)).glob("adapter_config.json")):
             return original(kind, name, *args[1:], **kwargs)
         if not hasattr(config := kwargs.get("config"), "to_dict"):
-            config = kind.config_class.from_pretrained(config or name, **{k: v for k, v in kwargs.items() if k != "config"})
+            config = kind.config_class.from_pretrained(
+                config or name, **{k: v for k, v in kwargs.items() if k != "config"}
+            )
         with tempfile.TemporaryDirectory() as folder:
             _save_random(kind, config, str(name), Path(folder), process.order.seed)
-            loaded = original(kind, folder, *args[1:], **{k: v for k, v in kwargs.items() if k not in _ABOUT_FILES})
+            loaded = original(
+                kind, folder, *args[1:], **{k: v for k, v in kwargs.items() if k not in _ABOUT_FILES}
+            )
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.config._name_or_path = model.name_or_path = str(name)
         return loaded

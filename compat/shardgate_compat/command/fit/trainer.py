@@ -33,12 +33,19 @@ _CAPS = {
     "max_new_tokens": 16,
 }
 _OFF = {
-    **dict.fromkeys(("push_to_hub", "load_best_model_at_end", "eval_on_start", "auto_find_batch_size"), False),
+    **dict.fromkeys(
+        ("push_to_hub", "load_best_model_at_end", "eval_on_start", "auto_find_batch_size"), False
+    ),
     **dict.fromkeys(("resume_from_checkpoint", "save_total_limit", "evaluation_strategy"), None),
     **{"use_vllm": False, "torch_compile": False, "eval_strategy": "no", "report_to": "none"},
 }
 _GPU_ONLY = ("tf32", "use_liger_kernel", "activation_offloading", "dataloader_pin_memory")
-_SILENT = {"logging_strategy": "steps", "logging_steps": 1, "logging_nan_inf_filter": False, "disable_tqdm": True}
+_SILENT = {
+    "logging_strategy": "steps",
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,
+    "disable_tqdm": True,
+}
 #: How many rows TRL gets to tokenize and pack.
 _PREPARED = 256
 
@@ -56,7 +63,9 @@ def fit_trainer(pilot: Pilot) -> None:
             """Trainer refuses a config whose numbers differ from its arguments, and those are capped."""
             config.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
             schedule = config.config.get("scheduler", {}).get("params", {})
-            schedule.update({key: "auto" for key in ("warmup_num_steps", "total_num_steps") if key in schedule})
+            schedule.update(
+                {key: "auto" for key in ("warmup_num_steps", "total_num_steps") if key in schedule}
+            )
             original(config, *args, **kwargs)
 
     when_imported("transformers.training_args", fit_arguments)
@@ -74,7 +83,10 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
     caps = dict(_CAPS)
     if hasattr(args, "num_generations"):
         caps |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
-        for key, value in (("per_device_train_batch_size", 4), ("num_generations", 4 if args.num_generations > 2 else 2)):
+        for key, value in (
+            ("per_device_train_batch_size", 4),
+            ("num_generations", 4 if args.num_generations > 2 else 2),
+        ):
             change(key, value, "capped")
         for key in ("generation_batch_size", "steps_per_generation"):
             change(key, None)
@@ -91,14 +103,22 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
                 change(key, False, "not exercised")
         args.dataloader_pin_memory = False
         name = getattr(args.optim, "value", args.optim)
-        if "adamw" in name and name != "adamw_torch" and any(w in name for w in ("fused", "bit", "paged", "bnb")):
+        if (
+            "adamw" in name
+            and name != "adamw_torch"
+            and any(w in name for w in ("fused", "bit", "paged", "bnb"))
+        ):
             change("optim", "adamw_torch")
     if pilot.order.purpose in ("reference", "packing"):
         args.gradient_accumulation_steps, pilot.batch_is_step = 1, True
     if args.save_strategy != "no":
         change("save_strategy", "steps")
         change("save_steps", CHECKPOINT)
-    if pilot.order.purpose != "resume" and args.output_dir and any(Path(args.output_dir).glob("checkpoint-*")):
+    if (
+        pilot.order.purpose != "resume"
+        and args.output_dir
+        and any(Path(args.output_dir).glob("checkpoint-*"))
+    ):
         pilot.process.changed("output_dir", "starts empty, so that no checkpoint of the real job is resumed")
         for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
             guard.hide(checkpoint)
@@ -123,7 +143,9 @@ def _fit_class(pilot: Pilot, module: Any) -> None:
     module.Trainer.__new__ = new
 
     @around(module.Trainer, "train")
-    def train(original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         _shorten(pilot, trainer)
         _watch(pilot, trainer, module)
         checkpoint = f"{trainer.args.output_dir}/checkpoint-{CHECKPOINT}"
@@ -149,13 +171,20 @@ def _shorten(pilot: Pilot, trainer: Any) -> None:
 def _watch(pilot: Pilot, trainer: Any, module: Any) -> None:
     journal, args, promised = pilot.process.journal, trainer.args, promised_loss(trainer)
     resumes = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
-    journal.write(Framework(type(trainer).__name__, users_line(), promised, resumes))
+    journal.write(
+        Framework(type(trainer).__name__, users_line(), promised, resumes, hasattr(args, "num_generations"))
+    )
     own = trainer.compute_loss
 
     def compute_loss(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if pilot.order.purpose == "reference" and pilot.experiment.inputs:
             return documented_loss(promised, trainer, model, pilot.experiment.inputs[pilot.steps]).float()
-        if promised and torch.is_grad_enabled() and pilot.watcher.steps.recording and isinstance(inputs, Mapping):
+        if (
+            promised
+            and torch.is_grad_enabled()
+            and pilot.watcher.steps.recording
+            and isinstance(inputs, Mapping)
+        ):
             journal.write(LossInputs({k: v for k, v in inputs.items() if isinstance(v, (torch.Tensor, int))}))
         return own(model, inputs, *rest, **options)
 

@@ -1,0 +1,1 @@
+"""The checks of a user's own command. Each has ``check(case)``, which gives a verdict or raises."""

@@ -1,0 +1,32 @@
+"""A command under check: its run, and the experiments that several checks share."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from shardgate_compat.checks.command.reduction import Reading, read_steps
+from shardgate_compat.checks.command.split import Split
+from shardgate_compat.command.order import Framework
+from shardgate_compat.command.runs import Runs
+
+
+class NotApplicable(Exception):
+    """The command does nothing that this check is about. The message says what it does not do."""
+
+
+class Case:
+    def __init__(self, runs: Runs) -> None:
+        self.runs = runs
+        self.run = runs.train()
+
+    @property
+    def framework(self) -> Framework | None:
+        return next(iter(self.run.of(Framework)), None)
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        return read_steps(self.run)
+
+    @cached_property
+    def split(self) -> Split:
+        return Split(self.runs, self.run, self.readings)

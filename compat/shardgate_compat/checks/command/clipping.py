@@ -1,0 +1,93 @@
+"""The whole, unscaled gradient is clipped once a step, by its norm over all ranks."""
+
+from __future__ import annotations
+
+import math
+
+from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.checks.command.reduction import Reading, clips_in_time
+from shardgate_compat.observe.events import Backward, Clipped, Step
+from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
+from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+
+
+def check(case: Case) -> Verdict:
+    for reading in case.readings:
+        if verdict := _misplaced(reading) or _by_shard(reading):
+            return verdict
+    readings = [each for each in case.readings if each.seen and (each.clips or each.step.engine_clip)]
+    if not readings:
+        raise NotApplicable("The script does not clip with torch's or DeepSpeed's means.")
+    if any(each.verdict.status == "fault" for each in readings):
+        raise Unchecked("The gradient is wrong already before it is clipped.")
+    for reading in readings:
+        for clip in [] if reading.step.engine_clip else clips_in_time(reading.windows[0]):
+            if verdict := _wrong_norm(reading, clip):
+                return verdict
+    return Verdict("pass")
+
+
+def _fault(reason: str, cause: str, fix: str, place: str, scale: float | None = None) -> Verdict:
+    return Verdict("fault", reason, cause, scale=scale, effect=CHANGES_THE_MODEL, fix=fix, place=place)
+
+
+def _misplaced(reading: Reading) -> Verdict | None:
+    window = reading.windows[0]
+    in_time = clips_in_time(window)
+    early = [clip for clip in reading.clips if not any(clip is each for each in in_time)]
+    others_step = any(isinstance(event, Step) for event in window.events)
+    if not early or reading.step.engine_clip or (others_step and in_time):
+        return None
+    fix = "Clip once, between the step's last backward pass and optimizer.step()."
+    before = window.events[: next(index for index, event in enumerate(window.events) if event is early[-1])]
+    if any(isinstance(event, Backward) for event in before):
+        return _fault(
+            "The gradient is clipped while it is still being accumulated.", "early", fix, early[-1].place
+        )
+    return _fault(
+        "The script clips when there is no gradient, so nothing is clipped.", "early", fix, early[0].place
+    )
+
+
+def _by_shard(reading: Reading) -> Verdict | None:
+    factors = [window.step.factor for window in reading.windows]
+    if (
+        reading.circumstances.stage == 0
+        or reading.clips
+        or math.isclose(min(factors), max(factors), rel_tol=0.01)
+    ):
+        return None
+    reason = (
+        "Each rank scales its shard of the gradient by a factor of its own, as when it clips by its own norm."
+    )
+    return _fault(reason, "local-norm", "Clip with torch.nn.utils.clip_grad_norm_.", reading.step.place)
+
+
+def _wrong_norm(reading: Reading, clip: Clipped) -> Verdict | None:
+    expected, run = reading.expected, reading.circumstances
+    if not clip.names:
+        fix = "Pass it model.parameters() anew each time: a generator is spent after one call."
+        return _fault(
+            "The call that clips is given no parameter that trains.", "no-parameters", fix, clip.place
+        )
+    parts = expected.layout.split(expected.gradient)
+    if clip.norm is None or not set(clip.names) <= parts.keys():
+        return None
+    true = math.hypot(*(float(parts[name].norm()) for name in set(clip.names)))
+    # The script may divide by a count of its own after it has clipped.
+    norms = (true, true / float(expected.weights[0, 0] * run.world))
+    allowed = MARGIN * expected.arithmetic.roundoff + 2**-24 * math.sqrt(len(expected.gradient))
+    if not true or any(math.isclose(clip.norm, each, rel_tol=allowed) for each in norms):
+        return None
+    ratio = clip.norm / true
+    if math.isclose(ratio, run.loss_scale, rel_tol=0.02):
+        reason = (
+            f"The gradient is clipped while it is still multiplied by the loss scale of {run.loss_scale:g}."
+        )
+        return _fault(reason, "scaled", "Call scaler.unscale_(optimizer) before you clip.", clip.place, ratio)
+    reason = (
+        f"The gradient is clipped by a norm of {clip.norm:.4g}, and its norm over all ranks is {true:.4g}."
+    )
+    fix = "Clip after the gradients are reduced. Under FSDP1 call model.clip_grad_norm_; under DeepSpeed set gradient_clipping."
+    return _fault(reason, "local-norm", fix, clip.place, ratio)

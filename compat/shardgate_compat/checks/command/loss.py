@@ -1,0 +1,38 @@
+"""The loss that Trainer logs is the one that it trains on."""
+
+from __future__ import annotations
+
+import torch
+
+from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.checks.command.reduction import Reading
+from shardgate_compat.command.order import Logged
+from shardgate_compat.oracle.diagnosis import describe_scale
+from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.protocol.verdict import Verdict
+
+#: Trainer may round what it logs to four decimals.
+_PRINTED = 1e-4
+
+
+def check(case: Case) -> Verdict:
+    logged = case.run.ranks[0].of(Logged)
+    if not logged or not case.readings:
+        raise NotApplicable("Only what transformers' Trainer logs can be read.")
+    reading = case.readings[0]
+    answers = [each for each in case.split.documented if each.reading is reading and each.kind != "weights"]
+    true = _differentiated(answers[0].reference if answers else reading)
+    size = max(abs(true), *(abs(each.loss) for rank in reading.passes for each in rank))
+    allowed = _PRINTED + MARGIN * torch.finfo(reading.passes[0][0].dtype).eps * size
+    error, seen = abs(logged[0].loss - true), logged[0].loss
+    figures = (error / (size or 1), allowed / (size or 1), seen / true if true else None)
+    if error <= allowed:
+        return Verdict("pass", "", "", *figures)
+    how = describe_scale(seen / true, reading.circumstances) if true else f"{seen:g}, and should be 0"
+    return Verdict(
+        "fault", f"The loss is {how}.", "scale", *figures, "It changes the numbers that are reported."
+    )
+
+
+def _differentiated(reading: Reading) -> float:
+    return sum(each.loss for rank in reading.passes for each in rank) / len(reading.passes)

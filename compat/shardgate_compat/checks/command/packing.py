@@ -1,0 +1,57 @@
+"""No token is influenced by another document in its row, by padding or by the future."""
+
+from __future__ import annotations
+
+from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.command.order import Leak
+from shardgate_compat.observe.events import Backward
+from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
+from shardgate_compat.protocol import Adjustment
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+
+_LEAKS = {
+    "documents": (
+        "Documents that share a row influence each other, although the batch marks where each starts",
+        "Use an attention implementation and layers that honour the boundaries, pass use_cache=False, or do not pack.",
+    ),
+    "padding": (
+        "Padding influences the real tokens",
+        "Pass the attention mask on to every layer that mixes tokens.",
+    ),
+    "future": (
+        "The model is trained to predict the next token, and can see it",
+        "Use a causal mask in that layer.",
+    ),
+}
+_ONES = "Leave out the attention_mask of ones: it hides the boundaries that the position_ids mark."
+
+
+def check(case: Case) -> Verdict:
+    passes = [each for each in case.run.of(Backward) if each.tokens]
+    if not passes:
+        raise NotApplicable("The model does not read token ids.")
+    run = case.runs.again("packing")
+    if not (leaks := run.of(Leak)) and run.trouble != "The command trains nothing.":
+        raise Unchecked(f"The first forward pass could not be tried again. {run.trouble}")
+    causal = any(each.causal for each in passes) or case.run.model.causal
+    leaks = [each for each in leaks if causal or each.kind in ("documents", "padding")]
+    if not leaks:
+        raise NotApplicable(
+            "The first batch has no packed documents and no padding, and the model is not causal."
+        )
+    for leak in (each for each in leaks if each.change > each.tolerance):
+        if any(
+            each.key == "attn_implementation" and each.kind == "not exercised" for each in run.of(Adjustment)
+        ):
+            raise Unchecked("Tokens leak under SDPA, which stands in for flash attention in this release.")
+        what, fix = _LEAKS[leak.kind]
+        reason = f"{what}. The first layer that leaks is {leak.layer}, whose output changes by {percent(leak.change)}."
+        fix = _ONES if leak.kind == "documents" and leak.masked else fix
+        return Verdict(
+            "fault", reason, leak.kind, leak.change, leak.tolerance, effect=CHANGES_THE_MODEL, fix=fix
+        )
+    if Leak("unmarked") in leaks:
+        reason = "Rows hold several texts and do not mark where each starts, so each text attends to those before it."
+        fix = "Nothing, if that is meant. Otherwise pass position_ids that restart with each text."
+        return Verdict("pass", reason, "unmarked", impact="design", fix=fix)
+    return Verdict("pass", error=max(each.change for each in leaks), tolerance=leaks[0].tolerance)

@@ -1,0 +1,62 @@
+"""Ranks and loader workers see different samples, and an epoch trains each once."""
+
+from __future__ import annotations
+
+from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.checks.command.epochs import rows_of, trained_epochs
+from shardgate_compat.observe.events import Backward, Batch, Epoch
+from shardgate_compat.observe.loaders import MAX_BATCHES
+from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
+from shardgate_compat.protocol.verdict import Verdict
+
+_SPLIT = "Give the loader a DistributedSampler, or split an iterable data set or your own batches by rank."
+
+
+def _fault(reason: str, cause: str, fix: str, place: str) -> Verdict:
+    return Verdict("fault", reason, cause, effect=CHANGES_THE_MODEL, fix=fix, place=place)
+
+
+def check(case: Case) -> Verdict:
+    ranks = case.run.ranks[: 1 if case.run.model.splits_layers else None]
+    epochs = [found[0] for rank in ranks if (found := trained_epochs(rank))]
+    if len(ranks) == 1 and not epochs:
+        raise NotApplicable("There is one rank, and no DataLoader.")
+    place = epochs[0].place if epochs else ranks[0].of(Backward)[0].place
+    inputs = [[each.inputs for each in rank.of(Backward)] for rank in ranks]
+    if all(inputs[0]) and inputs[0] in inputs[1:]:
+        return _fault(
+            "The ranks train on the same samples, so all but one add nothing.", "same", _SPLIT, place
+        )
+    if epochs and epochs[0].workers > 1:
+        batches = [each.digest for each in ranks[0].of(Batch) if each.epoch == epochs[0].number]
+        if batches[1:] and all(batches) and all(map(str.__eq__, batches[::2], batches[1::2])):
+            fix = "Split the data set, and seed its random numbers, by torch.utils.data.get_worker_info()."
+            return _fault(
+                "The loader's workers give the same batches, so each is trained twice.", "workers", fix, place
+            )
+    alike = len(epochs) == len(ranks) and len({(each.size, each.content) for each in epochs}) == 1
+    known = alike and all(each.order and each.exhaustive and len(each.order) < MAX_BATCHES for each in epochs)
+    return (_coverage(epochs) if known else None) or Verdict("pass")
+
+
+def _coverage(epochs: list[Epoch]) -> Verdict | None:
+    rows, size, place = (
+        [row for epoch in epochs for row in rows_of(epoch)],
+        epochs[0].size or 0,
+        epochs[0].place,
+    )
+    # To give each rank as many batches, a sampler may repeat or drop up to one batch a rank.
+    slack = sum(len((epoch.order or [[]])[0]) for epoch in epochs)
+    repeated, missed = len(rows) - len(set(rows)), size - len(set(rows))
+    if repeated >= slack or (repeated and missed):
+        reason = f"An epoch of {size} samples trains {repeated} of them more than once"
+        fix = (
+            _SPLIT if len(rows) > size + slack else "Give the samplers of all ranks the same seed and epoch."
+        )
+        return _fault(
+            f"{reason}, and {missed} not at all." if missed else f"{reason}.", "repeated", fix, place
+        )
+    if missed >= slack:
+        fix = "Split the data once: accelerate and Lightning do so themselves, without a DistributedSampler."
+        return _fault(f"An epoch of {size} samples leaves out {missed} of them.", "missed", fix, place)
+    return None

@@ -1,0 +1,159 @@
+"""What the script saves holds every trained tensor, whole, with its trained values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.command import guard
+from shardgate_compat.command.order import Stopped
+from shardgate_compat.command.saved import Saved, load_saved
+from shardgate_compat.observe.events import Model
+from shardgate_compat.observe.fingerprints import Fingerprint
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
+
+_WRAPPING = re.compile(
+    r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|default|modules_to_save)\.|^\w+#\d+\."
+)
+_GATHER = "Gather the whole state dict on all ranks before one of them saves it."
+_PROBLEMS = {
+    "missing": ("lacks", "Save the state dict of the whole model that was trained."),
+    "partial": ("holds only a part of", _GATHER),
+    "untrained": ("holds the untrained values of", "Save the model that was trained, after it has been."),
+    "wrong": ("holds values that training never had in", _GATHER),
+}
+
+
+def check(case: Case) -> Verdict:
+    runs, steps = case.runs, [window.step for window in case.run.ranks[0].windows]
+    files = sorted(guard.written(runs.trained))
+    everything = (
+        runs.launcher.run(load_saved, files, world=1, join=False, deadline=runs.deadline)[0] if files else []
+    )
+    held = {name for step in steps for name in step.options}
+    history = {
+        name: [steps[0].before[name]] + [step.after[name] for step in steps]
+        for name in held & steps[0].before.keys()
+    }
+    models = [[name for name in model.trainable if name in history] for model in case.run.ranks[0].of(Model)]
+    findings: list[tuple[Saved, dict[str, str]]] = []
+    for saved in everything:
+        if saved.error and saved.is_model:
+            reason = f"{_shown(case, saved)} cannot be loaded: {saved.error}"
+            return Verdict(
+                "fault", reason, "unreadable", effect="It changes the files that you get.", fix=_GATHER
+            )
+        late = saved.path.stat().st_mtime > steps[-1].time
+        states = [
+            {name: _state(name, history[name], saved, late) for name in names} for names in models if names
+        ]
+        best = min(states, key=lambda each: _badness(each), default={})
+        if saved.is_model or set(best.values()) - {"missing"}:
+            findings.append((saved, best))
+    if not findings:
+        if unread := [each for each in everything if each.error]:
+            raise Unchecked(f"{_shown(case, unread[0])} could not be loaded: {unread[0].error}")
+        ended = " before the run was ended" if case.run.of(Stopped) else ""
+        raise NotApplicable(f"The script saved no weights{ended}.")
+    return _verdict(case, findings)
+
+
+def _badness(states: dict[str, str]) -> tuple[float, float]:
+    """To tell which of several models a file is of."""
+    values = list(states.values())
+    return -values.count("right") / len(values), values.count("missing") / len(values)
+
+
+def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]]) -> Verdict:
+    notes = []
+    right = {name for _, states in findings for name, state in states.items() if state == "right"}
+    for saved, states in findings:
+        where = _shown(case, saved)
+        if _is_merged(case, saved, states):
+            notes.append(f"{where} has the adapter merged in, and its values were not compared.")
+            continue
+        if "average" in states.values():
+            notes.append(f"{where} holds an average of the trained weights.")
+        siblings = [each for each, _ in findings if each.path.parent == saved.path.parent]
+        if "partial" in states.values() and _one_for_each_rank(saved, siblings, len(case.run.ranks)):
+            notes.append(f"{where} is one rank's shard, and loads only on as many ranks.")
+            continue
+        for problem, (words, fix) in _PROBLEMS.items():
+            # A script may save each part of a model to a file of its own.
+            elsewhere = right if problem == "missing" and not saved.is_model else ()
+            if names := [
+                name for name, state in states.items() if state == problem and name not in elsewhere
+            ]:
+                reason = f"{where} {words} {len(names)} of the {len(states)} trained tensors: {some(names)}."
+                return Verdict("fault", reason, problem, effect="It changes the files that you get.", fix=fix)
+    return Verdict("pass", notes=tuple(dict.fromkeys(notes)))
+
+
+def _one_for_each_rank(saved: Saved, siblings: Sequence[Saved], world: int) -> bool:
+    pattern = re.sub(r"\d+", "", saved.path.name)
+    by_rank = re.search(r"rank|shard", pattern) is not None
+    return by_rank and sum(re.sub(r"\d+", "", each.path.name) == pattern for each in siblings) >= world
+
+
+def _is_merged(case: Case, saved: Saved, states: dict[str, str]) -> bool:
+    """Whether it is the base model, with other values than the frozen ones where the adapters were."""
+    frozen = case.run.ranks[0].of(Model)[-1].start
+    bases = [re.sub(r"lora_[AB]\..*", "base_layer.weight", name) for name in states if "lora_" in name]
+    found = [
+        (each, frozen[name])
+        for name in bases
+        if name in frozen
+        for each in _named(name.replace("base_layer.", ""), saved)
+    ]
+    return bool(found) and not any(_equal(*pair) for pair in found)
+
+
+def _named(name: str, saved: Saved) -> list[Fingerprint]:
+    plain = "." + _WRAPPING.sub("", name)
+    keys = {key: "." + _WRAPPING.sub("", key) for key in saved.tensors}
+    about = (
+        key
+        for key, each in keys.items()
+        if each.endswith(plain) or (plain.endswith(each) and each.count(".") > 1)
+    )
+    return [saved.tensors[key] for key in about if not re.search(r"optim|\bstate\.", key)]
+
+
+def _equal(saved: Fingerprint, trained: Fingerprint) -> bool:
+    """Either may have been cast to a coarser dtype."""
+    if saved.shape != trained.shape:
+        return False
+    if saved.sample.dtype == trained.sample.dtype and saved.digest == trained.digest:
+        return True
+    return saved.sample.dtype != trained.sample.dtype and torch.equal(
+        saved.sample, trained.sample.to(saved.sample.dtype)
+    )
+
+
+def _state(name: str, history: list[Fingerprint], saved: Saved, late: bool) -> str:
+    """`history` starts with the initial value. `late` says that the file was written after the last step."""
+    named = _named(name, saved)
+    distinct = history[0].sample.unique().numel() > 1
+    candidates = named or [
+        each for each in saved.tensors.values() if each.shape == history[0].shape and distinct
+    ]
+    if any(_equal(each, trained) for each in candidates for trained in history[late:]):
+        return "right"
+    if not named:
+        return "missing"
+    if not (whole := [each for each in named if each.shape == history[0].shape]):
+        return "partial"
+    if _equal(whole[0], history[0]):
+        return "untrained"
+    samples, sample = torch.stack([each.sample for each in history]).double(), whole[0].sample.double()
+    slack = 4 * torch.finfo(whole[0].sample.dtype).eps * sample.abs()
+    between = ((samples.amin(0) - slack <= sample) & (sample <= samples.amax(0) + slack)).all()
+    stale = ((sample == samples[0]) & (samples[0] != samples[-1])).double().mean() > 0.25
+    return "average" if between and not stale else "wrong"
+
+
+def _shown(case: Case, saved: Saved) -> str:
+    return case.runs.place(str(saved.path).removeprefix(str(case.runs.trained)))

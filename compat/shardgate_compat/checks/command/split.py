@@ -1,0 +1,318 @@
+"""Asks whether it matters how a step's samples are split into ranks and micro-batches.
+
+The command runs again in one process: with the loss that its library documents, or else with all of the
+step's samples in one batch. A loss that couples its samples fails that through no fault, so then it runs with
+the same samples in every micro-batch, which must give the gradient of that one micro-batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.checks.command.reduction import Reading, read_steps
+from shardgate_compat.command.order import Experiment, Framework, LossInputs
+from shardgate_compat.command.recording import Recording
+from shardgate_compat.command.runs import Runs
+from shardgate_compat.observe.events import Epoch, Model
+from shardgate_compat.observe.fingerprints import digest
+from shardgate_compat.observe.weights import Weights
+from shardgate_compat.oracle.diagnosis import describe_scale, fit_weights
+from shardgate_compat.oracle.locate import locate
+from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+
+MEAN_OF_MEANS_FIX = (
+    "Sum the loss over tokens, and divide by the step's token count over all ranks and micro-batches. "
+    "Where ranks are averaged, as in DDP and FSDP, multiply by their number."
+)
+#: A smaller dependence on the split is not worth a warning.
+_NOTEWORTHY = 1e-3
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How one step compares with its reference run."""
+
+    reading: Reading
+    reference: Reading
+    compared: Comparison
+    #: "same", "scale", "weights" (the micro-batches count otherwise), or "other".
+    kind: str
+
+
+class Split:
+    def __init__(self, runs: Runs, run: Recording, readings: Sequence[Reading]) -> None:
+        self._runs, self._run = runs, run
+        #: What the verdict rests on.
+        self.compared: Comparison | None = None
+        self._framework = next(iter(run.of(Framework)), None)
+        # Only Trainer is sure to take one step for each batch that it is handed.
+        is_trainer = self._framework is not None and self._framework.name != "Lightning"
+        self._readings = [each for each in readings if each.step.optimizer == 0][: 3 if is_trainer else 1]
+
+    @cached_property
+    def documented(self) -> list[Answer]:
+        """Empty if no loss is documented, or the job's is not that one."""
+        if not (self._framework and self._framework.documented):
+            return []
+        readings = self._readings[: 3 if self._framework.generates else 2]
+        inputs = tuple(tuple(each.inputs for w in it.windows for each in w.of(LossInputs)) for it in readings)
+        answers = self._ask(self._run, readings, Experiment(_weights(self._run, readings), inputs=inputs))
+        return answers if all(each.kind != "other" for each in answers) else []
+
+    @cached_property
+    def one_batch(self) -> list[Answer]:
+        """Empty if there is nothing to join."""
+        readings = self._readings[:2]
+        if self._run.model.splits_layers and not self._dataset:
+            answers = self._ask(self._run, readings, Experiment(_weights(self._run, readings)))
+            return [
+                each
+                for each in answers
+                if each.reference.passes[0][0].inputs == each.reading.passes[0][0].inputs
+            ]
+        samples = tuple(self._samples(each, joined=True) for each in readings)
+        if not all(samples) or len(samples[0]) < 2:
+            return []
+        return self._ask(
+            self._run, readings, Experiment(_weights(self._run, readings), samples, self._dataset)
+        )
+
+    @property
+    def answers(self) -> list[Answer]:
+        return self.documented or ([] if self._framework and self._framework.generates else self.one_batch)
+
+    def verdict(self) -> Verdict | None:
+        """None if the split cannot be tried."""
+        if not self._readings or self._readings[0].step is not self._run.steps[0][0].step:
+            return None
+        if self.documented:
+            full = [each for each in self.documented if _is_full(each.reading, self._readings)]
+            return self.against_promise(max(full or self.documented, key=lambda each: each.kind != "same"))
+        if self._framework and self._framework.generates:
+            raise Unchecked(
+                "The gradient is reduced rightly, but this is no loss of TRL's that shardgate knows."
+            )
+        answer = next(iter(self.one_batch), None)
+        self.compared = answer.compared if answer else None
+        if self._run.model.splits_layers:
+            if answer is None:
+                raise Unchecked("The ranks split the layers, and the job could not be run in one process.")
+            return answer.compared.verdict() if answer.kind == "same" else _differs(answer, "in one process")
+        terms = max(len(each.terms) for each in self._readings[0].passes[0])
+        if answer and answer.kind == "same" and terms < 2:
+            return answer.compared.verdict()
+        if self._readings[0].expected.weights.numel() == 1:
+            return None
+        echo = self._echo(answer)
+        if echo is not None and echo.status == "fault":
+            return echo
+        return echo if answer is None else self._by_design(answer, echoed=echo is not None)
+
+    def against_promise(self, answer: Answer) -> Verdict:
+        self.compared = answer.compared
+        if answer.kind == "same":
+            return answer.compared.verdict()
+        name = (
+            self._framework.documented if self.documented and self._framework else "same samples in one batch"
+        )
+        if answer.kind == "scale":
+            return _differs(answer, f"of the {name}")
+        reason = f"The gradient is a mean of means: its micro-batches count otherwise than in the {name}."
+        return replace(answer.compared.verdict(), status="fault", cause="mean-of-means", reason=reason)
+
+    def _by_design(self, answer: Answer, echoed: bool) -> Verdict:
+        """The same samples everywhere give the right gradient, and yet one batch may give another."""
+        reading, seen = answer.reading, answer.compared
+        if answer.kind == "same":
+            return seen.verdict()
+        if answer.kind == "scale":
+            if not echoed and reading.passes[0][0].gathers and seen.scale < 1:
+                fix = "Gather with torch.distributed.nn.all_gather, which passes gradients back to the other ranks."
+                return replace(_differs(answer, "of the same samples in one batch"), fix=fix)
+            return Verdict(
+                "pass", notes=("The loss is a sum, so its size depends on the size of a micro-batch.",)
+            )
+        if answer.reference.passes[0][0].random != _undrawn(self._runs.job.seed):
+            return Verdict(
+                "pass", notes=("The loss draws random numbers, so one large batch was not compared.",)
+            )
+        error = float((seen.observed / seen.scale - seen.truth).norm() / seen.truth.norm())
+        error = seen.error if abs(seen.scale - 1) < 0.25 else error
+        if error < _NOTEWORTHY:
+            return Verdict("pass", error=error)
+        size = f"The same samples in one batch give a gradient that is {percent(error)} different."
+        if answer.kind == "weights":
+            reason = (
+                f"The gradient is a mean of means: micro-batches are weighted equally, not by size. {size}"
+            )
+            return Verdict("pass", reason, "mean-of-means", error, impact="design", fix=MEAN_OF_MEANS_FIX)
+        reason = (
+            "The loss of a sample depends on the others in its micro-batch, as with batch norm, in-batch "
+            f"negatives, expert balancing, or a term that is a mean over each micro-batch's tokens. {size}"
+        )
+        fix = "Nothing, if that is meant. Keep the micro-batch size when you change the number of ranks."
+        return Verdict("pass", reason, "coupled", error, impact="design", fix=fix)
+
+    def _echo(self, one_batch: Answer | None) -> Verdict | None:
+        """None if the micro-batches cannot be made alike."""
+        first = self._readings[0]
+        samples = self._samples(first, joined=False)
+        if not samples or first.passes[0][0].gathers:
+            return None
+        experiment = Experiment(({},), (samples[:1],), self._dataset)
+        run = self._runs.again("echo", experiment)
+        readings = [] if run.trouble else read_steps(run)[:1]
+        if not readings or readings[0].seen is None or not _alike(readings[0]):
+            return None
+        answers = self._ask(run, readings, replace(experiment, weights=_weights(run, readings)))
+        if not answers or (answer := answers[0]).kind == "same":
+            return answers[0].compared.verdict() if answers else None
+        world, accumulate = readings[0].expected.weights.shape
+        # A loss that is summed over everything grows with the ranks, and is the same in one batch.
+        adds_up = one_batch is not None and _near(one_batch.compared.scale * accumulate, 1)
+        if answer.kind == "scale" and _near(answer.compared.scale, world) and adds_up and not self._framework:
+            return Verdict("pass")
+        self.compared = answer.compared
+        return _differs(answer, "of one micro-batch, when all have the same samples")
+
+    @property
+    def _dataset(self) -> str:
+        batch = self._readings[0].passes[0][0].batch
+        return next(
+            (each.dataset for each in self._run.ranks[0].of(Epoch) if batch and each.number == batch[0]), ""
+        )
+
+    def _samples(self, reading: Reading, joined: bool) -> tuple[bytes, ...]:
+        """Of all ranks and micro-batches. Empty unless each is known."""
+        ranks = list(zip(self._run.ranks, reading.passes, strict=True))[
+            : 1 if self._run.model.splits_layers else None
+        ]
+        batches = [rank.batches.get(each.batch) for rank, passes in ranks for each in passes]
+        known = [each.samples for each in batches if each and each.samples and (each.joinable or not joined)]
+        return tuple(known) if len(known) == len(batches) or not joined else ()
+
+    def _ask(self, run: Recording, readings: Sequence[Reading], experiment: Experiment) -> list[Answer]:
+        references = self._reference(experiment)
+        jittered: list[Reading] = []
+        answers = []
+        for index, (reading, reference) in enumerate(zip(readings, references, strict=False)):
+            if not reference.expected.gradient.any() or reference.expected.layout != reading.expected.layout:
+                continue
+            unit = torch.finfo(reading.passes[0][0].dtype).eps
+            compared = _compare(reading, reference, reference.expected.gradient, unit)
+            if _kind(reading, compared, unit) in ("other", "scale") and not _is_whole_factor(compared):
+                # What one rounding of each weight does to the gradient is what rounding can explain.
+                weights = tuple(_jitter(each, unit) for each in experiment.weights)
+                jittered = jittered or self._reference(replace(experiment, weights=weights))
+                compared = _compare(reading, reference, jittered[index].expected.gradient, unit)
+            answers.append(Answer(reading, reference, compared, _kind(reading, compared, unit)))
+        return answers
+
+    def _reference(self, experiment: Experiment) -> list[Reading]:
+        run = self._runs.again("reference", experiment)
+        if run.trouble and experiment.inputs:
+            return []
+        if run.trouble:
+            reason = (
+                f"The gradient is reduced rightly, but the job could not be run in one process. {run.trouble}"
+            )
+            raise Unchecked(reason)
+        return [each for each in read_steps(run) if each.step.optimizer == 0]
+
+
+def _undrawn(seed: int) -> str:
+    """The random state in which an experiment hands out a batch."""
+    return digest(torch.Generator().manual_seed(seed).get_state())
+
+
+def _is_full(reading: Reading, readings: Sequence[Reading]) -> bool:
+    return len(reading.passes[0]) == max(len(each.passes[0]) for each in readings)
+
+
+def _near(value: float, wanted: float) -> bool:
+    return math.isclose(value, wanted, rel_tol=0.02)
+
+
+def _is_whole_factor(compared: Comparison) -> bool:
+    return abs(compared.scale - 1) > 0.1 and compared.fits(compared.scale * compared.truth)
+
+
+def _weights(run: Recording, readings: Sequence[Reading]) -> tuple[Weights, ...]:
+    return tuple(run.ranks[0].of(Model)[-1].weights | each.step.weights for each in readings)
+
+
+def _jitter(weights: Weights, unit: float) -> Weights:
+    generator = torch.Generator().manual_seed(0)
+    noise: Any = lambda each: 1 + unit * (2 * torch.rand(each.shape, generator=generator).double() - 1)  # noqa: E731
+    return {name: (each * noise(each)).to(each.dtype) for name, each in weights.items()}
+
+
+def _compare(reading: Reading, reference: Reading, twin: Tensor, unit: float) -> Comparison:
+    mine, truth = reading.expected, reference.expected.gradient
+    terms = mine.weights.view(-1, 1) * mine.parts * (truth.norm() / mine.gradient.norm()).nan_to_num(posinf=0)
+    terms = terms if terms.any() else truth[None]
+    return Comparison(
+        mine.layout, mine.gradient, truth, measure_noise(mine.layout, truth, twin, terms, terms, unit / 2)
+    )
+
+
+def _kind(reading: Reading, compared: Comparison, unit: float) -> str:
+    parts = reading.expected.parts
+    if len(parts) > 1 and not _alike(reading):
+        # Noise has no way to line up with the micro-batches, so this shows even where rounding is coarse.
+        parts = parts[parts.any(dim=1)]
+        weights = fit_weights(parts, compared.truth)
+        left = (weights @ parts - compared.truth).norm()
+        plain = (compared.observed / compared.scale - compared.truth).norm()
+        uneven = weights.max() - weights.min() > (MARGIN * unit + _NOTEWORTHY) * weights.mean()
+        if (
+            uneven
+            and left < plain / 4
+            and left / compared.truth.norm() < max(compared.tolerance, _NOTEWORTHY / 10)
+        ):
+            return "weights"
+    if compared.excess <= 1:
+        return "same"
+    return "scale" if compared.fits(compared.scale * compared.truth) else "other"
+
+
+def _alike(reading: Reading) -> bool:
+    parts = reading.expected.parts
+    allowed = max(_NOTEWORTHY, MARGIN * torch.finfo(reading.passes[0][0].dtype).eps / 2)
+    return bool(((parts - parts[0]).norm(dim=1) <= allowed * parts[0].norm()).all())
+
+
+def _differs(answer: Answer, than: str) -> Verdict:
+    seen, run = answer.compared, answer.reading.circumstances
+    if answer.kind == "scale":
+        cause, reason = "scale", f"The gradient is {describe_scale(seen.scale, run)}."
+    else:
+        cause, reason = locate(replace(run, stage=0), seen)
+    notes = (f"It is compared with the gradient {than}.",)
+    mine, theirs = (totals(each) for each in (answer.reading, answer.reference))
+    ratios = (
+        [one / other for one, other in zip(mine, theirs, strict=False) if other]
+        if len(mine) == len(theirs)
+        else []
+    )
+    if answer.kind != "scale" and (
+        extra := [ratio for ratio in ratios[1:] + ratios[:1] if not _near(ratio, 1)]
+    ):
+        cause = "extra-term"
+        reason += f" One term of the loss, such as the balancing loss of the routers, is {describe_scale(extra[0], run)}."
+    return replace(seen.verdict(), status="fault", cause=cause, reason=reason, notes=notes)
+
+
+def totals(reading: Reading) -> list[float]:
+    """How much each term of the loss counts, over the whole step."""
+    weight = float(reading.expected.weights[0, 0])
+    columns = zip(*(each.terms for rank in reading.passes for each in rank), strict=False)
+    return [weight * sum(term.coefficient for term in column) for column in columns]

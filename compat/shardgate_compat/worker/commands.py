@@ -1,0 +1,122 @@
+"""Runs the job of a user's own command, and labels its verdicts."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardgate_compat.protocol import Event, Job, Judged, Plan, Progress, Result, Skipped
+from shardgate_compat.protocol.imports import footprint
+from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+
+#: Packages that are slow to import and do nothing by being imported. Any other is left to the script.
+PRELOADED = (
+    *("torch", "transformers", "accelerate", "deepspeed", "trl", "peft", "datasets", "lightning"),
+    *("pytorch_lightning", "torchvision", "torchmetrics", "numpy", "pandas", "sklearn", "scipy", "evaluate"),
+)
+#: What is imported later, when a package is used.
+_BEHIND = {
+    "torch": ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run"),
+    "transformers": ("transformers.modeling_utils", "transformers.models.llama.modeling_llama"),
+    "accelerate": ("accelerate.commands.launch",),
+    "trl": ("trl.trainer.sft_trainer",),
+}
+_PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+
+
+def preload_command(job: Job, plan: Plan) -> list[str]:
+    """Imports what the script will, and returns what a rank must import. A failure is left to the script."""
+    found = footprint(job.command, plan.directory)
+    names = [
+        name
+        for name in ("torch", *found.imports)
+        if name.partition(".")[0] in set(PRELOADED) - set(found.local)
+    ]
+    packages = dict.fromkeys(name.partition(".")[0] for name in names)
+    ours = ["shardgate_compat.shims.early"] * (job.device == "cpu") + ["shardgate_compat.command.fit"]
+    for name in (*ours, *names, *(name for package in packages for name in _BEHIND.get(package, ()))):
+        parent, _, last = name.rpartition(".")
+        with contextlib.suppress(Exception):
+            if not (parent and hasattr(importlib.import_module(parent), last)):
+                importlib.import_module(name)
+    return ours
+
+
+def command_versions() -> dict[str, str]:
+    return {
+        name: sys.modules[name].__version__ for name in ("trl", "peft", "lightning") if name in sys.modules
+    }
+
+
+def run_command(index: int, job: Job, plan: Plan, launcher: Any) -> Iterator[Event]:
+    from shardgate_compat.checks.command.case import Case, NotApplicable
+    from shardgate_compat.command.runs import Runs
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield Progress(index, "running the command")
+        case = Case(Runs(job, plan, launcher, Path(scratch)))
+        run = case.run
+        troubled = Verdict("unchecked", run.trouble, "command", stacks=run.output, place=run.place)
+        for check in job.checks:
+            yield Progress(index, check)
+            try:
+                verdict = _judge(case, check) if run.steps else troubled
+            except NotApplicable as reason:
+                if not run.trouble:
+                    yield Skipped(index, check, str(reason))
+                    continue
+                verdict = troubled
+            # A fault that was seen stands. Nothing passes in a run that did not end well.
+            yield Judged(
+                index, _label(case, check, troubled if run.trouble and verdict.status != "fault" else verdict)
+            )
+
+
+def _judge(case: Any, check: str) -> Verdict:
+    from shardgate_compat.checks.command.case import NotApplicable
+
+    try:
+        verdict: Verdict = importlib.import_module(
+            f"shardgate_compat.checks.command.{check.replace('-', '_')}"
+        ).check(case)
+    except NotApplicable:
+        raise
+    except Unchecked as unchecked:
+        return unchecked.verdict
+    except Exception as error:
+        reason = f"shardgate itself failed: {type(error).__name__}: {error}"
+        return Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc())
+    return verdict
+
+
+def _label(case: Any, check: str, verdict: Verdict) -> Result:
+    from shardgate_compat.command.order import Shim
+
+    job, run = case.runs.job, case.run
+    world, precision, ran = len(run.ranks) or job.world or 1, "fp32", ""
+    if run.steps:
+        passes, model = run.steps[0][0].passes, run.model
+        precision = _PRECISIONS.get(str(passes[0].dtype), "fp32") if passes else "fp32"
+        how = [model.title, case.framework.name if case.framework else "", model.wrapper]
+        ran = f"{', '.join(filter(None, how))} on {world} rank{'s' * (world > 1)} in {precision}"
+        ran += f": {len(run.steps)} steps, the first of {len(passes)} micro-batch{'es' * (len(passes) != 1)}"
+    return Result(
+        check,
+        job.subject,
+        job.model,
+        world,
+        **vars(replace(verdict, place=case.runs.place(verdict.place))),
+        adjustments=tuple(dict.fromkeys(case.runs.adjustments)),
+        shims=tuple(sorted({shim.name for shim in run.of(Shim)})),
+        engagement=ran,
+        precision=precision,  # type: ignore[arg-type]
+        device=job.device,
+    )
