@@ -25,10 +25,13 @@ class Model:
     stage: int
     trainable: tuple[str, ...]
     training: bool
+    #: Whether its class says that it predicts the next token.
+    causal: bool
     #: Whether the ranks share each batch and split the layers, as in tensor parallelism.
     splits_layers: bool
     #: The dtypes in which a wrapper sums and sends gradients.
     sums: tuple[torch.dtype, ...]
+    #: Of the frozen weights too.
     start: Fingerprints
     #: Only from rank 0.
     weights: Weights

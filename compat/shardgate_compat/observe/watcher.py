@@ -117,6 +117,7 @@ class Watcher:
                 stage,
                 found.trainable,
                 found.inner.training,
+                any(type(each).__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in top.modules()),
                 splits,
                 _sums(top),
                 fingerprints(read.master),

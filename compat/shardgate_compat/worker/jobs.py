@@ -14,6 +14,7 @@ from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
 from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.worker.commands import run_command
 from shardgate_compat.worker.sharing import SharedGpus
 
 
@@ -21,7 +22,10 @@ def run_jobs(plan: Plan, launcher: Launches, obstacles: dict[int, Verdict]) -> I
     """`obstacles` has a verdict for each job, by its index, that is known not to be able to start."""
     truths: dict[tuple[str, int, float], Truth] = {}
     for index, job in enumerate(plan.jobs):
-        shared = _shared_gpus(job, plan, launcher)
+        if job.command and not missing_device(job, plan):
+            yield from run_command(index, job, plan, launcher)
+            continue
+        shared = None if job.command else _shared_gpus(job, plan, launcher)
         bench = Bench(job, plan, shared or launcher, truths)
         obstacle = obstacles.get(index) or (None if shared else missing_device(job, plan))
         for check in job.checks:
@@ -52,7 +56,7 @@ def _run_check(bench: Bench, check: str) -> Iterator[Result]:
 
 
 def missing_device(job: Job, plan: Plan) -> Verdict | None:
-    here = int(os.environ["LOCAL_WORLD_SIZE"]) if plan.torchrun else job.world
+    here = int(os.environ["LOCAL_WORLD_SIZE"]) if plan.torchrun else job.world or 1
     if job.device == "cuda" and (found := torch.cuda.device_count()) < here:
         return Verdict("unchecked", f"This needs {here} CUDA GPU{'s' * (here > 1)}, and torch finds {found}.")
     return None

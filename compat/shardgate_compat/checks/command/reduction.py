@@ -20,6 +20,7 @@ from shardgate_compat.oracle.locate import Circumstances
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol.verdict import Verdict
 
+_PASS = Verdict("pass")
 _EDITED = "The script changes the gradient between the last backward pass and the step, in a way of its own."
 
 
@@ -33,7 +34,7 @@ class Reading:
     circumstances: Circumstances
     #: None if the true gradient is zero or not finite.
     seen: Comparison | None = None
-    verdict: Verdict = Verdict("pass")
+    verdict: Verdict = _PASS
 
     @property
     def step(self) -> Step:
