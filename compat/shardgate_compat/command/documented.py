@@ -62,7 +62,7 @@ def documented_loss(name: str, trainer: Any, model: Any, micro_batches: Sequence
 
 def _log_probabilities(model: Any, inputs: Inputs, labels: Tensor, temperature: float = 1.0) -> Tensor:
     """Of `labels`, which belong to the last positions that predict anything. 0 where there is no label."""
-    logits = model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
+    logits: Tensor = model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
     rows = (logits[labels >= 0].double() / temperature).log_softmax(-1)
     chosen = rows.gather(1, labels[labels >= 0].view(-1, 1)).flatten()
     return chosen.new_zeros(labels.shape).masked_scatter(labels >= 0, chosen)

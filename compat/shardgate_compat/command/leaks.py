@@ -31,9 +31,9 @@ def find_leaks(called: nn.Module, args: Any, kwargs: dict[str, Any], model: nn.M
         )
         return _states(model, ids.shape, lambda: called(*given[0], **given[1]))
 
-    mask = kwargs.get("attention_mask")
+    mask: Any = kwargs.get("attention_mask")
     flat_mask = isinstance(mask, Tensor) and mask.shape == ids.shape
-    real = mask != 0 if flat_mask else torch.ones_like(ids, dtype=torch.bool)
+    real: Tensor = mask != 0 if flat_mask else torch.ones_like(ids, dtype=torch.bool)
     documents = (_starts(ids, kwargs) & real).cumsum(1)
     first = real & (documents == documents.masked_fill(~real, ids.shape[1]).amin(1, keepdim=True))
     early = real & (real.cumsum(1) <= real.sum(1, keepdim=True) // 2)
@@ -87,8 +87,8 @@ def _states(model: nn.Module, shape: torch.Size, run: Callable[[], Any]) -> Stat
     states: States = []
 
     def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-        state = next(tensors_in(output), None)
-        by_token = state is not None and state.dim() == 3 and state.shape[:2] == shape
+        state = next(tensors_in(output), torch.empty(0))
+        by_token = state.dim() == 3 and state.shape[:2] == shape
         if by_token and module in names and state.is_floating_point():
             states.append((names[module], state[..., :256].clone()))
 

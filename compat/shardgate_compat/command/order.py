@@ -33,6 +33,7 @@ class Order:
     program: Program
     #: This run's own folder, with its journal and its `Experiment`.
     folder: Path
+    #: The folder of all of this command's runs. It lies in the launcher's, which stays writable.
     scratch: Path
     device: Device
     seed: int

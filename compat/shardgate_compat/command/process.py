@@ -81,6 +81,8 @@ def run_rank(order: Order) -> None:
     for name in list(os.environ):
         if name.startswith(_DROPPED) or (name in _RANK_VARIABLES and not program.ranks):
             del os.environ[name]
+    os.environ["TMPDIR"] = str(order.scratch / "t")
+    Path(os.environ["TMPDIR"]).mkdir(exist_ok=True)
     site = order.folder / f"site-{rank}"
     site.mkdir()
     (site / "sitecustomize.py").write_text(_START)
@@ -109,7 +111,7 @@ def start_child() -> None:
 def _install(process: Process, inherited: dict[str, str], child: bool) -> None:
     order = process.order
     sys.dont_write_bytecode = True
-    guard.protect(order.mirror, order.scratch, process.changed)
+    guard.protect(order.mirror, order.scratch.parent, process.changed)
     if order.device == "cpu":
         install_shims(_Shims(process))
     process.seed(int(os.environ.get("RANK", 0)))

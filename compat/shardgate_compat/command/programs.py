@@ -20,7 +20,8 @@ _HARMLESS = ("-u", "-B", "-s", "-q")
 
 def parse_command(words: Sequence[str], directory: str) -> Program:
     """Takes ``NAME=value`` words off the front, as a shell does."""
-    rest, variables = list(words), {}
+    rest = list(words)
+    variables: dict[str, str] = {}
     while rest[1:] and (rest[0] == "env" or re.match(r"[A-Za-z_]\w*=", rest[0])):
         name, equals, value = rest.pop(0).partition("=")
         variables |= {name: value} if equals else {}

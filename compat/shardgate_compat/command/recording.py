@@ -36,7 +36,8 @@ class Window(Events):
 class Rank(Events):
     @cached_property
     def windows(self) -> list[Window]:
-        windows, starts, dropped = [], {}, 0
+        starts: dict[int, int] = {}
+        windows, dropped = [], 0
         for index, event in enumerate(self.events):
             if isinstance(event, Overflow):
                 dropped = index
@@ -67,8 +68,9 @@ class Recording(Events):
         ranks = [rank for events in processes if (rank := Rank(events)).of(Model)]
         by_number = {rank.of(Model)[0].rank: rank for rank in reversed(ranks)}
         return cls(
-            [each for events in processes for each in events], tuple(map(by_number.get, sorted(by_number)))
-        )  # type: ignore[arg-type]
+            [each for events in processes for each in events],
+            tuple(by_number[number] for number in sorted(by_number)),
+        )
 
     @property
     def model(self) -> Model:

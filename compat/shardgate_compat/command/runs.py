@@ -160,7 +160,7 @@ def _describe(failed: Outcome) -> tuple[str, str]:
         return f"The command was {failed.message}. If it is only slow, raise --deadline.", place
     if failed.kind != "raised":
         return (
-            f"The command's rank {failed.rank} ended early: it {failed.message.replace('killed', 'was killed')}.",
+            f"The command's rank {failed.rank} ended early: {failed.message}.",
             place,
         )
     if error.startswith("EOFError: EOF when reading"):

@@ -24,9 +24,9 @@ class Terms:
         self._found: list[tuple[Literal["mean", "sum", "other"], float, float | None]] = []
         #: The labels of its cross entropy.
         self.targets: Tensor | None = None
-        self._handles = []
+        self._handles: list[Any] = []
         waiting: list[Any] = [loss.grad_fn]
-        seen = set()
+        seen: set[Any] = set()
         while waiting and len(seen) < _MAX_NODES:
             if (node := waiting.pop(0)) is None or node in seen:
                 continue
@@ -38,7 +38,7 @@ class Terms:
 
     def _watch(self, node: Any) -> None:
         by_name = {"MeanBackward": 1, "SumBackward": 2}.get(node.name()[:-1], 0)
-        kind = _REDUCTIONS.get(getattr(node, "_saved_reduction", by_name), "other")
+        kind: Any = _REDUCTIONS.get(getattr(node, "_saved_reduction", by_name), "other")
 
         def arrive(gradients: tuple[Tensor | None, ...]) -> None:
             if gradients[0] is None or gradients[0].numel() != 1:

@@ -150,7 +150,8 @@ def _like(tensor: Any, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.tensor(value)
     if hasattr(tensor, "placements") and hasattr(value, "placements"):
-        value = value.redistribute(tensor.device_mesh, tensor.placements)
+        placed: Any = value
+        value = placed.redistribute(tensor.device_mesh, tensor.placements)
     return local(value).to_dense()
 
 

@@ -133,7 +133,7 @@ class Watcher:
 
     def _gather(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Wrappers gather flat buffers, and frameworks counts and metrics."""
-        sent = args[1] if args[1:] else kwargs.get("tensor", kwargs.get("input_tensor"))
+        sent: Any = args[1] if args[1:] else kwargs.get("tensor", kwargs.get("input_tensor"))
         if sent.dim() > 1 and sent.is_floating_point():
             self._forward.gathers |= bool(self._forward.dtypes)
         return original(*args, **kwargs)

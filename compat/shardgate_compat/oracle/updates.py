@@ -47,5 +47,8 @@ def _rounded_away(lost: float, dtype: torch.dtype) -> Verdict:
         "rounded-update",
         error=lost,
         impact="design",
-        fix="Keep the trained weights in fp32 and compute under autocast, or use ZeRO or FSDP's mixed precision.",
+        fix=(
+            "Keep the trained weights in fp32 and compute under autocast, or use ZeRO or FSDP's "
+            "mixed precision."
+        ),
     )

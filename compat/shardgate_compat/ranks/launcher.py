@@ -73,6 +73,11 @@ class Launcher:
             return self._connection
 
     @property
+    def root(self) -> Path:
+        """The folder of all launches. It is removed when the launcher closes, or its caller dies."""
+        return Path(self._server().greeting()["root"])
+
+    @property
     def method(self) -> str:
         """How ranks start: "fork" or "spawn". Waits for the server's imports."""
         return self._server().greeting()["method"]

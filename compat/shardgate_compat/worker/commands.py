@@ -60,7 +60,7 @@ def run_command(index: int, job: Job, plan: Plan, launcher: Any) -> Iterator[Eve
     from shardgate_compat.checks.command.case import Case, NotApplicable
     from shardgate_compat.command.runs import Runs
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(dir=launcher.root, ignore_cleanup_errors=True) as scratch:
         yield Progress(index, "running the command")
         case = Case(Runs(job, plan, launcher, Path(scratch)))
         run = case.run

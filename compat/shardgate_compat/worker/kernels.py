@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from shardgate_compat.ranks import Launcher
@@ -20,7 +19,7 @@ class PrivateKernels(Launcher):
     """A launcher whose ranks share a build folder that is removed when it closes."""
 
     def run(self, fn: Callable[..., T], *args: Any, **options: Any) -> list[T]:
-        folder = Path(self._server().greeting()["root"], "kernels")
+        folder = self.root / "kernels"
         # Launches run one at a time, so any lock is a dead rank's.
         for lock in folder.glob("*/lock"):
             lock.unlink()

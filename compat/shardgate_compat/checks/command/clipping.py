@@ -89,5 +89,8 @@ def _wrong_norm(reading: Reading, clip: Clipped) -> Verdict | None:
     reason = (
         f"The gradient is clipped by a norm of {clip.norm:.4g}, and its norm over all ranks is {true:.4g}."
     )
-    fix = "Clip after the gradients are reduced. Under FSDP1 call model.clip_grad_norm_; under DeepSpeed set gradient_clipping."
+    fix = (
+        "Clip after the gradients are reduced. Under FSDP1 call model.clip_grad_norm_; under "
+        "DeepSpeed set gradient_clipping."
+    )
     return _fault(reason, "local-norm", fix, clip.place, ratio)

@@ -63,7 +63,8 @@ def _not_finite(case: Case) -> Verdict | None:
             )
         return Verdict(
             "fault",
-            f"A micro-batch of step {number} has no labels. Its loss divides by zero, and the weights become NaN.",
+            f"A micro-batch of step {number} has no labels. Its loss divides by zero, and the "
+            "weights become NaN.",
             "not-finite",
             effect=CHANGES_THE_MODEL,
             fix="Divide by the number of labels or by 1, whichever is larger.",
@@ -84,7 +85,7 @@ def _by_terms(case: Case, reading: Reading) -> Verdict | None:
     weights = [abs(total) for total in totals(reading)]
     is_entropy = len(weights) == 1 and passes[0].terms[0].labels is not None
     count, world = run.accumulate, run.world
-    wrong = {
+    wrong: dict[float, str] = {
         count: "Divide each micro-batch's loss by the number of micro-batches in a step.",
         count
         * world: "Divide the loss by the number of micro-batches, and the summed gradients by that of ranks.",
@@ -138,7 +139,10 @@ def _advice(case: Case, verdict: Verdict) -> str | None:
             "Trainer expects a loss that is divided by num_items_in_batch. For one that is a plain mean, set "
             "trainer.model_accepts_loss_kwargs = False."
         )
-    return "DDP and FSDP average over the ranks. If the loss is divided by a count over all ranks, multiply by their number."
+    return (
+        "DDP and FSDP average over the ranks. If the loss is divided by a count over all ranks, "
+        "multiply by their number."
+    )
 
 
 def _idle(case: Case) -> list[str]:

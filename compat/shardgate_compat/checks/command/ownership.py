@@ -44,7 +44,10 @@ def _left_out(names: list[str], optimizers: list[Optimizer], everything: bool, p
         return _fault(
             reason, "stale", "Build the optimizer after the model is wrapped, sharded or replaced.", place
         )
-    fix = "Build the optimizer from all parameters once the model is complete, or freeze these with requires_grad_(False)."
+    fix = (
+        "Build the optimizer from all parameters once the model is complete, or freeze these "
+        "with requires_grad_(False)."
+    )
     return _fault(f"No optimizer holds {some(names)}, although it gets a gradient.", "missing", fix, place)
 
 

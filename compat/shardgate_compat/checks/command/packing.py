@@ -12,7 +12,8 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 _LEAKS = {
     "documents": (
         "Documents that share a row influence each other, although the batch marks where each starts",
-        "Use an attention implementation and layers that honour the boundaries, pass use_cache=False, or do not pack.",
+        "Use an attention implementation and layers that honour the boundaries, pass "
+        "use_cache=False, or do not pack.",
     ),
     "padding": (
         "Padding influences the real tokens",
@@ -45,13 +46,19 @@ def check(case: Case) -> Verdict:
         ):
             raise Unchecked("Tokens leak under SDPA, which stands in for flash attention in this release.")
         what, fix = _LEAKS[leak.kind]
-        reason = f"{what}. The first layer that leaks is {leak.layer}, whose output changes by {percent(leak.change)}."
+        reason = (
+            f"{what}. The first layer that leaks is {leak.layer}, whose output changes by "
+            f"{percent(leak.change)}."
+        )
         fix = _ONES if leak.kind == "documents" and leak.masked else fix
         return Verdict(
             "fault", reason, leak.kind, leak.change, leak.tolerance, effect=CHANGES_THE_MODEL, fix=fix
         )
     if Leak("unmarked") in leaks:
-        reason = "Rows hold several texts and do not mark where each starts, so each text attends to those before it."
+        reason = (
+            "Rows hold several texts and do not mark where each starts, so each text attends to "
+            "those before it."
+        )
         fix = "Nothing, if that is meant. Otherwise pass position_ids that restart with each text."
         return Verdict("pass", reason, "unmarked", impact="design", fix=fix)
     return Verdict("pass", error=max(each.change for each in leaks), tolerance=leaks[0].tolerance)

@@ -135,7 +135,10 @@ class Split:
             return seen.verdict()
         if answer.kind == "scale":
             if not echoed and reading.passes[0][0].gathers and seen.scale < 1:
-                fix = "Gather with torch.distributed.nn.all_gather, which passes gradients back to the other ranks."
+                fix = (
+                    "Gather with torch.distributed.nn.all_gather, which passes gradients back to "
+                    "the other ranks."
+                )
                 return replace(_differs(answer, "of the same samples in one batch"), fix=fix)
             return Verdict(
                 "pass", notes=("The loss is a sum, so its size depends on the size of a micro-batch.",)
@@ -307,7 +310,10 @@ def _differs(answer: Answer, than: str) -> Verdict:
         extra := [ratio for ratio in ratios[1:] + ratios[:1] if not _near(ratio, 1)]
     ):
         cause = "extra-term"
-        reason += f" One term of the loss, such as the balancing loss of the routers, is {describe_scale(extra[0], run)}."
+        reason += (
+            " One term of the loss, such as the balancing loss of the routers, is "
+            f"{describe_scale(extra[0], run)}."
+        )
     return replace(seen.verdict(), status="fault", cause=cause, reason=reason, notes=notes)
 
 

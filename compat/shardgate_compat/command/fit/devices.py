@@ -52,6 +52,10 @@ def on_cpu(device: Any) -> Any:
     return ("cpu" if isinstance(device, str) else torch.device("cpu")) if is_cuda else device
 
 
+def _named_on_cpu(value: Any) -> Any:
+    return value if type(value) is int else on_cpu(value)
+
+
 class _OnCpu(TorchFunctionMode):
     def __init__(self, used: Callable[[], None]) -> None:
         super().__init__()
@@ -77,10 +81,11 @@ def fit_devices(process: Process) -> None:
 
     def mapped(original: Any, *args: Any, **kwargs: Any) -> Any:
         """For calls that name a device anywhere among their arguments."""
-        swap = lambda value: on_cpu(value) if isinstance(value, (str, torch.device)) else value  # noqa: E731
-        return original(*map(swap, args), **{key: swap(value) for key, value in kwargs.items()})
+        return original(
+            *map(_named_on_cpu, args), **{key: _named_on_cpu(value) for key, value in kwargs.items()}
+        )
 
-    _OnCpu(used).__enter__()
+    _OnCpu(used).__enter__()  # type: ignore[no-untyped-call]
     _answer_as_gpus(process.order.gpus, used)
     for owner, name in (
         (torch.nn.Module, "to"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from itertools import pairwise
 from typing import Any
 
@@ -25,20 +27,23 @@ def fit_kernels(process: Process) -> None:
     torch.optim.Optimizer._step_supports_amp_scaling = property(lambda _: False, lambda *_: None)  # type: ignore[attr-defined]
 
     def adam(
-        params: Any, *args: Any, adam_w_mode: bool = True, adamw_mode: bool = True, **options: Any
+        _: Any,
+        params: Any = None,
+        *args: Any,
+        adam_w_mode: bool = True,
+        adamw_mode: bool = True,
+        **options: Any,
     ) -> Any:
         process.changed("optimizer", "torch's Adam, and not a compiled or 8-bit one")
         known = {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
-        kind = torch.optim.AdamW if adam_w_mode and adamw_mode else torch.optim.Adam
-        return kind(params, *args[:1], **({"weight_decay": 0.0} | known))
+        kind: Any = torch.optim.AdamW if adam_w_mode and adamw_mode else torch.optim.Adam
+        return kind(options.get("model_params", params), *args[:1], **({"weight_decay": 0.0} | known))
 
     def replace(module: Any) -> None:
         for name, kind in vars(module).items():
-            if isinstance(kind, type) and "Adam" in name and kind.__module__.startswith(module.__name__):
+            if inspect.isclass(kind) and "Adam" in name and kind.__module__.startswith(module.__name__):
                 decoupled = "AdamW" in name or "bitsandbytes" not in module.__name__
-                kind.__new__ = lambda _, *a, w=decoupled, **k: adam(
-                    *a or [k.pop("params")], **{"adam_w_mode": w} | k
-                )  # type: ignore[assignment,method-assign]
+                setattr(kind, "__new__", functools.partial(adam, adam_w_mode=decoupled))  # noqa: B010
 
     for name in ("deepspeed.ops.adam", "bitsandbytes.optim"):
         when_imported(name, replace)

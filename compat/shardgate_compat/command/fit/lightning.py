@@ -29,7 +29,7 @@ def _hardware(pilot: Pilot, given: dict[str, Any]) -> dict[str, Any]:
     ranks = int(
         os.environ.get("WORLD_SIZE") or min(int(wanted) * given.get("num_nodes", 1), pilot.order.gpus)
     )
-    fitted = {"devices": ranks, "num_nodes": 1}
+    fitted: dict[str, Any] = {"devices": ranks, "num_nodes": 1}
     if pilot.order.device == "cpu":
         fitted |= {"accelerator": "cpu"}
     return fitted

@@ -22,7 +22,7 @@ MAX_BUILT = 200_000_000
 #: A model in a folder whose weights take no more than this is used as it is.
 _SMALL_BYTES = 16 << 20
 #: What the tokenizer, the image processor and the script count on.
-_INTERFACE = (
+_INTERFACE: tuple[str, ...] = (
     "vocab_size",
     "_token_id",
     "_token_index",

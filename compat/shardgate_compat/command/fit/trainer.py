@@ -32,7 +32,7 @@ _CAPS = {
     "max_completion_length": 16,
     "max_new_tokens": 16,
 }
-_OFF = {
+_OFF: dict[str, Any] = {
     **dict.fromkeys(
         ("push_to_hub", "load_best_model_at_end", "eval_on_start", "auto_find_batch_size"), False
     ),
