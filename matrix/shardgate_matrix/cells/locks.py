@@ -30,6 +30,10 @@ __all__ = ["Lock", "Locked", "is_for_gpus", "read_lock"]
 MAX_BYTES = 32 << 20
 _MAX_FILES = 50
 _FOR_GPUS = re.compile(r"nvidia-|.*cuda|.*-cu\d+$|(pytorch-)?triton|flash-?(attn|infer)|xformers|vllm|apex$")
+#: A URL with no name before it has one after ``#egg=``, in its wheel's name, or in its repository's.
+_NAME_IN_URL = re.compile(
+    r"^.*egg=([\w.-]+)|^.*/(\w+)-[^/]*\.whl|^git\+\w+://[^/]+/[^@#]*?([\w-]+)(?:\.git)?(?:[@#]|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -103,8 +107,8 @@ def _lines(path: Path, text_of: Callable[[Path], str], python: str) -> Iterator[
                 files += {Path(os.path.normpath(file.parent / included[1]))} - set(files)
                 continue
             text = re.sub(r"^(-e|--editable)[ =]*", "", text)
-            if egg := re.fullmatch(r"(\w+\+\w+://.*)#egg=([\w.-]+)", text):
-                text = f"{egg[2]} @ {egg[1]}"
+            if re.match(r"(\w+\+\w+|https?)://", text) and (name := _NAME_IN_URL.search(text)):
+                text = f"{name[name.lastindex or 0]} @ {re.sub('#egg=[^&]*$', '', text)}"
             if re.match(r"[./~]|file:|[\w.-]+ ?@ ?file:|[^@;]*\.whl$|[\w+]+://|[\w-]+/", text):
                 yield redact(text)
             elif text and not text.startswith("-"):

@@ -146,14 +146,17 @@ def _request(
     if lock:
         locked = {name: each.want for name, each in lock.packages.items()}
         names |= locked.keys() & set(map(canonicalize_name, modules))
-        # What is needed must be had as it is locked. The rest may give way, which is then said.
-        wants += tuple(locked[name] for name in sorted(names & locked.keys() - {want.name for want in wants}))
         kept = {
             name: p
             for name, p in baseline.packages.items()
             if name not in locked or _meets(locked[name], p.version)
         }
         baseline = replace(baseline, packages=kept)
+        settled = {want.name for want in wants}
+        if "torch" in kept.keys() & locked.keys() and locked["torch"].kind == "range":
+            settled.add("torch")  # A range is no reason to download another one.
+        # What is needed must be had as it is locked. The rest may give way, which is then said.
+        wants += tuple(locked[name] for name in sorted(names & locked.keys() - settled))
     if as_of:
         named = baseline.packages.keys() & {want.name for want in wants}
         baseline = replace(baseline, packages={name: baseline.packages[name] for name in named})
@@ -254,7 +257,7 @@ def _departures(request: _Request, lock: Lock, versions: dict[str, str]) -> Iter
     for names, why in (
         ([name for name in absent if is_for_gpus(name)], "they are for GPUs"),
         ([name for name in absent if not is_for_gpus(name)], reason),
-        (lock.local, "they are local or have no name (--with adds one)"),
+        (lock.local, "they are local, for --with to add"),
     ):
         if names:
             yield f"Left out of {lock.path}, since {why}: {some(names, 30 if request.is_whole else 8)}."

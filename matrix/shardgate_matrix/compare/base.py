@@ -33,11 +33,20 @@ class Review:
     #: The moves that no check uses, and those that only a GPU would show.
     unrelated: dict[str, tuple[str, str]]
     for_gpus: dict[str, tuple[str, str]]
+    #: The folders and archives that only one side names. Neither side installs them.
+    local: tuple[str, ...]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the worst comparison gives the verdict."""
+        return bool(self.upgrades) and not (self.local and self.upgrades[0].status == "pass")
 
     @property
     def status(self) -> Status:
         # A move of torch takes its CUDA libraries along, and is still worth a verdict.
-        return self.upgrades[0].status if self.upgrades else "unchecked" if self.for_gpus else "pass"
+        if self.is_settled:
+            return self.upgrades[0].status
+        return "unchecked" if self.for_gpus or self.local else "pass"
 
 
 def run_review(requests: Sequence[Request], ref: str, progress: Callable[[str], None]) -> Review:
@@ -48,9 +57,11 @@ def run_review(requests: Sequence[Request], ref: str, progress: Callable[[str], 
     every: dict[str, tuple[str, str]] = {}
     for_gpus: dict[str, tuple[str, str]] = {}
     used: set[str] = set()
+    local: set[str] = set()
     for file in files:
         before, after = lock_at(commit, file, python), read_lock(file, python)
         moves = moves_between(before, after)
+        local |= set(before.local) ^ set(after.local) if before.packages else set()
         every |= {move.name: move.versions for move in moves}
         for number, request in enumerate(requests if moves else ()):
             earlier, later = _with_lock(request, before), _with_lock(request, after)
@@ -67,7 +78,7 @@ def run_review(requests: Sequence[Request], ref: str, progress: Callable[[str], 
                 upgrades[key] = _compare(earlier, later, seen, progress)
     ordered = sorted(upgrades.values(), key=lambda upgrade: _WORST_FIRST.index(upgrade.status))
     unrelated = {name: versions for name, versions in every.items() if name not in used}
-    return Review(ref, tuple(files), tuple(ordered), unrelated, for_gpus)
+    return Review(ref, tuple(files), tuple(ordered), unrelated, for_gpus, tuple(sorted(local)))
 
 
 def _with_lock(request: Request, lock: Lock) -> Request:
@@ -109,5 +120,6 @@ def review_data(review: Review) -> dict[str, Any]:
         "locks": list(map(str, review.files)),
         "unrelated": review.unrelated,
         "for_gpus": review.for_gpus,
+        "local": list(review.local),
         "comparisons": comparisons,
     }

@@ -33,7 +33,10 @@ def find_culprits(
     for trail in trails(upgrade.today.results, upgrade.candidate.results):
         if not any(same_cause(trail.fault, other.fault) for other in followed):
             followed.append(trail)
-            yield _Search(upgrade.today.request, trail, progress).culprit(moves)
+            culprit = _Search(upgrade.today.request, trail, progress).culprit(moves)
+            # The package that brought one fault is the likeliest to have brought the next.
+            moves = sorted(moves, key=lambda move: move.name != culprit.package)
+            yield culprit
 
 
 @dataclass(frozen=True)

@@ -47,14 +47,16 @@ def render_review(review: Review, width: int, *, verbose: bool = False) -> list[
         [
             *(section(title, items, width) for title, items in review_lists(review).items()),
             *(render_upgrade(upgrade, width, verbose=verbose) for upgrade in reversed(review.upgrades)),
-            [] if review.upgrades else [verdict],
+            [] if review.is_settled else [verdict],
         ]
     )
 
 
 def review_summary(review: Review) -> str:
-    """Of one in which nothing had to run."""
+    """Where no comparison gives the verdict."""
     where = f"since {review.ref} in {listed(review.files, 'or')}"
+    if review.local:
+        return f"A local package changed {where}. Compare the two with `shardgate upgrade` and --with."
     if review.for_gpus:
         return f"What moved {where} runs only on GPUs. Check it there, with --device cuda."
     return f"Nothing {'that the checks use ' * bool(review.unrelated)}moved {where}."
@@ -65,7 +67,8 @@ def review_lists(review: Review) -> dict[str, list[str]]:
         "Moved, and not used by the checks": review.unrelated,
         "Moved, and not seen by a CPU": review.for_gpus,
     }
-    return {title: [moves(moved)] for title, moved in lists.items() if moved}
+    local = {"Changed, and not checked since they are local": list(review.local)} if review.local else {}
+    return {title: [moves(moved)] for title, moved in lists.items() if moved} | local
 
 
 def culprit_sentences(upgrade: Upgrade) -> list[str]:
@@ -79,7 +82,7 @@ def culprit_sentence(culprit: Culprit) -> str:
     name = culprit.package
     if not name:
         return "No package that was moved alone brought the fault in. It may take several together."
-    text = f"{name} {culprit.before} to {culprit.after} brought the fault ({culprit.file}:{culprit.line})."
+    text = f"{name} {culprit.before} to {culprit.after} brought the fault."
     if good := culprit.last_good:
         text += f" The last good release is {name} {good}, and the first bad one {culprit.first_bad}."
     return text

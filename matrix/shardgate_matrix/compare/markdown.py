@@ -44,7 +44,8 @@ def review_markdown(review: Review) -> str:
     idle = [f"## shardgate: {review.status.upper()}", md.prose(review_summary(review))]
     return md.document(
         [
-            *([upgrade_markdown(upgrade) for upgrade in review.upgrades] or idle),
+            *([] if review.is_settled else idle),
+            *(upgrade_markdown(upgrade).rstrip() for upgrade in review.upgrades),
             *(md.bullets(title, items) for title, items in review_lists(review).items()),
         ]
     )
@@ -57,11 +58,15 @@ def _side_by_side(upgrade: Upgrade) -> Iterator[str]:
         yield md.table_row([*map(md.prose, (name, *versions))])
     today = rows_of(upgrade.today.results)
     for labels, own in rows_of(upgrade.candidate.results).items():
+        new = {r.check for r in upgrade.faults("new") if r in own}
         alike: dict[tuple[str, str], list[str]] = {}
         for check in dict.fromkeys(result.check for result in own):
-            alike.setdefault((mark(today.get(labels, []), check), mark(own, check)), []).append(check)
+            before, after = (mark_markdown(mark(side, check)) for side in (today.get(labels, []), own))
+            alike.setdefault((before, after + " (new)" * (check in new and before == after)), []).append(
+                check
+            )
         for marks, checks in alike.items():
-            yield md.table_row([md.prose(f"{row(own[0])}: {', '.join(checks)}"), *map(mark_markdown, marks)])
+            yield md.table_row([md.prose(f"{row(own[0])}: {', '.join(checks)}"), *marks])
 
 
 def bisection_markdown(found: Bisection) -> str:

@@ -113,6 +113,19 @@ def test_every_format_says_the_same(name):
 
 
 @pytest.mark.parametrize(
+    "url",
+    [
+        f"git+{GIT}",
+        f"git+{GIT}.git@a/b",
+        "git+ssh://git@host/a/b#egg=peft",
+        f"{GIT}/peft-1.0-py3-none-any.whl",
+    ],
+)
+def test_a_url_says_which_package_it_is(url):
+    assert list(lock_of(url).packages) == ["peft"]
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("requirements.txt", "torch\n<<<<<<< HEAD", "requirements.txt:2: <<<<<<< HEAD is not a requirement"),
@@ -166,6 +179,10 @@ def test_a_lock_for_gpus_runs_here_and_says_what_differs(shop, monkeypatch):
         ", since they are for GPUs: nvidia-nccl.",
         ", since they cannot be installed here: absent.",
     ]
+
+
+def test_a_range_keeps_the_torch_that_is_here(shop):
+    assert cell_of(shop, lock=lock_of("torch>=2\n")).versions["torch"] == "2.5.0a0+git1"
 
 
 def test_what_is_needed_never_gives_way(shop):

@@ -57,6 +57,12 @@ def test_nothing_runs_if_nothing_that_matters_moved(upgrade, stack):
     assert (status, list(data["for_gpus"]), stack.ran()) == (3, ["nvidia-nccl"], [])
 
 
+def test_a_local_wheel_that_changed_does_not_pass(upgrade):
+    with Path("requirements.txt").open("a") as file:
+        file.write("./wheels/trl-1.7.0-py3-none-any.whl\n")
+    assert main(["upgrade", "--base=HEAD", "--", "python", "train.py"]) == 3
+
+
 def test_a_version_that_did_not_run_does_not_pass(upgrade):
     status, data = upgrade("--only=loss", "--", "python", "train.py", tokenizers="9.0")
     assert (status, [result["status"] for result in data["results"]]) == (3, ["pass", "unchecked"])
