@@ -83,7 +83,7 @@ def main(locks):
             wrong += not is_right
             took = f"{done.returncode} in {time.monotonic() - start:.1f} s"
             print(f"{'right' if is_right else 'WRONG'}: {moved} in {lock} gives {took}")
-            print(done.stdout if is_right else done.stdout + done.stderr, flush=True)
+            print(done.stdout if is_right else done.stdout + done.stderr[-3000:], flush=True)
     return int(wrong > 0)
 
 

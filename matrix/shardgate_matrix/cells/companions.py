@@ -8,6 +8,7 @@ all of the user's other packages that fit.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import PathDistribution
 
@@ -18,6 +19,9 @@ from shardgate_matrix.cells.environments import Installed
 from shardgate_matrix.cells.links import can_lend, is_compiled, record
 
 __all__ = ["companions", "providers", "requirements_of"]
+
+#: The extras for working on a package, whose ranges say nothing of what it runs with.
+_FOR_DEVELOPERS = re.compile(r"""extra == ['"](all|bench|dev|doc|lint|quality|test)""")
 
 
 def providers(modules: Collection[str], packages: Mapping[str, Installed]) -> set[str]:
@@ -36,20 +40,26 @@ def _top(path: str) -> str:
     return path.partition("/")[0].partition(".")[0]
 
 
-def requirements_of(package: Installed) -> Iterator[Requirement]:
-    """Those that hold on this machine, with no extra. Their names are normalised."""
+def requirements_of(package: Installed, *, optional: bool = False) -> Iterator[Requirement]:
+    """Those that hold on this machine, or else those of its extras. Their names are normalised."""
     for line in PathDistribution(package.metadata).requires or ():
-        if "extra" not in line.partition(";")[2]:
+        if ("extra" in line.partition(";")[2]) == optional and not _FOR_DEVELOPERS.search(line):
             with contextlib.suppress(InvalidRequirement):
                 requirement = Requirement(line)
                 requirement.name = canonicalize_name(requirement.name)
-                if requirement.marker is None or requirement.marker.evaluate():
+                if optional or requirement.marker is None or requirement.marker.evaluate():
                     yield requirement
 
 
 def companions(installed: Mapping[str, Installed], offered: Mapping[str, Installed]) -> list[Installed]:
     """Those of `offered` that `installed` lacks, and whose own requirements it meets with their help."""
     chosen = {name: package for name, package in offered.items() if name not in installed}
+    # A release imports an optional package if it finds one, and breaks on a version that it does not know.
+    for name, package in installed.items():
+        if name not in offered or offered[name].version != package.version:
+            for each in requirements_of(package, optional=True):
+                if each.name in chosen and not each.specifier.contains(chosen[each.name].version, True):
+                    del chosen[each.name]
     # An editable checkout is the user's own code, and its pins are what is being varied.
     wanted = {name: list(requirements_of(each)) for name, each in chosen.items() if not _is_editable(each)}
     has_same_torch = "torch" in offered and offered["torch"].version == installed["torch"].version

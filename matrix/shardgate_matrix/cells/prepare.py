@@ -64,7 +64,7 @@ class _Request:
                 python if isinstance(python, str) else [python.base, python.version],
                 fingerprint(self.sources, [want.name for want in self.wants if want.name]),
                 *([self.as_of] if self.as_of else []),
-                *([self.baseline.versions] if self.is_whole else []),
+                *(sorted(self.baseline.versions.items()) if self.is_whole else []),
                 *(want.line for want in self.locked),
             ]
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import get_args
 
@@ -54,7 +55,8 @@ def render_review(review: Review, width: int, *, verbose: bool = False) -> list[
 
 def review_summary(review: Review) -> str:
     """Where no comparison gives the verdict."""
-    where = f"since {review.ref} in {listed(review.files, 'or')}"
+    ref = re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}$", r"\1", review.ref)
+    where = f"since {ref} in {listed(review.files, 'or')}"
     if review.local:
         return f"A local package changed {where}. Compare the two with `shardgate upgrade` and --with."
     if review.for_gpus:

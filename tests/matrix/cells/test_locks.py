@@ -148,11 +148,20 @@ def shop(tmp_path_factory):
         own = shop.root / "own"
         shop.install(
             wheel(own, "modern", "1.0", "hub>=2"),
+            wheel(own, "kernels", "1.0"),
             wheel(own, "plugin", "1.0", "modern"),
             wheel(shop.wheels, "sets", "2.0", "hub>=2", files={"oddly_named.py": ""}),
         )
         wheel(shop.wheels, "sets", "1.0", "hub", files={"oddly_named.py": ""})
-        wheel(shop.wheels, "forgetful", "1.0", "hub<2", code="import unrelated")
+        wheel(
+            shop.wheels,
+            "forgetful",
+            "1.0",
+            "hub<2",
+            'kernels<1; extra == "fast"',
+            'unrelated<1; extra == "dev"',
+            code="import unrelated",
+        )
         wheel(shop.wheels, "nvidia_nccl", "1.0")
         wheel(shop.wheels, "extra", "1.0")
         yield shop
@@ -165,7 +174,7 @@ def cell_of(shop, *requirements, **more):
 def test_what_fits_comes_along_and_what_is_imported_moves_to_fit(shop):
     cell = cell_of(shop, "forgetful==1.0", modules=["oddly_named", "absent"])
     assert output(cell.python, "import forgetful, oddly_named, sets; print(sets.__version__)") == "1.0"
-    assert not {"modern", "plugin", "trainer"} & cell.versions.keys()
+    assert not {"kernels", "modern", "plugin", "trainer"} & cell.versions.keys()
     assert "unrelated" not in cell_of(shop, "forgetful==1.0").versions
 
 
