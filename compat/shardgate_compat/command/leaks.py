@@ -90,7 +90,9 @@ def _states(model: nn.Module, shape: torch.Size, run: Callable[[], Any]) -> Stat
         state = next(tensors_in(output), torch.empty(0))
         by_token = state.dim() == 3 and state.shape[:2] == shape
         if by_token and module in names and state.is_floating_point():
-            states.append((names[module], state[..., :256].clone()))
+            # A projection mixes no tokens: if it is the first to change, the layer that calls it has.
+            name = names[module].rpartition(".")[0] if isinstance(module, nn.Linear) else names[module]
+            states.append((name or names[module], state[..., :256].clone()))
 
     with nn.modules.module.register_module_forward_hook(keep), torch.random.fork_rng(devices=[]):
         run()

@@ -24,7 +24,6 @@ CHECKPOINT = 3
 _CAPS = {
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
-    "gradient_accumulation_steps": 2,
     "warmup_steps": 1,
     "max_length": 256,
     "max_seq_length": 256,
@@ -80,7 +79,8 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
         if hasattr(args, key):
             setattr(args, key, value)
 
-    caps = dict(_CAPS)
+    # A few micro-batches stay as they are, so that a wrong factor is the job's own.
+    caps = _CAPS | {"gradient_accumulation_steps": 4 if args.gradient_accumulation_steps <= 4 else 2}
     if hasattr(args, "num_generations"):
         caps |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
         for key, value in (
@@ -160,7 +160,7 @@ def _shorten(pilot: Pilot, trainer: Any) -> None:
     args = trainer.args
     args.max_steps = STEPS
     if hasattr(trainer.train_dataset, "__len__") and not hasattr(args, "num_generations"):
-        batches = max(2, 2 * args.gradient_accumulation_steps - 1) + pilot.batch_is_step
+        batches = args.gradient_accumulation_steps + 1 + pilot.batch_is_step
         rows = args.train_batch_size * args.world_size
         trainer.train_dataset = first_rows(trainer.train_dataset, batches * rows)
         steps = math.ceil(len(trainer.train_dataset) / rows / args.gradient_accumulation_steps)

@@ -1,0 +1,297 @@
+"""Mistakes that people make, as edits of the healthy scripts, with what must be said of each."""
+
+from dataclasses import dataclass
+
+from tests.compat.command.running import TWO, line_at
+
+
+@dataclass(frozen=True)
+class Mistake:
+    command: str
+    edits: list[tuple[str, str]]
+    check: str
+    cause: str
+    #: A part of the line that the finding must name.
+    line: str = ""
+    impact: tuple[str, ...] = ("result", "masked")
+    resume: str = ""
+
+    def missed(self, folder, results):
+        """Empty if it was caught and rightly named."""
+        found = results.get(self.check)
+        if found is None or found.cause != self.cause or found.impact not in self.impact:
+            return f"{self.check}: {found and (found.status, found.impact, found.cause, found.reason, found.stacks)}"
+        named = line_at(folder, found) if found.place else ""
+        return "" if self.line in named else f"It names the line {named!r}."
+
+
+ONE, DDP = "python loop.py", f"{TWO} loop.py"
+CLEAR, BACKWARD, STEP = (
+    "        optimizer.zero_grad()\n",
+    "scaler.scale(loss).backward()",
+    "        scaler.step(optimizer)\n",
+)
+CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)"
+SCHEDULE, BUILD = "        scheduler.step()\n", "(model.parameters(), lr=1e-2)"
+INNER, LOADER = "\n                ", "loader = DataLoader(data, batch_size=2, sampler=sampler)"
+RESUME = {"resume": "--resume epoch-0.pt"}
+STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(data)
+
+loader = DataLoader(Stream(), batch_size=2, num_workers=%d)
+"""
+OWN_LOSS = """def compute_loss(self, model, inputs, num_items_in_batch=None):
+        return model(**inputs).loss"""
+MASKED = "def _compute_loss(self, model, inputs):\n        return super()._compute_loss(model, inputs) / 2"
+
+MISTAKES = {
+    "no zero_grad": Mistake(ONE, [(CLEAR, "")], "gradients", "stale", "step"),
+    "zero_grad before the step": Mistake(ONE, [(STEP, CLEAR + STEP)], "gradients", "cleared", "zero_grad"),
+    "zero_grad for each micro-batch": Mistake(
+        ONE,
+        [(BACKWARD, f"optimizer.zero_grad(){INNER}{BACKWARD}")],
+        "gradients",
+        "missing-micro-batch",
+        "zero_grad",
+    ),
+    "not divided by the accumulation": Mistake(
+        f"{ONE} --loss squares --no-loader",
+        [("loss / args.accumulate", "loss")],
+        "gradients",
+        "scale",
+        "backward",
+    ),
+    "divided twice": Mistake(
+        "python accelerated.py 2 no",
+        [("(ids), labels))", "(ids), labels) / 2)")],
+        "gradients",
+        "scale",
+        "backward",
+    ),
+    "no_sync throughout": Mistake(
+        DDP, [(" and index < len(window) - 1", "")], "gradients", "missing-rank", "backward"
+    ),
+    "round the wrapper": Mistake(
+        DDP, [("= model(ids)", "= plain(ids)")], "gradients", "missing-rank", "backward"
+    ),
+    "summed over the ranks": Mistake(
+        f"{DDP} --wrap by-hand", [("parameter.grad /= world", "pass")], "gradients", "scale", "backward"
+    ),
+    "averaged twice": Mistake(DDP, [(" * world / tokens", " / tokens")], "gradients", "scale", "backward"),
+    "one parameter not reduced": Mistake(
+        f"{DDP} --wrap by-hand",
+        [("in model.parameters():", "in list(model.parameters())[1:]:")],
+        "agreement",
+        "ranks",
+    ),
+    "loss scale left in": Mistake(
+        f"{ONE} --precision float16",
+        [
+            (STEP + "        scaler.update()\n", "        optimizer.step()\n"),
+            ("scaler.unscale_(optimizer)", ""),
+            (CLIP, "pass"),
+        ],
+        *("gradients", "scale", "optimizer.step"),
+    ),
+    "no labels": Mistake(
+        ONE,
+        [
+            (
+                'toys.entropy(logits, labels, "sum") * world / tokens',
+                "(logits[..., 0] * (labels > 99)).sum() / (labels > 99).sum()",
+            )
+        ],
+        *("gradients", "not-finite", "backward"),
+    ),
+    "a mean of means": Mistake(
+        f"{DDP} --no-loader",
+        [(', "sum") * world / tokens', ") / args.accumulate")],
+        "gradients",
+        "mean-of-means",
+        "",
+        ("design",),
+    ),
+    "clipped before unscale_": Mistake(
+        f"{ONE} --precision float16",
+        [("scaler.unscale_(optimizer)", "")],
+        "clipping",
+        "scaled",
+        "clip_grad_norm_",
+    ),
+    "clipped for each micro-batch": Mistake(
+        ONE, [(BACKWARD, BACKWARD + INNER + CLIP)], "clipping", "early", "clip"
+    ),
+    "clipped after the step": Mistake(
+        ONE, [(CLIP, "pass"), (SCHEDULE, f"{SCHEDULE}        {CLIP}\n")], "clipping", "early", "clip"
+    ),
+    "clipped by a shard's norm": Mistake(
+        f"{DDP} --wrap fsdp1", [("model.clip_grad_norm_(0.5)", CLIP)], "clipping", "local-norm", "clip"
+    ),
+    "clipped by hand by a shard's norm": Mistake(
+        f"{DDP} --wrap fsdp2",
+        [
+            (
+                CLIP,
+                "torch._foreach_div_(g := [p.grad.to_local() for p in model.parameters()], 9 * torch.nn.utils.get_total_norm(g))",
+            )
+        ],
+        *("clipping", "local-norm", "step"),
+    ),
+    "clipped with a spent generator": Mistake(
+        ONE,
+        [
+            (BUILD, "(spent := model.parameters(), lr=1e-2)"),
+            (CLIP, "torch.nn.utils.clip_grad_norm_(spent, 0.5)"),
+        ],
+        *("clipping", "no-parameters", "clip"),
+    ),
+    "scheduler for each micro-batch": Mistake(
+        ONE,
+        [(SCHEDULE, ""), (BACKWARD, f"{BACKWARD}{INNER}scheduler.step()")],
+        "lr",
+        "too-fast",
+        "scheduler.step",
+    ),
+    "scheduler first": Mistake(
+        ONE, [(SCHEDULE, ""), (STEP, SCHEDULE + STEP)], "lr", "early", "scheduler.step"
+    ),
+    "scheduler never": Mistake(ONE, [(SCHEDULE, "")], "lr", "never", "LambdaLR"),
+    "scheduler on rank 0": Mistake(DDP, [(SCHEDULE, "        rank or scheduler.step()\n")], "lr", "ranks"),
+    "scheduler of another optimizer": Mistake(
+        ONE,
+        [("LambdaLR(optimizer", "LambdaLR(torch.optim.SGD(model.parameters())")],
+        "lr",
+        "detached",
+        "scheduler",
+    ),
+    "a new optimizer each step": Mistake(
+        ONE,
+        [(STEP, f"        optimizer = torch.optim.Adam{BUILD}\n{STEP}")],
+        "optimizer",
+        "state-lost",
+        "step",
+    ),
+    "a matrix optimizer on flat shards": Mistake(
+        f"{DDP} --wrap fsdp1 --optimizer Adafactor", [], "optimizer", "values", "step"
+    ),
+    "weights in bf16": Mistake(
+        ONE,
+        [("Model().cuda()", "Model().bfloat16()"), ("1e-2)\nsch", "1e-4)\nsch")],
+        "optimizer",
+        "rounded-update",
+        "",
+        ("design",),
+    ),
+    "a layer left out": Mistake(
+        ONE, [(BUILD, "(model.block.parameters())")], "ownership", "missing", "optimizer ="
+    ),
+    "a parameter twice": Mistake(
+        ONE, [(BUILD, "([*model.parameters(), model.head.bias])")], "ownership", "twice", "optimizer ="
+    ),
+    "built before sharding": Mistake(
+        f"{DDP} --wrap fsdp2",
+        [(BUILD, "(early)"), ("Model().cuda()", "Model()\nearly = list(model.parameters())")],
+        *("ownership", "stale", "optimizer ="),
+    ),
+    "one optimizer never steps": Mistake(
+        "python gan.py", [("    for_generator.step()\n", "")], "ownership", "never-steps", "for_generator ="
+    ),
+    "ranks from different seeds": Mistake(
+        f"{DDP} --wrap by-hand", [("torch.manual_seed(0)", "")], "agreement", "start"
+    ),
+    "no DistributedSampler": Mistake(DDP, [(", sampler=sampler", "")], "samples", "same", "list(loader)"),
+    "samplers with different seeds": Mistake(
+        DDP, [("(data, world, rank)", "(data, world, rank, seed=rank)")], "samples", "repeated"
+    ),
+    "split twice": Mistake(
+        f"{TWO} accelerated.py 1 no",
+        [("shuffle=True", "sampler=torch.utils.data.DistributedSampler(toys.rows(24))")],
+        *("samples", "missed"),
+    ),
+    "a stream not split": Mistake(DDP, [(LOADER, STREAM % 0)], "samples", "same"),
+    "workers repeat each other": Mistake(ONE, [(LOADER, STREAM % 2)], "samples", "workers"),
+    "no set_epoch": Mistake(
+        DDP, [("sampler.set_epoch(epoch)", "")], "shuffling", "same-order", "list(loader)"
+    ),
+    "last window dropped": Mistake(
+        ONE,
+        [("(4 * world * args.accumulate)", "(10)"), ("len(batches), args", "len(batches) - 1, args")],
+        *("last-window", "dropped", "", ("design",)),
+    ),
+    "sees the future": Mistake(
+        ONE,
+        [("model = plain", "torch.Tensor.triu = lambda mask, _: ~mask\nmodel = plain")],
+        "packing",
+        "future",
+    ),
+    "a mask of ones": Mistake(
+        "python tuned.py packed",
+        [('"position_ids"', '"attention_mask": ids >= 0, "position_ids"')],
+        "packing",
+        "documents",
+    ),
+    "saves a shard": Mistake(
+        f"{DDP} --wrap fsdp2", [("full_state_dict=True", "")], "saved-weights", "partial"
+    ),
+    "saves a stale copy": Mistake(
+        ONE,
+        [
+            ('"model": state', '"model": old'),
+            (
+                "first_epoch = 0",
+                "first_epoch, old = 0, {k: v.clone() for k, v in model.state_dict().items()}",
+            ),
+        ],
+        "saved-weights",
+        "untrained",
+    ),
+    "saves an empty adapter": Mistake(
+        "python tuned.py sft --lora",
+        [("trainer.save_model()", 'trainer.model.save_pretrained("out", state_dict={})')],
+        "saved-weights",
+        "missing",
+    ),
+    "resumes without the weights": Mistake(
+        ONE, [('plain.load_state_dict(saved["model"])', "")], "resume", "weights", **RESUME
+    ),
+    "resumes without the optimizer": Mistake(
+        ONE, [('optimizer.load_state_dict(saved["optimizer"])', "")], "resume", "optimizer", **RESUME
+    ),
+    "resumes without the schedule": Mistake(
+        ONE, [('scheduler.load_state_dict(saved["scheduler"])', "")], "resume", "schedule", **RESUME
+    ),
+    "resumes from the first epoch": Mistake(ONE, [('saved["epoch"] + 1', "0")], "resume", "data", **RESUME),
+    "resumes without the random state": Mistake(
+        f"{ONE} --loss noisy", [('torch.set_rng_state(saved["random"])', "")], "resume", "random", **RESUME
+    ),
+    "a mean in compute_loss": Mistake(
+        "python tuned.py trainer",
+        [('"""Changes nothing."""', OWN_LOSS)],
+        "gradients",
+        "scale",
+        "trainer.train",
+    ),
+    "logs half the loss": Mistake(
+        "python tuned.py trainer",
+        [
+            (
+                '"""Changes nothing."""',
+                "def training_step(self, *args):\n        return super().training_step(*args) / 2",
+            )
+        ],
+        *("loss", "scale"),
+    ),
+    "Trainer's balancing loss": Mistake("python tuned.py trainer --experts", [], "gradients", "extra-term"),
+    "GRPO's loss halved": Mistake(
+        "python tuned.py grpo",
+        [
+            (
+                "    trainer = kind(model, variety",
+                f"    class kind(kind):\n      {MASKED}\n    trainer = kind(model, variety",
+            )
+        ],
+        *("gradients", "scale"),
+    ),
+}

@@ -1,0 +1,47 @@
+"""Checks commands as a worker does, on a launcher that has imported the libraries."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+from shardgate_compat.protocol import Job, Judged, Plan
+from shardgate_compat.protocol.catalog import COMMAND, COMMAND_CHECKS
+from shardgate_compat.worker.commands import run_command
+
+SCRIPTS = Path(__file__).with_name("scripts")
+PRELOAD = (
+    *(
+        "shardgate_compat.shims.early",
+        "shardgate_compat.command.fit",
+        "torch._dynamo",
+        "torch.distributed.run",
+    ),
+    *("torch.distributed.fsdp", "deepspeed", "accelerate.commands.launch", "lightning", "shardgate_engine"),
+    *("trl.trainer.sft_trainer", "transformers.models.llama.modeling_llama"),
+)
+TWO = "torchrun --nproc-per-node 2"
+
+
+def check_command(launcher, folder, command, *, only=(), edits=(), resume="", deadline=120, world=0):
+    """The results by check. Scripts of `SCRIPTS` that the command names are copied, with `edits` made."""
+    words = tuple(shlex.split(command))
+    for name in (word for word in words if (SCRIPTS / word).is_file() and "/" not in word):
+        text = (SCRIPTS / name).read_text()
+        for old, new in edits:
+            assert text.count(old) == 1, old
+            text = text.replace(old, new)
+        (folder / name).write_text(text)
+        shutil.copy(SCRIPTS / "toys.py", folder)
+    checks = tuple(only or COMMAND_CHECKS)
+    job = Job(COMMAND, command, world, checks, command=words, resume=tuple(shlex.split(resume)))
+    events = run_command(0, job, Plan((job,), str(folder), deadline), launcher)
+    return {event.result.check: event.result for event in events if isinstance(event, Judged)}
+
+
+def alarms(results):
+    return {name: f"{r.status}: {r.reason}\n{r.stacks}" for name, r in results.items() if r.status != "pass"}
+
+
+def line_at(folder, result):
+    file, _, number = result.place.rpartition(":")
+    return (folder / file).read_text().splitlines()[int(number) - 1].strip()

@@ -1,0 +1,30 @@
+"""DeepSpeed, or the engine that takes its calls, driven directly."""
+
+import importlib
+import sys
+
+import torch
+import toys
+
+name, stage, precision = sys.argv[1:]
+config = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": 0.5,
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-2}},
+    "zero_optimization": {"stage": int(stage), "stage3_param_persistence_threshold": 0},
+    "bf16": {"enabled": precision == "bf16"},
+    "fp16": {"enabled": precision == "fp16", "initial_scale_power": 8},
+}
+torch.distributed.init_process_group("nccl")
+model = torch.nn.Sequential(
+    torch.nn.Embedding(toys.VOCABULARY, 16), torch.nn.Tanh(), torch.nn.Linear(16, toys.VOCABULARY)
+)
+engine = importlib.import_module(name).initialize(
+    model=model, model_parameters=model.parameters(), config=config
+)[0]
+data = toys.rows(24)
+for ids, labels in torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data)):
+    engine.backward(toys.entropy(engine(ids), labels))
+    engine.step()
+engine.save_checkpoint("checkpoints")
