@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from shardgate_compat.audit.record import Gpu, Profile
 from shardgate_matrix.audit.outcome import KINDS
 from shardgate_matrix.audit.profiles import profile_named
-from shardgate_matrix.common.wording import describe, listed
-from shardgate_matrix.config.document import Document, Key, Remarks
+from shardgate_matrix.common.wording import describe
+from shardgate_matrix.config.document import Remarks
 from shardgate_matrix.config.schema import (
-    ANY_SECTION,
+    ANY_TABLE,
     FLAG,
     TEXT,
     Kind,
@@ -24,14 +24,15 @@ from shardgate_matrix.config.schema import (
     list_of,
     number,
     one_of,
-    to_json,
-    validated,
+    read_table,
+    several,
+    tables,
 )
 from shardgate_matrix.project import Project
-from shardgate_matrix.project.choices import CHOICE, requirement
-from shardgate_matrix.project.keys import DAY, PYTHON
+from shardgate_matrix.project.choices import CHOICE, Choice, requirement
+from shardgate_matrix.project.keys import DAY, PYTHON, TABLE
 
-_TABLE = ("tool", "shardgate", "audit")
+_TABLE = (*TABLE, "audit")
 
 
 @dataclass(frozen=True)
@@ -87,36 +88,39 @@ def _pattern(wanted: str, pattern: str) -> Kind:
     return Kind(wanted, read)
 
 
-def _table(value: Any) -> Any:
-    if not isinstance(value, dict):
+def _versions(value: Any) -> Choice:
+    if (choice := CHOICE.read(value)).kind in ("project", "pre"):
         raise ValueError
-    return value
+    return cast(Choice, choice)
 
 
 _WORDS = _pattern("some text", r"(?s).*\S.*")
 _NAME = _pattern("a name of letters, digits, - and _", r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _ARGUMENT = _pattern("a string", r"(?s).*")
-_TABLES = list_of(Kind("a table", _table))
-_SCHEMA = Section({"jobs": _TABLES, "accept": _TABLES, "gpus": ANY_SECTION, "baseline": _WORDS})
+_VARIABLE = Kind("a string", lambda value: _ARGUMENT.read(str(value) if type(value) is int else value))
+_VERSIONS = Kind('a string: a version, a range such as ">=4,<5", a URL, or a ./path that exists', _versions)
+_PACKAGES = Kind('a table such as {transformers = "4.57.6"}', ANY_TABLE.read)
+_CELL = Section({"python": PYTHON}, others=_VERSIONS)
+_COMMAND_LINE = Kind("a command line", lambda text: shlex.split(_ARGUMENT.read(text)))
 _JOB = Section(
     {
         "name": _NAME,
         "profile": TEXT,
-        "cell": either(_WORDS, Kind('a table such as {transformers = "4.57.6"}', _table)),
-        "pytest": either(
-            list_of(_ARGUMENT), Kind("a command line", lambda text: shlex.split(_ARGUMENT.read(text)))
-        ),
-        "env": ANY_SECTION,
-    }
+        "cell": replace(either(_WORDS, _PACKAGES), inner=_CELL),
+        "pytest": either(list_of(_ARGUMENT), _COMMAND_LINE),
+        "env": Section({}, others=_VARIABLE),
+    },
+    required=("profile",),
 )
 _ACCEPT = Section(
     {
-        "tests": either(list_of(_WORDS), Kind("one such pattern", lambda text: [_WORDS.read(text)])),
+        "tests": several(_WORDS),
         "kind": one_of(*KINDS, "unknown"),
         "says": _WORDS,
         "reason": _WORDS,
         "expires": DAY,
-    }
+    },
+    required=("reason", "expires"),
 )
 _GPU = Section(
     {
@@ -126,123 +130,73 @@ _GPU = Section(
         "bf16": FLAG,
         "backend": one_of("cuda", "rocm"),
         "architecture": _WORDS,
-    }
+    },
+    required=("capability", "memory"),
 )
-
-
-def json_schema() -> dict[str, Any]:
-    return to_json(
-        _SCHEMA,
-        jobs={"type": "array", "items": to_json(_JOB, "profile")},
-        accept={"type": "array", "items": to_json(_ACCEPT, "reason", "expires")},
-        gpus={"type": "object", "additionalProperties": to_json(_GPU, "capability", "memory")},
-    )
+SCHEMA = Section(
+    {"jobs": tables(_JOB), "accept": tables(_ACCEPT), "gpus": Section({}, others=_GPU), "baseline": _WORDS}
+)
 
 
 def read_settings(project: Project) -> AuditSettings:
     """Without ``jobs``, there is one for each of the project's profiles. Raises one `BadInput` for all."""
-    reader = _Reader(project.document, Remarks())
-    table = reader.section((), project.document.get(*_TABLE) or {}, _SCHEMA)
-    gpus = dict(reader.gpus(table.get("gpus", {})))
-    if "jobs" in table:
-        jobs = tuple(reader.jobs(table["jobs"], gpus))
-    else:
-        found = (reader.profile(("..", "profiles"), name, gpus) for name in project.profiles)
-        jobs = tuple(CiJob(each.name, each, arguments=project.pytest or ()) for each in found if each)
-    accepted = tuple(reader.accepted(table.get("accept", ())))
-    reader.remarks.raise_errors()
-    baseline = Path(table["baseline"]) if "baseline" in table else None
-    return AuditSettings(jobs, gpus, accepted, baseline, project.pytest_deadline)
+    document, remarks = project.document, Remarks()
+    table = read_table(document, SCHEMA, remarks, _TABLE)
 
+    def error(problem: str, *key: str) -> None:
+        remarks.error(document, (*_TABLE, *key), problem)
 
-@dataclass(frozen=True)
-class _Reader:
-    """Each method reports what is wrong and returns the rest. Keys are relative to the table."""
+    gpus = {}
+    for model, keys in table.get("gpus", {}).items():
+        if not re.fullmatch(r"[A-Za-z0-9-]+", model):
+            error("must be named with letters, digits and -.", "gpus", model)
+        elif "capability" in keys:
+            capability = keys["capability"] = tuple(map(int, keys["capability"].split(".")))
+            gpus[model] = Gpu(**{"name": model, "bf16": capability[0] >= 8, "backend": "cuda", **keys})
 
-    document: Document
-    remarks: Remarks
-
-    def error(self, key: Key, problem: str) -> None:
-        self.remarks.error(
-            self.document, (*_TABLE[:-1], *key[1:]) if key[0] == ".." else (*_TABLE, *key), problem
-        )
-
-    def section(self, key: Key, given: dict[str, Any], schema: Section, *required: str) -> dict[str, Any]:
-        """A copy, in its usual form. Empty if it lacks what is required."""
-        values = validated(self.document, schema, self.remarks, (*_TABLE, *key), given)
-        if missing := [name for name in required if name not in given]:
-            self.error(key, f"lacks {listed(missing)}.")
-        return values if all(name in values for name in required) else {}
-
-    def read(self, key: Key, value: Any, kind: Kind) -> Any:
-        try:
-            return kind.read(value)
-        except ValueError:
-            self.error(key, f"is {describe(value)}. It must be {kind.wanted}.")
-            return None
-
-    def profile(self, key: Key, name: str, gpus: dict[str, Gpu]) -> Profile | None:
+    def profile(name: str, *key: str) -> Profile | None:
         try:
             return profile_named(name, gpus)
-        except ValueError as error:
-            self.error(key, f"is {describe(name)}, which {error}")
+        except ValueError as problem:
+            remarks.error(document, key, f"is {describe(name)}, which {problem}")
             return None
 
-    def gpus(self, table: dict[str, Any]) -> Iterator[tuple[str, Gpu]]:
-        for model, given in table.items():
-            if not re.fullmatch(r"[A-Za-z0-9-]+", model) or not isinstance(given, dict):
-                self.error(("gpus", model), "must be a table, named with letters, digits and -.")
-            elif gpu := self.section(("gpus", model), given, _GPU, "capability", "memory"):
-                capability = tuple(map(int, gpu["capability"].split(".")))
-                defaults = {"name": model, "bf16": capability[0] >= 8, "backend": "cuda"}
-                yield model, Gpu(**{**defaults, **gpu, "capability": capability})
+    jobs: list[CiJob] = []
+    if "jobs" not in table:
+        found = (profile(name, *TABLE, "profiles") for name in project.profiles)
+        jobs = [CiJob(each.name, each, arguments=project.pytest or ()) for each in found if each]
+    elif not table["jobs"]:
+        error("is empty. Leave it out to get a job for each profile.", "jobs")
+    for index, keys in enumerate(table.get("jobs", ())):
+        at = ("jobs", str(index))
+        for name in filterfalse(str.isidentifier, keys.get("env", ())):
+            error("is not the name of an environment variable.", *at, "env", name)
+        if "profile" in keys and (own := profile(keys["profile"], *_TABLE, *at, "profile")):
+            job = _job(keys, own)
+            if any(job.name.lower() == other.name.lower() for other in jobs):
+                error(f"is the second job called {job.name}. Give it a name of its own.", *at)
+            jobs.append(job)
+    accepted = {("accept", str(index)): keys for index, keys in enumerate(table.get("accept", ()))}
+    for at, keys in accepted.items():
+        if not keys.get("tests") and "says" not in keys:
+            error("must say what it accepts, with tests or says.", *at)
+    remarks.raise_errors()
+    rules = tuple(Acceptance(str(document.place((*_TABLE, *at))), **keys) for at, keys in accepted.items())
+    baseline = Path(table["baseline"]) if "baseline" in table else None
+    return AuditSettings(tuple(jobs), gpus, rules, baseline, project.pytest_deadline)
 
-    def jobs(self, entries: list[dict[str, Any]], gpus: dict[str, Gpu]) -> Iterator[CiJob]:
-        names = set()
-        if not entries:
-            self.error(("jobs",), "is empty. Leave it out to get a job for each profile.")
-        for index, given in enumerate(entries):
-            key = ("jobs", str(index))
-            job = self.section(key, given, _JOB, "profile")
-            if not job or not (profile := self.profile((*key, "profile"), job["profile"], gpus)):
-                continue
-            if (name := job.get("name", profile.name)).lower() in names:
-                self.error(key, f"is the second job called {name}. Give it a name of its own.")
-            names.add(name.lower())
-            variables = tuple(self.variables((*key, "env"), job.get("env", {})))
-            cell = self.cell((*key, "cell"), job.get("cell", {}))
-            yield CiJob(name, profile, cell, tuple(job.get("pytest", ())), variables)
 
-    def variables(self, key: Key, table: dict[str, Any]) -> Iterator[tuple[str, str]]:
-        for name, value in table.items():
-            if not name.isidentifier():
-                self.error((*key, name), "is not the name of an environment variable.")
-            elif (
-                text := self.read((*key, name), str(value) if type(value) is int else value, _ARGUMENT)
-            ) is not None:
-                yield name, text
+def _job(keys: dict[str, Any], profile: Profile) -> CiJob:
+    given = keys.get("cell", {})
+    cell = JobCell(name=given) if isinstance(given, str) else _cell(given)
+    arguments, variables = tuple(keys.get("pytest", ())), tuple(keys.get("env", {}).items())
+    return CiJob(keys.get("name", profile.name), profile, cell, arguments, variables)
 
-    def cell(self, key: Key, given: str | dict[str, Any]) -> JobCell:
-        if isinstance(given, str):
-            return JobCell(name=given)
-        requirements, python = [], None
-        for name, value in given.items():
-            if name == "python":
-                python = self.read((*key, name), value, PYTHON)
-            elif choice := self.read((*key, name), value, CHOICE):
-                if choice.kind in ("project", "pre"):
-                    self.error((*key, name), "must be a version, a range, a URL or a path.")
-                else:
-                    requirements.append(
-                        name + choice.text if choice.kind == "range" else requirement(name, choice.text)
-                    )
-        return JobCell(tuple(requirements), python)
 
-    def accepted(self, entries: list[dict[str, Any]]) -> Iterator[Acceptance]:
-        for index, given in enumerate(entries):
-            key = ("accept", str(index))
-            if not given.get("tests") and "says" not in given:
-                self.error(key, "must say what it accepts, with tests or says.")
-            elif entry := self.section(key, given, _ACCEPT, "reason", "expires"):
-                place = str(self.document.place((*_TABLE, *key)))
-                yield Acceptance(place, **{**entry, "tests": tuple(entry.get("tests", ()))})
+def _cell(packages: dict[str, Any]) -> JobCell:
+    python = packages.pop("python", None)
+    requirements = (
+        name + choice.text if choice.kind == "range" else requirement(name, choice.text)
+        for name, choice in packages.items()
+    )
+    return JobCell(tuple(requirements), python)

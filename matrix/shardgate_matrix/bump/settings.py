@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from shardgate_matrix.config.document import Document, Remarks
-from shardgate_matrix.config.schema import TEXT, Kind, Section, one_of, several, to_json, validate
+from shardgate_matrix.config.schema import TEXT, Kind, Section, one_of, read_table, several
 
 _TABLE = ("tool", "shardgate", "bump")
 
@@ -22,7 +22,7 @@ def _path(value: Any) -> str:
 
 
 _PATHS = several(Kind("a path inside the project", _path))
-_SCHEMA = Section(
+SCHEMA = Section(
     {
         "tag-prefix": TEXT,
         "scheme": one_of("semantic", "calendar"),
@@ -50,16 +50,9 @@ class BumpSettings:
 
 def read_settings(pyproject: Document) -> BumpSettings:
     remarks = Remarks()
-    if isinstance(pyproject.get(*_TABLE[:-1]), dict):
-        validate(pyproject, Section({_TABLE[-1]: _SCHEMA}, others="allow"), remarks, _TABLE[:-1])
+    table = read_table(pyproject, SCHEMA, remarks, _TABLE)
     remarks.raise_errors()
-    return BumpSettings(
-        **{key.replace("-", "_"): value for key, value in (pyproject.get(*_TABLE) or {}).items()}
-    )
-
-
-def json_schema() -> dict[str, Any]:
-    return to_json(_SCHEMA)
+    return BumpSettings(**{key.replace("-", "_"): value for key, value in table.items()})
 
 
 def setting(key: str, value: object) -> str:

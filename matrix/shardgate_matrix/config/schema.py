@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -26,13 +27,16 @@ class Kind:
     null: bool = False
     #: As a JSON Schema, which may allow more than `read` does.
     json: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    #: What the value is held to if it is a table, or each of its items if it is a list.
+    inner: Section | None = None
 
 
 @dataclass(frozen=True)
 class Section:
     keys: Mapping[str, Kind | Section]
-    #: What to make of other keys. It follows what the library does with them.
-    others: Literal["error", "warn", "allow"] = "error"
+    #: The rule for other keys, or else what to make of them, which follows what the library does.
+    others: Kind | Section | Literal["error", "warn", "allow"] = "error"
+    required: tuple[str, ...] = ()
     #: Whether every value in it may be "auto".
     auto: bool = False
     null: bool = False
@@ -114,6 +118,12 @@ def either(first: Kind, second: Kind) -> Kind:
     return Kind(f"{first.wanted}, or {second.wanted}", read, json={"anyOf": [first.json, second.json]})
 
 
+def tables(item: Section, wanted: str = "a list of tables", most: float = math.inf) -> Kind:
+    read = list_of(ANY_TABLE).read
+    json = {"type": "array", "items": to_json(item)}
+    return Kind(wanted, lambda value: _require(len(read(value)) <= most, value), json=json, inner=item)
+
+
 def or_auto(kind: Kind) -> Kind:
     return replace(kind, auto=True)
 
@@ -128,18 +138,21 @@ FLAG = Kind(
 TEXT = Kind("a string", lambda value: _require(isinstance(value, str), value), json={"type": "string"})
 POSITIVE = Kind("a number above 0", lambda value: _require(_is_number(value) and value > 0, value))
 ANYTHING = Kind("anything", lambda value: value)
+ANY_TABLE = Kind("a table", lambda value: _require(isinstance(value, dict), value))
 ANY_SECTION = Section({}, others="allow", null=True)
 
 
-def to_json(rule: Kind | Section, *required: str, **inner: Mapping[str, Any]) -> dict[str, Any]:
+def to_json(rule: Kind | Section, **inner: Mapping[str, Any]) -> dict[str, Any]:
     """As a JSON Schema. `inner` gives those of the keys that another table validates."""
     if isinstance(rule, Kind):
         return {"description": f"It must be {rule.wanted}.", **rule.json}
     return {
         "type": "object",
         "properties": {name: inner.get(name) or to_json(each) for name, each in rule.keys.items()},
-        "required": list(required),
-        "additionalProperties": rule.others != "error",
+        "required": list(rule.required),
+        "additionalProperties": rule.others != "error"
+        if isinstance(rule.others, str)
+        else to_json(rule.others),
     }
 
 
@@ -164,36 +177,47 @@ def validate(
 
     With `unquote`, "8" is as good as 8, for a library that passes its settings on as text anyway.
     """
-    section = document.get(*at)
-    for name, value in list(section.items()):
-        key, rule = (*at, name), schema.keys.get(name)
-        if rule is None:
-            _report_unknown(document, schema, key, remarks)
-        elif value is None and rule.null:
-            del section[name]
-        elif isinstance(rule, Section):
-            if isinstance(value, dict):
-                validate(document, rule, remarks, key, unquote=unquote)
-            else:
-                remarks.error(document, key, f"is {describe(value)}. It must be a section with keys.")
+
+    def hold(section: dict[str, Any], schema: Section, at: Key) -> None:
+        for name in schema.required:
+            if name not in section and isinstance(kind := schema.keys[name], Kind):
+                remarks.error(document, (*at, name), f"is missing. It must be {kind.wanted}.")
+        for name, value in list(section.items()):
+            key, rule = (*at, name), schema.keys.get(name, schema.others)
+            if isinstance(rule, str):
+                if rule != "allow":
+                    _report_unknown(document, schema, key, remarks)
+                    del section[name]
+            elif value is None and rule.null:
                 del section[name]
-        elif value != AUTO or not (rule.auto or schema.auto):
-            try:
-                section[name] = _read(rule, value, unquote)
-            except ValueError:
-                advice = _advice(rule, value)
-                remarks.error(document, key, f"is {describe(value)}. {advice}")
-                del section[name]
+            elif isinstance(rule, Section):
+                if isinstance(value, dict):
+                    hold(value, rule, key)
+                else:
+                    remarks.error(document, key, f"is {describe(value)}. It must be a section with keys.")
+                    del section[name]
+            elif value != AUTO or not (rule.auto or schema.auto):
+                try:
+                    section[name] = _read(rule, value, unquote)
+                except ValueError:
+                    remarks.error(document, key, f"is {describe(value)}. {_advice(rule, value)}")
+                    del section[name]
+                    continue
+                if rule.inner and isinstance(value, dict):
+                    hold(value, rule.inner, key)
+                elif rule.inner and isinstance(value, list):
+                    for index, item in enumerate(value):
+                        hold(item, rule.inner, (*key, str(index)))
+
+    hold(document.get(*at), schema, at)
 
 
-def validated(
-    document: Document, schema: Section, remarks: Remarks, at: Key, given: dict[str, Any]
-) -> dict[str, Any]:
-    """`validate` on a copy of `given`, the table at `at`, which may be an item of a list."""
+def read_table(document: Document, schema: Section, remarks: Remarks, at: Key) -> dict[str, Any]:
+    """A validated copy of the table at `at`. Empty if there is none."""
     alone = replace(document, data={})
-    alone.put(at, values := dict(given))
-    validate(alone, schema, remarks, at)
-    return values
+    alone.put(at, copy.deepcopy(document.get(*at)))
+    validate(alone, Section({at[-1]: replace(schema, null=True)}), remarks, at[:-1])
+    return alone.get(*at) or {}
 
 
 def _read(kind: Kind, value: Any, unquote: bool) -> Any:
@@ -223,8 +247,6 @@ def _advice(kind: Kind, value: Any) -> str:
 
 
 def _report_unknown(document: Document, schema: Section, key: Key, remarks: Remarks) -> None:
-    if schema.others == "allow":
-        return
     # Looking for near names is slow, and nobody reads thousands of them.
     hint = _hint(schema, key) if len(remarks.errors) + len(remarks.warnings) < 100 else ""
     # A key with no line came from --set, and whoever typed it wants it to have an effect.
@@ -233,7 +255,6 @@ def _report_unknown(document: Document, schema: Section, key: Key, remarks: Rema
         remarks.warn(document, key, problem)
     else:
         remarks.error(document, key, f"is not a known key.{hint}")
-    document.pop(*key)
 
 
 def _hint(schema: Section, key: Key) -> str:

@@ -19,9 +19,9 @@ from shardgate_matrix.config.schema import (
     Section,
     matching,
     one_of,
+    read_table,
     several,
-    to_json,
-    validated,
+    tables,
     whole,
 )
 from shardgate_matrix.gate.waivers import NARROWED, Waiver
@@ -70,22 +70,6 @@ def _range(value: Any) -> str:
     return f"{canonicalize_name(found.name)}{','.join(sorted(map(str, found.specifier), reverse=True))}"
 
 
-def _tables(value: Any) -> list[Any]:
-    if not isinstance(value, list) or len(value) > _MOST_WAIVERS:
-        raise ValueError
-    if not all(isinstance(each, dict) for each in value):
-        raise ValueError
-    return value
-
-
-_SCHEMA = Section(
-    {
-        "require": _some(one_of(*PARTS)),
-        "max-age-days": whole(1, 3650),
-        "same-commit": FLAG,
-        "waivers": Kind(f"up to {_MOST_WAIVERS} tables, each under [[tool.shardgate.gate.waivers]]", _tables),
-    }
-)
 _NEEDED = {
     # The project's own tests are left out: pytest has xfail, which names the very test.
     "check": _some(one_of(*CHECKS | COMMAND_CHECKS), "the name of one of shardgate's checks"),
@@ -105,59 +89,44 @@ _WAIVER = Section(
         "config": _some(ITEMS["configs"]),
         "profile": _some(ITEMS["profiles"]),
         "max-error": POSITIVE,
+    },
+    required=tuple(_NEEDED),
+)
+_WAIVERS = f"up to {_MOST_WAIVERS} tables, each under [[tool.shardgate.gate.waivers]]"
+SCHEMA = Section(
+    {
+        "require": _some(one_of(*PARTS)),
+        "max-age-days": whole(1, 3650),
+        "same-commit": FLAG,
+        "waivers": tables(_WAIVER, _WAIVERS, _MOST_WAIVERS),
     }
 )
-
-
-def json_schema() -> dict[str, Any]:
-    return to_json(_SCHEMA, waivers={"type": "array", "items": to_json(_WAIVER, *_NEEDED)})
+#: The keys of a waiver whose fields have other names.
+_FIELDS = {"check": "checks", "config": "configs", "profile": "profiles", "max-error": "max_error"}
 
 
 def read_policy(document: Document) -> Policy:
     """Raises one `BadInput` for all that is wrong with the table."""
     remarks = Remarks()
-    table = validated(document, _SCHEMA, remarks, _GATE, document.get(*_GATE) or {})
-    written = []
-    for index, entry in enumerate(table.get("waivers", ())):
-        key = (*_GATE, "waivers", str(index))
-        keys = validated(document, _WAIVER, remarks, key, entry)
-        for name in _NEEDED.keys() - entry.keys():
-            remarks.error(document, (*key, name), f"is missing. It must be {_NEEDED[name].wanted}.")
-        if not entry.keys() & {"fault", "cause"}:
-            remarks.error(document, (*key, "fault"), "is missing. Name the fault with it, or with cause.")
-        elif (
-            "fault" not in entry
-            and (narrower := NARROWED.get(keys.get("cause", "")))
-            and narrower not in entry
-        ):
-            remarks.error(
-                document, (*key, narrower), f"is missing. Without it, any {keys['cause']} fault is waived."
-            )
-        written.append((str(document.place(key)), keys))
-    remarks.errors.sort(key=lambda error: error[1])
+    table = read_table(document, SCHEMA, remarks, _GATE)
+    waivers = {(*_GATE, "waivers", str(i)): keys for i, keys in enumerate(table.get("waivers", ()))}
+    for at, keys in waivers.items():
+        written = {name for name in _WAIVER.keys if (*at, name) in document.places}
+        if not written & {"fault", "cause"}:
+            remarks.error(document, (*at, "fault"), "is missing. Name the fault with it, or with cause.")
+        elif (narrower := NARROWED.get(keys.get("cause"))) and not written & {"fault", narrower}:
+            problem = f"is missing. Without it, any {keys['cause']} fault is waived."
+            remarks.error(document, (*at, narrower), problem)
     remarks.raise_errors()
     return Policy(
         require=tuple(part for part in PARTS if part in table.get("require", PARTS)),
         max_age_days=table.get("max-age-days", Policy.max_age_days),
         same_commit=table.get("same-commit", Policy.same_commit),
-        waivers=tuple(_waiver(place, keys) for place, keys in written),
+        waivers=tuple(_waiver(str(document.place(at)), keys) for at, keys in waivers.items()),
     )
 
 
 def _waiver(place: str, keys: dict[str, Any]) -> Waiver:
-    return Waiver(
-        place=place,
-        checks=keys["check"],
-        subject=keys["subject"],
-        model=keys["model"],
-        fault=keys.get("fault", ""),
-        versions=keys["versions"],
-        reason=keys["reason"],
-        expires=date.fromisoformat(keys["expires"]),
-        configs=tuple(str(Path(config)) for config in keys.get("config", ())),
-        profiles=keys.get("profile", ()),
-        max_error=keys.get("max-error"),
-        cause=keys.get("cause", ""),
-        scale=keys.get("scale"),
-        exception=keys.get("exception", ""),
-    )
+    keys["expires"] = date.fromisoformat(keys["expires"])
+    keys["config"] = tuple(str(Path(config)) for config in keys.get("config", ()))
+    return Waiver(place, **{_FIELDS.get(name, name): value for name, value in keys.items()})

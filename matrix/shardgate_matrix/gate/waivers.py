@@ -49,8 +49,6 @@ class Waiver:
     checks: tuple[str, ...]
     subject: str
     model: str
-    #: The sentence that reports the fault. Empty if `cause` names it.
-    fault: str
     #: Requirements, all of which a cell must meet.
     versions: tuple[str, ...]
     reason: str
@@ -60,6 +58,8 @@ class Waiver:
     configs: tuple[str, ...] = ()
     profiles: tuple[str, ...] = ()
     max_error: float | None = None
+    #: The sentence that reports the fault. Empty if `cause` names it.
+    fault: str = ""
     cause: str = ""
     #: These narrow the cause. The second is a class, or a class, a colon and its message.
     scale: float | None = None
@@ -150,10 +150,8 @@ def draft(sightings: Sequence[Sighting], today: date) -> str:
 
     def one_covers(first: Sighting, other: Sighting) -> bool:
         runs = {(each.evidence.unit.task, each.result.subject, each.result.model) for each in (first, other)}
-        keys = _identity(first.result)
-        return len(runs) == 1 and Waiver("", (), "", "", keys.pop("fault", ""), (), "", today, **keys).names(
-            other.result
-        )
+        waiver = Waiver("", (), "", "", (), "", today, **_identity(first.result))
+        return len(runs) == 1 and waiver.names(other.result)
 
     return "\n\n".join(_draft(group, today) for group in clusters(sightings, one_covers))
 

@@ -107,7 +107,7 @@ def test_a_test_that_no_job_selects():
         ),
         ('tests = "test_a.py::test_o", reason = "Ordered.", expires = 2999-01-01', 1, "accepts nothing"),
         ('says = "licence", reason = "Ordered.", expires = 2207-01-01', 0, "more than two years from now"),
-        ('says = "licence", reason = "Ordered."', 2, "lacks expires"),
+        ('says = "licence", reason = "Ordered."', 2, "accept.0.expires is missing"),
         ('reason = "All.", expires = 2999-01-01', 2, "must say what it accepts"),
     ],
 )
