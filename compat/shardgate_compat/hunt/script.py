@@ -207,11 +207,7 @@ def _model(trial: Trial) -> tuple[list[Any], str]:
         return [layers_and_data, standalone.Layers], f"def build():\n    return Layers({layers})"
     if isinstance(template, generated.Model):
         shape = parse_shape(trial.job.model)
-        given = {
-            "width": shape.width,
-            "depth": shape.depth,
-            "vocabulary": shape.vocabulary,
-        } | shape.features()
+        given = {name: getattr(shape, name) for name in ("width", "depth", "vocabulary")} | shape.features()
         arguments = ", ".join(f"{key}={value}" for key, value in given.items())
         return [generated.Model], f"{start}    model = Model({arguments})\n{_ROUNDED}"
     if isinstance(template, miniatures.LanguageModel):

@@ -6,12 +6,12 @@ import contextlib
 import json
 import math
 import re
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+
+from more_itertools import map_reduce
 
 from shardgate_compat.audit.record import SUFFIX, PredictionOrder, Profile, Record, decode, encode
 from shardgate_compat.protocol import BadInput, to_data
@@ -23,6 +23,7 @@ from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import read_lock
 from shardgate_matrix.cells.sources import has_gpu
 from shardgate_matrix.common.files import write_atomic
+from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.common.wording import listed, shortened, suggestion
 from shardgate_matrix.matrix.cell_list import list_cells
 from shardgate_matrix.matrix.machine import gpus_of, mismatch
@@ -50,11 +51,8 @@ class Collector:
 
     def predict_jobs(self, jobs: Sequence[CiJob]) -> dict[str, Record | str]:
         """By name, each one's prediction or why there is none. Jobs share what work they can."""
-        alike: dict[object, list[CiJob]] = {}
-        for job in jobs:
-            alike.setdefault((job.cell, job.arguments, job.variables), []).append(job)
         found: dict[str, Record | str] = {}
-        for group in alike.values():
+        for group in map_reduce(jobs, lambda job: (job.cell, job.arguments, job.variables)).values():
             self.progress(f"Collecting as {listed(job.name for job in group)}")
             records = self.predict(group[0], [job.profile for job in group])
             found |= {job.name: record for job, record in zip(group, records, strict=True)}
@@ -94,17 +92,15 @@ class Collector:
         # Ids that come from a set must be the same in every process, and real GPUs must stay out of it.
         hidden = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "") if has_gpu() else {}
         variables = {"PYTHONHASHSEED": "0", **hidden, **dict(job.variables)}
-        with tempfile.TemporaryDirectory(prefix="shardgate-") as folder:
-            order = replace(order, folder=folder, arguments=(*plugin_options(cell), *order.arguments))
-            file = Path(folder, "order.json")
+        with scratch_folder() as folder:
+            order = replace(order, folder=str(folder), arguments=(*plugin_options(cell), *order.arguments))
+            file = folder / "order.json"
             file.write_text(json.dumps(to_data(order)), encoding="utf-8")
             order.position.touch()
             with self._reporting(order):
                 command = ["-m", "shardgate_compat.audit.worker", str(file)]
                 status, log = run_python(cell, command, deadline=self._left(seconds), variables=variables)
-            texts = {
-                int(each.stem): each.read_text(encoding="utf-8") for each in file.parent.glob(f"*{SUFFIX}")
-            }
+            texts = {int(each.stem): each.read_text(encoding="utf-8") for each in folder.glob(f"*{SUFFIX}")}
             position = _position(order)
         errors = "" if texts else "".join(re.findall(r"(?:ERROR|error): .*\n?", log))
         if wrong := _BAD_ARGUMENTS.search(errors):
@@ -147,16 +143,15 @@ class Collector:
             return why
         self.progress(f"Running the job {job.name}")
         file, code = record_file(self.project, job), code_of(self.project)
-        arguments = [
-            *job.arguments,
-            f"--audit-record={file}",
-            f"--audit-job={job.name}",
-            f"--audit-code={code}",
-        ]
+        options = f"--audit-record={file}", f"--audit-job={job.name}", f"--audit-code={code}"
         try:
             file.unlink(missing_ok=True)
             status, log = run_pytest(
-                cell, arguments, self._left(self.deadline), job.profile.name, dict(job.variables)
+                cell,
+                [*job.arguments, *options],
+                self._left(self.deadline),
+                job.profile.name,
+                dict(job.variables),
             )
             if status is None or not file.exists():
                 file.unlink(missing_ok=True)

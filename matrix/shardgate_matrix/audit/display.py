@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardgate_matrix.audit.outcome import KINDS, Audit, Cause, Disagreement, JobAnswer
+from shardgate_matrix.audit.outcome import KINDS, Audit, Cause, JobAnswer
 from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, Style, safe
-from shardgate_matrix.common.wording import counted, listed, shortened
+from shardgate_matrix.common.wording import capped, counted, listed, shortened
 
 _EXAMPLES, _MOST_ITEMS = 3, 20
 _STATES = {
@@ -27,11 +27,7 @@ def render_audit(audit: Audit, width: int, *, everything: bool = False) -> list[
     new = [cause for cause in causes if cause.standing == "new"]
 
     def some(items: Sequence[str]) -> list[str]:
-        rest = [] if everything else items[_MOST_ITEMS:]
-        return [
-            *items[: len(items) - len(rest)],
-            *([f"... and {len(rest)} more. --all lists them."] if rest else []),
-        ]
+        return capped(items, len(items) if everything else _MOST_ITEMS, "... and {} more. --all lists them.")
 
     return stacked(
         [
@@ -39,9 +35,7 @@ def render_audit(audit: Audit, width: int, *, everything: bool = False) -> list[
             _summary(audit),
             *(_cause(cause, audit, width, everything) for cause in (causes if everything else new)),
             section("Advice", _advice(audit), width),
-            section(
-                "Where a run differs from the prediction", some(_differences(audit.disagreements)), width
-            ),
+            section("Where a run differs from the prediction", some(_differences(audit)), width),
             section("Blocks the gate", [f"{each.title}: {each.report}" for each in audit.failures], width),
             section("Notes", audit.notes, width),
             section("Not checked", some(audit.gaps), width, "unchecked"),
@@ -81,11 +75,7 @@ def _cause(cause: Cause, audit: Audit, width: int, everything: bool) -> list[Lin
         title, [shortened(cause.reason, 400)], width, "fault" if cause.standing == "new" else "quiet"
     )
     for each in shown:
-        name = (
-            each.test.removeprefix(each.file).removeprefix("::")
-            if each.test.startswith(each.file)
-            else each.test
-        )
+        name = each.test.removeprefix(each.file).removeprefix("::")
         lines.append([(f"    {each.file}:{each.line}", "quiet"), (f"  {name}", "")])
     if len(shown) < len(findings):
         lines.append([(f"    ... and {len(findings) - len(shown)} more", "quiet")])
@@ -108,9 +98,9 @@ def _advice(audit: Audit) -> Iterator[str]:
         yield f"No profile of the {len(audit.advice.tried)} tried helps with {counted(left, 'finding')}."
 
 
-def _differences(disagreements: Sequence[Disagreement]) -> list[str]:
+def _differences(audit: Audit) -> list[str]:
     groups: dict[tuple[str, str, str, str], list[str]] = {}
-    for each in disagreements:
+    for each in audit.disagreements:
         reason = each.observed.reason or each.predicted.reason
         groups.setdefault((each.job, each.predicted.state, each.observed.state, reason), []).append(each.test)
     return [

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from os.path import isdir  # pathlib's raises for a name that is too long.
 from pathlib import Path
 
 from shardgate_compat.audit.record import ERROR, Entry
@@ -72,7 +73,7 @@ class Names:
         for start in range(1, len(parts)):
             # The runner started further up, unless those are folders of ours.
             if found := self._whole.get(".".join(parts[start:])):
-                return "" if _exists(Path(*parts[:start])) else found
+                return "" if isdir(Path(*parts[:start])) else found  # noqa: PTH112
         return ""
 
     def _guess(self, parts: list[str]) -> str:
@@ -80,17 +81,10 @@ class Names:
         for depth in range(len(parts) - 1, 0, -1):
             if (found := self._match(".".join(parts[:depth]))).endswith(".py"):
                 return "::".join([found, *parts[depth:]])
-        if _exists(Path(*parts)):
+        if isdir(Path(*parts)):  # noqa: PTH112
             return "/".join(parts)
         depth = max((index for index, part in enumerate(parts, 1) if not part[:1].isupper()), default=1)
         return "::".join(["/".join(parts[:depth]) + ".py", *parts[depth:]])
-
-
-def _exists(folder: Path) -> bool:
-    try:
-        return folder.is_dir()
-    except OSError:
-        return False
 
 
 def _holder(test: str) -> str:

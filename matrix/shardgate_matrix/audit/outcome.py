@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from more_itertools import map_reduce
+
 from shardgate_compat.audit.record import State
 from shardgate_compat.protocol import Status, to_data
 from shardgate_matrix.common.wording import counted
@@ -155,9 +157,7 @@ class Audit:
     @property
     def causes(self) -> tuple[Cause, ...]:
         """The new ones first, then by kind, then the largest."""
-        groups: dict[tuple[str, str, str], list[Finding]] = {}
-        for each in self.findings:
-            groups.setdefault((each.standing, each.kind, re.sub(r"\d+", "0", each.reason)), []).append(each)
+        groups = map_reduce(self.findings, lambda f: (f.standing, f.kind, re.sub(r"\d+", "0", f.reason)))
         causes = (Cause(g[0].kind, _common_reason(g), g[0].standing, tuple(g)) for g in groups.values())
         order = list(KINDS)
         return tuple(

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timezone
 
+from more_itertools import map_reduce
+
 from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, Record
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.audit.advice import advise, candidates, is_curable
@@ -225,13 +227,11 @@ class _Auditor:
         return judged
 
     def _gaps(self, findings: Sequence[Finding], table: Table) -> Iterator[str]:
-        undecided: dict[tuple[str, int, str, str], list[str]] = {}
-        for each in findings:
-            if each.kind == UNKNOWN and each.standing == "new":
-                undecided.setdefault((each.file, each.line, each.reason, each.remark), []).append(each.test)
-        for (file, line, reason, remark), tests in undecided.items():
-            more = f" and {len(tests) - 1} more" if tests[1:] else ""
-            yield f"{file}:{line}: {tests[0]}{more} may run nowhere: {reason.rstrip('.')}. {remark}".rstrip()
+        undecided = (each for each in findings if each.kind == UNKNOWN and each.standing == "new")
+        for first, *rest in map_reduce(undecided, lambda f: (f.file, f.line, f.reason, f.remark)).values():
+            tests = first.test + (f" and {len(rest)} more" if rest else "")
+            reason = f"{first.reason.rstrip('.')}. {first.remark}".rstrip()
+            yield f"{first.file}:{first.line}: {tests} may run nowhere: {reason}"
         if not table.rows:
             yield "No test was found."
         elif self.scope.prove and (unproven := [row.test for row in table.rows if row.is_only_predicted]):

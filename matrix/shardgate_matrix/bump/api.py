@@ -7,7 +7,6 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import griffe
@@ -16,13 +15,17 @@ from shardgate_matrix.bump.layout import NOT_SHIPPED, find_packages
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.common.git import source_files
-from shardgate_matrix.common.wording import listed
+from shardgate_matrix.common.wording import some
 from shardgate_matrix.project.manifest import Manifest, read_source
 
 #: No caller notices an annotation that is gone, and ``__version__`` has a new value in every release.
 _HARMLESS = (griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.RETURN_CHANGED_TYPE)
+_Modules = dict[str, griffe.Object | griffe.Alias]
 _TESTS = ("test", "tests", "conftest")
 _UNSTABLE = re.compile(r"[\w.]+?\.(alpha|beta|contrib|experimental|internal|labs|prototype|unstable)\b")
+
+# What griffe and the parser have to say of the project's style is not our subject.
+logging.getLogger("griffe").setLevel(logging.CRITICAL)
 
 
 def api_breaks(before: Manifest, now: Manifest, settings: BumpSettings) -> list[str] | None:
@@ -44,7 +47,8 @@ def api_breaks(before: Manifest, now: Manifest, settings: BumpSettings) -> list[
             if other.get((package, name)) != content and not set(_TESTS) & set(name.parts):
                 read_source(manifest.folder, os.path.relpath(packages[package] / name, manifest.folder))
     try:
-        with _quiet():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             found = list(_compare(_load(old), _load(new)))
     except (griffe.GriffeError, ImportError, RecursionError) as error:
         raise CannotCompare(f"griffe failed: {str(error).partition(chr(10))[0]}") from None
@@ -67,10 +71,6 @@ def grouped(breaks: Sequence[str]) -> list[str]:
         member = path[len(owner) + 1 :].removeprefix("__init__")
         name = f"{member}({parameter})" if member and parameter else member or parameter or path
         groups.setdefault(owner, {}).setdefault(what, []).append(name)
-
-    def some(names: list[str]) -> str:
-        return listed([*names[:3], f"{len(names) - 3} more"] if names[4:] else names)
-
     return [
         f"{owner}: " + "; ".join(f"{what}: {some(names)}" for what, names in kinds.items())
         for owner, kinds in groups.items()
@@ -86,7 +86,7 @@ def _sources(packages: dict[str, Path]) -> dict[tuple[str, Path], bytes]:
     }
 
 
-def _load(packages: dict[str, Path]) -> dict[str, griffe.Object | griffe.Alias]:
+def _load(packages: dict[str, Path]) -> _Modules:
     roots = list(dict.fromkeys(path.parent for path in packages.values()))
     loader = griffe.GriffeLoader(search_paths=roots, allow_inspection=False, store_source=False)
     modules = {name: loader.load(name, try_relative_path=False) for name in packages}
@@ -109,9 +109,7 @@ def _mark(module: griffe.Object | griffe.Alias, own: set[str]) -> None:
             _mark(member, own)
 
 
-def _compare(
-    old: dict[str, griffe.Object | griffe.Alias], new: dict[str, griffe.Object | griffe.Alias]
-) -> Iterator[tuple[str, str]]:
+def _compare(old: _Modules, new: _Modules) -> Iterator[tuple[str, str]]:
     for name, module in old.items():
         if name.startswith("_"):
             continue
@@ -123,17 +121,3 @@ def _compare(
                 values = (breakage.old_value, breakage.new_value)
                 parameter = next((f" ({v.name})" for v in values if isinstance(v, griffe.Parameter)), "")
                 yield breakage.obj.path, breakage.kind.value.lower() + parameter
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """What griffe and the parser have to say of the project's style is not our subject."""
-    logger = logging.getLogger("griffe")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)

@@ -128,10 +128,7 @@ def _step(survey: Survey, version: Version) -> BumpResult:
     problem = "repeats" if version == last.version else "is a step back from"
     if version > last.version:
         problem = "is more than one step from"
-    need = survey.need(base)
-    free = [
-        each for each in position.finals() if each not in position.taken and position.suffices(each, need)
-    ]
+    free = position.free(survey.need(base))
     reason = (
         f"{version} {problem} {last.name}, the last release on this line of history. The next is "
         f"{listed(free, 'or')}: run `shardgate bump apply {free[0]}`."

@@ -10,6 +10,7 @@ from shardgate_matrix.bump.api import grouped
 from shardgate_matrix.bump.results import BumpReport, BumpResult
 from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
+from shardgate_matrix.common.wording import capped
 
 _MOST_DETAILS = 20
 _WORDS = {"pass": "pass", "fault": "FAULT", "unchecked": "unchecked"}
@@ -49,8 +50,7 @@ def render_reasons(results: Sequence[BumpResult], width: int) -> list[Line]:
 
 
 def _explained(result: BumpResult, width: int) -> list[Line]:
-    details = grouped(result.details) if result.check == "api" else list(result.details)
-    if more := len(details[_MOST_DETAILS:]):
-        details[_MOST_DETAILS:] = [f"... and {more} more, which --json lists"]
+    details = grouped(result.details) if result.check == "api" else result.details
+    details = capped(details, _MOST_DETAILS, "... and {} more, which --json lists")
     indented = (line for each in details for line in wrapped(each, width, "  ", "    ", "quiet"))
     return [*wrapped(result.reason, width), *indented]

@@ -51,10 +51,7 @@ def choose(survey: Survey) -> NextRelease:
     step = f"The last release on this line of history is {base.last.name}."
     if passed := [each for each in position.finals() if each < least and each in position.taken]:
         step += f" Already tagged elsewhere: {listed(passed)}."
-    others = [
-        v for v in position.finals() if v > least and v not in position.taken and position.suffices(v, need)
-    ]
-    if others:
+    if others := position.free(need)[1:]:
         step += f" Also allowed: {listed(others)}."
     return NextRelease(least, base, (BumpResult("step", "pass", step), *doubts, *changes))
 

@@ -80,8 +80,12 @@ class Position:
     def suffices(self, version: Version, need: Size) -> bool:
         return self.stable is None or bool(self.days) or size_of(self.stable, version) >= need
 
+    def free(self, need: Size) -> list[Version]:
+        """The final releases that may come next, least first. There is always one."""
+        return [each for each in self.finals() if each not in self.taken and self.suffices(each, need)]
+
     def least(self, need: Size) -> Version:
-        return next(each for each in self.finals() if each not in self.taken and self.suffices(each, need))
+        return self.free(need)[0]
 
     def development(self, need: Size) -> Version:
         """What the tree says on its way to the next release."""

@@ -69,14 +69,9 @@ class Survey:
         if not name and self.manifest.argument("name") is None:
             return Index(left_out="the project names no distribution")
         if not _NAME.fullmatch(name):
-            what = (
-                f"{shortened(name)} is not the name of a distribution"
-                if name
-                else "setup.py computes the name"
-            )
-            return Index(
-                obstacle=f"The index was not asked: {what}. Write the name out, or set {SKIP_INDEX}."
-            )
+            invalid = f"{shortened(name)} is not the name of a distribution"
+            why = f"The index was not asked: {invalid if name else 'setup.py computes the name'}."
+            return Index(obstacle=f"{why} Write the name out, or set {SKIP_INDEX}.")
         try:
             releases = list_releases(name, f"{sys.version_info.major}.{sys.version_info.minor}")
         except IndexUnavailable as error:
@@ -117,17 +112,13 @@ class Survey:
             return None
         stable = highest(tag for tag in line if not tag.version.is_prerelease)
         days: tuple[datetime.date, ...] = ()
-        if self.settings.scheme == "calendar" or (
-            not self.settings.scheme and last.version.major >= _FIRST_YEAR
-        ):
+        scheme = self.settings.scheme or ("calendar" if last.version.major >= _FIRST_YEAR else "semantic")
+        if scheme == "calendar":
             # A day either way, for time zones.
             around = filter(None, (datetime.date.today(), history.day))
             days = tuple(day + datetime.timedelta(days=shift) for day in around for shift in (-1, 0, 1))
-        return Base(
-            last,
-            stable,
-            Position(last.version, stable.version if stable else None, self.taken(history), days),
-        )
+        position = Position(last.version, stable.version if stable else None, self.taken(history), days)
+        return Base(last, stable, position)
 
     def changes(self, base: Base) -> list[Change]:
         if base.stable is None or base.position.days:

@@ -78,9 +78,8 @@ def apply_command(
     """
     from packaging.version import Version
 
-    from shardgate_matrix.bump.apply import find_target
+    from shardgate_matrix.bump.apply import find_target, plan_edits, write_edits
     from shardgate_matrix.bump.display import render_results
-    from shardgate_matrix.bump.rewrite import plan_edits, write_edits
     from shardgate_matrix.bump.survey import project_folder, survey_project
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.common.wording import counted

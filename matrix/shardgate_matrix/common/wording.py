@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from typing import Any
 
@@ -23,6 +23,11 @@ def some(items: Iterable[str], most: int = 3) -> str:
     """ "a, b, c and 4 more"."""
     words = list(dict.fromkeys(items))
     return listed([*words[:most], f"{len(words) - most} more"] if len(words) > most + 1 else words)
+
+
+def capped(lines: Sequence[str], most: int, rest: str = "and {} more") -> list[str]:
+    """The first lines, and one that counts the others."""
+    return [*lines[:most], rest.format(len(lines) - most)] if len(lines) > most else list(lines)
 
 
 def shortened(text: str, limit: int = 80) -> str:

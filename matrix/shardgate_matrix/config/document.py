@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardgate_compat.protocol import Adjustment, BadInput
-from shardgate_matrix.common.wording import shortened
+from shardgate_matrix.common.wording import capped, shortened
 
 #: The names that lead to a value, outermost first.
 Key = tuple[str, ...]
@@ -107,7 +107,4 @@ def dotted(key: Key) -> str:
 def in_order(messages: list[tuple[Place, str]]) -> tuple[str, ...]:
     """The messages by file and line, each behind its place."""
     ordered = sorted(dict.fromkeys(messages), key=lambda message: (message[0].source, message[0].line))
-    lines = [f"{place}: {text}" for place, text in ordered[:_MOST_SHOWN]]
-    if len(ordered) > _MOST_SHOWN:
-        lines.append(f"... and {len(ordered) - _MOST_SHOWN} more.")
-    return tuple(lines)
+    return tuple(capped([f"{place}: {text}" for place, text in ordered], _MOST_SHOWN, "... and {} more."))

@@ -1,4 +1,4 @@
 """One verdict from the matrix, the audit and the version check.
 
-``gathering`` runs and reads, ``judging`` decides without touching a file, and ``verdict`` is the outcome.
+``inputs`` runs and reads, ``decision`` decides without touching a file, and ``verdict`` is the outcome.
 """

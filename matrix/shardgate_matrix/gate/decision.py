@@ -6,16 +6,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from more_itertools import map_reduce
+
 from shardgate_matrix.audit.outcome import KINDS, Audit
-from shardgate_matrix.bump.results import BumpReport, BumpResult
+from shardgate_matrix.bump.results import BumpReport
 from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.common.wording import counted, far_expiries, listed
 from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
 from shardgate_matrix.gate.policy import PARTS, Part, Policy
 from shardgate_matrix.gate.proof import Demand, Gap, Proof, prove
 from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Checkout, Fault, GateVerdict, PartVerdict
-from shardgate_matrix.matrix.evidence import Evidence, EvidenceFolder, EvidenceUnit
-from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.evidence import EvidenceFolder, EvidenceUnit
 
 _UNREQUIRE = "If the project has none, take {} out of require in [tool.shardgate.gate]."
 
@@ -35,13 +36,11 @@ class Gathered:
 def judge(gathered: Gathered, policy: Policy) -> GateVerdict:
     """A part that is required and has nothing to show blocks, as one with a fault does."""
     checkout, today = gathered.checkout, gathered.checkout.now.date()
-    by_unit: dict[EvidenceUnit, list[Evidence]] = {}
-    for each in gathered.folder.files.values():
-        by_unit.setdefault(each.unit, []).append(each)
+    by_unit = map_reduce(gathered.folder.files.values(), lambda each: each.unit)
     proofs = [prove(demand, by_unit.get(demand.unit, ()), policy, checkout) for demand in gathered.demands]
     sightings = sightings_in(proofs)
     faults = find_faults(sightings, policy.waivers, today)
-    cells = _cells(proofs, faults)
+    cells = tuple(_cells(proofs, faults))
     gaps = list(_matrix_gaps(gathered, proofs, policy))
     found = {
         "matrix": [*(fault_blocker(f, proofs, policy.waivers, today) for f in faults if not f.waiver), *gaps],
@@ -62,30 +61,21 @@ def judge(gathered: Gathered, policy: Policy) -> GateVerdict:
     )
 
 
-def _cells(proofs: Sequence[Proof], faults: Sequence[Fault]) -> tuple[CellVerdict, ...]:
-    tasks: dict[tuple[CellSpec, str], list[Proof]] = {}
-    for proof in proofs:
-        tasks.setdefault((proof.demand.spec, proof.demand.unit.profile), []).append(proof)
-    faults_in: dict[tuple[str, str], list[Fault]] = {}
-    for fault in faults:
-        for cell in fault.cells:
-            faults_in.setdefault(cell, []).append(fault)
-    cells = []
+def _cells(proofs: Sequence[Proof], faults: Sequence[Fault]) -> Iterator[CellVerdict]:
+    tasks = map_reduce(proofs, lambda proof: (proof.demand.spec, proof.demand.unit.profile))
+    cells = {fault.number: set(fault.cells) for fault in faults}
     for (spec, profile), own in tasks.items():
-        here = faults_in.get((spec.name, profile), [])
+        here = tuple(fault for fault in faults if (spec.name, profile) in cells[fault.number])
         gaps = tuple(dict.fromkeys(gap.reason for proof in own for gap in proof.gaps))
         blocks = any(not fault.waiver for fault in here)
-        cells.append(
-            CellVerdict(
-                spec,
-                profile,
-                "fault" if blocks else "unchecked" if gaps else "waived" if here else "pass",
-                tuple(fault.number for fault in here),
-                gaps,
-                tuple(evidence for proof in own for evidence in proof.evidence),
-            )
+        yield CellVerdict(
+            spec,
+            profile,
+            "fault" if blocks else "unchecked" if gaps else "waived" if here else "pass",
+            tuple(fault.number for fault in here),
+            gaps,
+            tuple(evidence for proof in own for evidence in proof.evidence),
         )
-    return tuple(cells)
 
 
 def _matrix_gaps(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) -> Iterator[Blocker]:
@@ -117,25 +107,13 @@ def _audit_blockers(audit: Audit) -> Iterator[Blocker]:
             profiles = listed(filter(None, (each.smallest_profile for each in cause.findings)), "or")
             remarks = dict.fromkeys(filter(None, (each.remark for each in cause.findings)))
             fix = f"Add a job on {profiles}, fix the test" if profiles else "Fix the test, delete it"
-            yield Blocker(
-                "audit",
-                "fault",
-                f"{counted(len(cause.findings), 'test')}: {KINDS[cause.kind]}",
-                cause.reason,
-                " ".join(
-                    [*remarks, f"{fix}, or accept it in [tool.shardgate.audit] with a reason and an expiry."]
-                ),
-                tuple(f"{each.test} ({each.file}:{each.line})" for each in cause.findings),
-            )
+            remedy = f"{fix}, or accept it in [tool.shardgate.audit] with a reason and an expiry."
+            title = f"{counted(len(cause.findings), 'test')}: {KINDS[cause.kind]}"
+            tests = tuple(f"{each.test} ({each.file}:{each.line})" for each in cause.findings)
+            yield Blocker("audit", "fault", title, cause.reason, " ".join([*remarks, remedy]), tests)
     for failure in audit.failures:
-        yield Blocker(
-            "audit",
-            "fault",
-            failure.title,
-            f"{failure.report} says so.",
-            "Fix that, or delete the report and run the job again.",
-            failure.tests,
-        )
+        remedy = "Fix that, or delete the report and run the job again."
+        yield Blocker("audit", "fault", failure.title, f"{failure.report} says so.", remedy, failure.tests)
     for gap in audit.gaps:
         yield Blocker("audit", "unchecked", "The audit is not complete", gap)
     if audit.status == "pass":
@@ -154,11 +132,8 @@ def _bump_blockers(bump: BumpReport | None) -> Iterator[Blocker]:
         yield Blocker(
             "bump", "unchecked", "Version number", "No version was checked.", _UNREQUIRE.format("bump")
         )
-    alike: dict[str, list[BumpResult]] = {}
-    for result in bump.results if bump else ():
-        if result.status != "pass":
-            alike.setdefault(result.reason, []).append(result)
-    for reason, results in alike.items():
+    failed = (result for result in (bump.results if bump else ()) if result.status != "pass")
+    for reason, results in map_reduce(failed, lambda result: result.reason).items():
         yield Blocker(
             "bump",
             "fault" if any(each.status == "fault" for each in results) else "unchecked",

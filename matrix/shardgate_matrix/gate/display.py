@@ -5,6 +5,7 @@ from __future__ import annotations
 from shardgate_matrix.check.findings import account, links_of
 from shardgate_matrix.common.layout import aligned, section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line, safe
+from shardgate_matrix.common.wording import capped
 from shardgate_matrix.gate.verdict import Blocker, GateVerdict, WaiverUse
 
 _MOST_DETAILS = 5
@@ -41,7 +42,6 @@ def _waiver(use: WaiverUse) -> str:
 
 
 def _blocker(blocker: Blocker, width: int) -> list[Line]:
-    details, more = blocker.details[:_MOST_DETAILS], len(blocker.details) - _MOST_DETAILS
     lines = [
         *wrapped(f"{blocker.part}: {blocker.title}", width, rest="  ", style=blocker.status),
         *wrapped(blocker.reason, width, "  ", "  "),
@@ -49,7 +49,7 @@ def _blocker(blocker: Blocker, width: int) -> list[Line]:
     results = blocker.fault.results if blocker.fault else []
     for label, text in (*account(results).items(), *(("Reported", link) for link in links_of(results))):
         lines += wrapped(f"{label}: {text}", width, "  ", "    ")
-    lines += ([(f"    {each}", "")] for each in (*details, *([f"and {more} more"] if more > 0 else [])))
+    lines += ([(f"    {each}", "")] for each in capped(blocker.details, _MOST_DETAILS))
     lines += wrapped(blocker.remedy, width, "  ", "  ")
     if fault := blocker.fault:
         # Never wrapped, so that they can be pasted.

@@ -83,11 +83,8 @@ def _passing_neighbours(fault: Fault, proofs: Sequence[Proof]) -> Iterator[str]:
     runs = {(unit.task, unit.profile) for unit in units}
     for proof in proofs:
         unit = proof.demand.unit
-        if (
-            (unit.task, unit.profile) in runs
-            and not proof.gaps
-            and {e.status for e in proof.evidence} == {"pass"}
-        ):
+        passes = not proof.gaps and {each.status for each in proof.evidence} == {"pass"}
+        if passes and (unit.task, unit.profile) in runs:
             labels = proof.demand.spec.labels.items()
             yield from (" ".join(*apart) for own in faulty if len(apart := labels - own.items()) == 1)
 

@@ -51,10 +51,7 @@ class Fault:
 
     @property
     def cells(self) -> tuple[tuple[str, str], ...]:
-        """Each with its profile."""
-        return tuple(
-            dict.fromkeys((each.evidence.unit.cell, each.evidence.unit.profile) for each in self.sightings)
-        )
+        return tuple(dict.fromkeys(each.cell for each in self.sightings))
 
 
 @dataclass(frozen=True)

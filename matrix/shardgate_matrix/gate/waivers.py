@@ -41,6 +41,11 @@ class Sighting:
     result: Result
     repeat: str
 
+    @property
+    def cell(self) -> tuple[str, str]:
+        """With its profile."""
+        return self.evidence.unit.cell, self.evidence.unit.profile
+
 
 @dataclass(frozen=True)
 class Waiver:

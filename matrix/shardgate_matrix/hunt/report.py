@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from more_itertools import map_reduce
+
 from shardgate_compat.hunt.settings import STAGE
 from shardgate_compat.protocol import Result, to_data
 from shardgate_matrix.check.display import finding_blocks, finding_body
@@ -107,9 +109,7 @@ def _tallies(hunt: Hunt) -> Iterator[str]:
 
 def _reasons(results: list[Result]) -> list[str]:
     """Reasons that differ only in their figures are given once."""
-    alike: dict[tuple[str, str], list[Result]] = {}
-    for result in results:
-        alike.setdefault((result.subject, gist(result)), []).append(result)
+    alike = map_reduce(results, lambda result: (result.subject, gist(result)))
     return [f"{own[0].subject}, {counted(len(own), 'example')}: {own[0].reason}" for own in alike.values()]
 
 

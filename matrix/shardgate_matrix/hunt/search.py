@@ -5,21 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardgate_compat.hunt.messages import Answer, Example
 from shardgate_compat.hunt.settings import SETTINGS
+from shardgate_compat.protocol import Result
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.hunt.cases import cases
 from shardgate_matrix.hunt.session import OutOfTime, WorkerLost
 from shardgate_matrix.hunt.space import MODEL, PATHS, Case, Space, key_of
-from shardgate_matrix.hunt.symptoms import WRONG_VALUES, is_refusal, symptom
 
 #: The share of the budget that one failure may take to shrink. A hang costs a deadline a try.
 _SHRINK_SHARE = 0.3
-REFUSED = "refused"
+#: In a library's own message.
+_SAYS_UNSUPPORTED = re.compile(
+    r"unsupported|not (yet |currently )?(support|compatible|allowed|implemented)|incompatible|only supports?",
+    re.IGNORECASE,
+)
+REFUSED, WRONG_VALUES = "refused", "wrong values"
 
 
 @dataclass(frozen=True)
@@ -183,3 +189,23 @@ def _edits(space: Space, case: Case) -> Iterator[Case]:
 def _in_turn(spaces: Sequence[Space], seed: int) -> Iterator[tuple[Space, Case]]:
     for turn in itertools.zip_longest(*(cases(space, seed) for space in spaces)):
         yield from ((space, case) for space, case in zip(spaces, turn, strict=True) if case is not None)
+
+
+def symptom(result: Result) -> str:
+    """A crash is known by its exception and the function that raised it.
+
+    All wrong values are one symptom, because one fault reads as a scale, a missing rank or noise as the
+    case around it changes. Their smallest cases tell them apart.
+    """
+    if result.cause != "crash":
+        return "hang" if result.cause == "hang" else WRONG_VALUES
+    crash = result.crash
+    return f"{crash.exception} in {crash.function}" if crash else "exit"
+
+
+def is_refusal(result: Result) -> bool:
+    """Whether the library said during set-up, in a statement of its own, that it does not support this."""
+    crash = result.crash
+    return bool(
+        result.cause == "crash" and crash and crash.in_set_up and _SAYS_UNSUPPORTED.search(crash.message)
+    )

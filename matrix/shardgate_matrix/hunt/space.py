@@ -24,15 +24,8 @@ from shardgate_compat.protocol.shapes import LIMITS, Shape
 
 Case = Mapping[str, Any]
 
-PIPELINE, TIED, CLIPPING, CALLS, MODEL, PRECISION = (
-    "pipeline",
-    "model.tied",
-    "clipping",
-    "calls",
-    "model",
-    "precision",
-)
-SHAPE = "model."
+PIPELINE, CLIPPING, CALLS, PRECISION = "pipeline", "clipping", "calls", "precision"
+MODEL, SHAPE, TIED = "model", "model.", "model.tied"
 #: These choose which of a library's code runs at all.
 PATHS = (PIPELINE, PRECISION, STAGE)
 

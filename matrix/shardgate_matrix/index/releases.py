@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
@@ -72,29 +72,26 @@ def _files_of(name: str, seconds: float) -> list[DistributionPackage]:
 
     sources = pip_sources()
     urls = [*(f"{index.rstrip('/')}/{name}/" for index in sources.indexes), *sources.find_links]
-    answers: dict[str, queue.SimpleQueue[list[DistributionPackage] | Exception]] = {}
+    answers: dict[str, futures.Future[list[DistributionPackage]]] = {url: futures.Future() for url in urls}
 
     def ask(url: str) -> None:
         try:
-            answers[url].put(read_page(url, sources.transport, seconds))
+            answers[url].set_result(read_page(url, sources.transport, seconds))
         except Exception as error:
-            answers[url].put(error)
+            answers[url].set_exception(error)
 
     # A socket's time limit covers neither the name lookup nor a page that trickles in.
-    for url in dict.fromkeys(urls):
-        answers[url] = queue.SimpleQueue()
+    # An executor's threads would then keep the program from ending.
+    for url in answers:
         threading.Thread(target=ask, args=(url,), daemon=True).start()
     end, files = time.monotonic() + seconds, []
     for url, answer in answers.items():
         try:
-            page = answer.get(timeout=max(0, end - time.monotonic()))
-        except queue.Empty:
-            page = UnreadablePage(f"no answer within {seconds:g} seconds")
-        if isinstance(page, UnreadablePage):
-            raise IndexUnavailable(redact(f"The releases of {name} cannot be read from {url} ({page})."))
-        if isinstance(page, Exception):
-            raise page
-        files += page
+            files += answer.result(timeout=max(0, end - time.monotonic()))
+        except (futures.TimeoutError, UnreadablePage) as error:
+            why = str(error) or f"no answer within {seconds:g} seconds"
+            problem = f"The releases of {name} cannot be read from {url} ({why})."
+            raise IndexUnavailable(redact(problem)) from None
     return files
 
 

@@ -16,7 +16,7 @@ from shardgate_compat.protocol import Plan
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.ranks import RanksFailed
 from shardgate_matrix.hunt.scripts import judge_run
-from shardgate_matrix.hunt.symptoms import is_refusal, symptom
+from shardgate_matrix.hunt.search import is_refusal, symptom
 from tests.compat.running import Patched, job
 
 AWKWARD = "shape:width5-depth1-bias-tied-frozen-unused"

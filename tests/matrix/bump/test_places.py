@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.bump.rewrite import Edit, write_edits
+from shardgate_matrix.bump.apply import Edit, write_edits
 from shardgate_matrix.cli import main
 from tests.matrix.bump.helpers import Repository, problems, pyproject, result
 from tests.matrix.cells.helpers import wheel

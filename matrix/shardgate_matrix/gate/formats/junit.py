@@ -29,11 +29,7 @@ def _cases(verdict: GateVerdict, part: PartVerdict) -> Iterator[JunitCase]:
 def _cell(verdict: GateVerdict, cell: CellVerdict) -> JunitCase:
     lines: list[str] = []
     for fault in (verdict.faults[number - 1] for number in cell.faults):
-        own = (
-            s
-            for s in fault.sightings
-            if (s.evidence.unit.cell, s.evidence.unit.profile) == (cell.spec.name, cell.profile)
-        )
+        own = (seen for seen in fault.sightings if seen.cell == (cell.spec.name, cell.profile))
         seen, waiver = next(own), fault.waiver
         lines += [
             f"Fault {fault.number}: {fault.where}: {seen.result.reason}",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shardgate_matrix.check.exports import account_markdown
+from shardgate_matrix.common.wording import capped
 from shardgate_matrix.formats.markdown import (
     code,
     command,
@@ -36,8 +37,7 @@ def as_markdown(verdict: GateVerdict) -> str:
 
 
 def _blocker(blocker: Blocker) -> str:
-    more = len(blocker.details) - _MOST_DETAILS
-    details = [*map(code, blocker.details[:_MOST_DETAILS]), *([f"and {more} more"] if more > 0 else [])]
+    details = capped(list(map(code, blocker.details)), _MOST_DETAILS)
     blocks = [
         f"#### {blocker.part}: {prose(blocker.title)}",
         f"Found: {prose(blocker.reason)}",
