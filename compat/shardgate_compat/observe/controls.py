@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
@@ -42,15 +43,15 @@ def _watch_clipping(journal: Journal, models: Models) -> None:
             if any(hasattr(each, "_fqns") for each in given["parameters"]):
                 names = tuple(name for model in models.found for name in model.trainable)
         found = original(**given)
-        euclidean = "max_norm" in given and float(given.get("norm_type", 2)) == 2
+        norm = float(whole(given.get("total_norm", found))) if "max_norm" in given else None
         limit = float(given.get("max_norm", given.get("clip_value", 0)))
-        if "fully_sharded" not in caller():
-            journal.write(Clipped(users_line(), limit, float(whole(found)) if euclidean else None, names))
+        if limit < math.inf:
+            journal.write(Clipped(users_line(), limit, norm, names))
         return found
 
     for owner in (nn.utils, sys.modules["torch.nn.utils.clip_grad"]):
-        around(owner, "clip_grad_norm_")(clip)
-        around(owner, "clip_grad_value_")(clip)
+        for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
+            around(owner, name)(clip)
     when_imported(
         "torch.distributed.fsdp", lambda it: around(it.FullyShardedDataParallel, "clip_grad_norm_")(clip)
     )

@@ -124,7 +124,7 @@ class Cleared:
 class Clipped:
     place: str
     limit: float
-    #: The norm that the call found. None if it clips by value, or by another norm than the Euclidean.
+    #: The norm that the call found. None if it clips by value.
     norm: float | None
     names: tuple[str, ...]
 

@@ -32,6 +32,9 @@ CLEAR, BACKWARD, STEP = (
     "        scaler.step(optimizer)\n",
 )
 CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)"
+OWN_CLIP = (
+    "torch._foreach_div_(g := [p.grad for p in model.parameters()], 9 * torch.nn.utils.get_total_norm(g))"
+)
 SCHEDULE, BUILD = "        scheduler.step()\n", "(model.parameters(), lr=1e-2)"
 INNER, LOADER = "\n                ", "loader = DataLoader(data, batch_size=2, sampler=sampler)"
 RESUME = {"resume": "--resume epoch-0.pt"}
@@ -80,6 +83,9 @@ MISTAKES = {
         f"{DDP} --wrap by-hand", [("parameter.grad /= world", "pass")], "gradients", "scale", "backward"
     ),
     "averaged twice": Mistake(DDP, [(" * world / tokens", " / tokens")], "gradients", "scale", "backward"),
+    "averaged twice, and clipped by hand": Mistake(
+        DDP, [(" * world / tokens", " / tokens"), (CLIP, OWN_CLIP)], "gradients", "scale", "backward"
+    ),
     "one parameter not reduced": Mistake(
         f"{DDP} --wrap by-hand",
         [("in model.parameters():", "in list(model.parameters())[1:]:")],

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.reduction import Reading, clips_in_time
 from shardgate_compat.observe.events import Backward, Clipped, Step
@@ -74,9 +76,11 @@ def _wrong_norm(reading: Reading, clip: Clipped) -> Verdict | None:
     parts = expected.layout.split(expected.gradient)
     if clip.norm is None or not set(clip.names) <= parts.keys():
         return None
-    true = math.hypot(*(float(parts[name].norm()) for name in set(clip.names)))
+    own = torch.cat([parts[name].flatten() for name in set(clip.names)])
+    true = float(own.norm())
+    known = [float(each.norm(order)) for each in (own, expected.gradient) for order in (2, 1, math.inf)]
     # The script may divide by a count of its own after it has clipped.
-    norms = (true, true / float(expected.weights[0, 0] * run.world))
+    norms = known + [each / float(expected.weights[0, 0] * run.world) for each in known]
     allowed = MARGIN * expected.arithmetic.roundoff + 2**-24 * math.sqrt(len(expected.gradient))
     if not true or any(math.isclose(clip.norm, each, rel_tol=allowed) for each in norms):
         return None

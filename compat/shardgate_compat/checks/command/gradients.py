@@ -19,7 +19,7 @@ from shardgate_compat.oracle.effect import CHANGES_THE_MODEL, effect_of
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
-_NO_SPLIT = "The samples could not be dealt out anew, so the loss was judged by its own arithmetic alone."
+_NO_SPLIT = "No DataLoader gave the samples, so the step was not run again with them in one batch."
 
 
 def check(case: Case) -> Verdict:

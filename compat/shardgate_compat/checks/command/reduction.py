@@ -106,9 +106,12 @@ def _judge(reading: Reading, previous: Comparison | None) -> Reading:
     # A script may sum over the ranks, or divide by its own count. Whether it should is the split's question.
     by_choice = step.unedited is not None or math.isclose(seen.scale, run.world, rel_tol=0.01)
     if is_multiple and by_choice and not still_scaled and step.engine_clip is None:
-        expected = replace(expected, weights=expected.weights * seen.scale)
-        seen = expected.compare(seen.observed)
-        return replace(reading, expected=expected, seen=seen, verdict=seen.verdict())
+        scaled = replace(expected, weights=expected.weights * seen.scale)
+        fitted = scaled.compare(seen.observed)
+        if _is_count(seen, run.world):
+            return replace(reading, expected=scaled, seen=fitted, verdict=fitted.verdict())
+        # Any other factor is clipping of the script's own, which must not hide the gradient's size.
+        return replace(reading, seen=fitted, verdict=replace(fitted.verdict(), notes=(_EDITED,)))
     if step.unedited is not None and seen.observed.any() and not still_scaled:
         before = expected.compare(expected.layout.flatten(step.unedited) / run.loss_scale)
         if before.excess <= 1:
@@ -116,6 +119,11 @@ def _judge(reading: Reading, previous: Comparison | None) -> Reading:
             return replace(reading, seen=before, verdict=replace(before.verdict(), notes=notes))
     verdict = judge_gradient(run, expected, seen, previous)
     return replace(reading, seen=seen, verdict=_with_advice(reading, verdict, still_scaled))
+
+
+def _is_count(seen: Comparison, world: int) -> bool:
+    count = world / seen.scale
+    return count > 0.5 and math.isclose(count, round(count), rel_tol=2 * seen.noise.scale)
 
 
 def _unclipped(reading: Reading) -> Tensor:

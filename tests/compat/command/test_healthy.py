@@ -1,0 +1,93 @@
+"""Healthy jobs raise no alarm, and those that cannot be checked say why. sweeps/commands.py has many more."""
+
+import pytest
+
+from tests.compat.command.mistakes import CLIP, OWN_CLIP, RESUME
+from tests.compat.command.running import TWO, alarms, line_at
+
+USUAL = {"gradients", "optimizer", "lr", "ownership"}
+ON_RANKS = {"agreement", "samples"}
+
+
+@pytest.mark.parametrize(
+    ("command", "checked"),
+    [
+        (
+            f"{TWO} loop.py --wrap fsdp2 --precision float16",
+            {*ON_RANKS, "clipping", "shuffling", "packing", "saved-weights"},
+        ),
+        (f"{TWO} loop.py --wrap fsdp1 --loss noisy", ON_RANKS),
+        (f"{TWO} engine.py deepspeed 3 bf16", {*ON_RANKS, "clipping", "saved-weights"}),
+        (f"{TWO} engine.py shardgate_engine 2 fp16", {*ON_RANKS, "clipping", "saved-weights"}),
+        ("python lit.py trainer 8 32-true", {*ON_RANKS, "clipping", "saved-weights", "resume"}),
+        ("python gan.py", {"saved-weights"}),
+        (
+            f"{TWO} tuned.py sft --lora --saves epoch",
+            {*ON_RANKS, "loss", "clipping", "last-window", "packing", "resume"},
+        ),
+        ("python tuned.py dpo", {"loss"}),
+        ("python tuned.py grpo", {"loss"}),
+        ("python tuned.py rloo", {"loss"}),
+    ],
+)
+def test_a_healthy_job_passes(check_command, command, checked):
+    results = check_command(command)
+    assert not alarms(results)
+    assert results.keys() >= USUAL | checked
+
+
+def test_a_loss_that_couples_its_samples_is_a_warning_with_its_size(check_command):
+    found = check_command(f"{TWO} loop.py --loss contrastive", only=["gradients"])["gradients"]
+    assert (found.status, found.impact, found.cause) == ("pass", "design", "coupled")
+    assert found.error > 0.01
+
+
+def test_clipping_by_hand_is_no_fault(check_command):
+    assert not alarms(
+        check_command(f"{TWO} loop.py", only=["gradients", "clipping"], edits=[(CLIP, OWN_CLIP)])
+    )
+
+
+def test_a_loop_that_restores_everything_resumes(check_command):
+    assert check_command("python loop.py --loss noisy", only=["resume"], **RESUME)["resume"].status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("edit", "words", "line"),
+    [
+        (("scaler.step(optimizer)\n        scaler.update()", "pass"), "no optimizer steps", "backward"),
+        (("first_epoch = 0", "first_epoch = 2"), "trains nothing", ""),
+        (("first_epoch = 0", "first_epoch = int(input())"), "waits for input", "input"),
+        (("first_epoch = 0", "open('data.txt')"), "lacks a file", "data.txt"),
+        (("first_epoch = 0", "torch.nn.Linear(50_000, 50_000)"), "too large", "Linear"),
+        (("    state = get", "    print('so far'); 1 / 0\n    state = get"), "ZeroDivisionError", "1 / 0"),
+    ],
+)
+def test_a_job_that_does_not_end_well_is_never_a_pass_or_a_fault(check_command, tmp_path, edit, words, line):
+    results = check_command("python loop.py", edits=[edit])
+    assert {result.status for result in results.values()} == {"unchecked"}
+    found = results["gradients"]
+    assert words in found.reason
+    assert not line or line in line_at(tmp_path, found)
+    assert line != "1 / 0" or "so far" in found.stacks
+
+
+def test_a_job_that_hangs_is_unchecked_with_its_line(check_command, tmp_path):
+    edit = ("first_epoch = 0", "__import__('time').sleep(600)")
+    found = check_command("python loop.py", only=["gradients"], edits=[edit], deadline=4)["gradients"]
+    assert found.status == "unchecked"
+    assert "sleep" in line_at(tmp_path, found)
+
+
+def test_a_job_that_moves_no_weight_is_no_pass(check_command):
+    results = check_command("python loop.py", only=["optimizer"], edits=[("lr=1e-2", "lr=0.0")])
+    assert "nothing was trained" in alarms(results)["optimizer"]
+
+
+def test_a_long_job_is_cut_short_and_still_saves(check_command):
+    edits = [("rows(4 * world * args.accumulate)", "rows(5000)"), ("list(loader)", "loader")]
+    edits += [("start in range(0, len(batches), args.accumulate)", "batch in batches")]
+    edits += [("batches[start : start + args.accumulate]", "[batch]")]
+    results = check_command("python loop.py", only=["saved-weights", "shuffling"], edits=edits)
+    assert [result.status for result in results.values()] == ["pass", "pass"]
+    assert "epochs" in [change.key for change in results["shuffling"].adjustments]
