@@ -1,7 +1,4 @@
-"""What a user's command rests on, found by reading its files. Nothing is run or imported.
-
-Reading cannot follow a name that is computed at run time, such as an argument of ``importlib.import_module``.
-"""
+"""What a user's command rests on, found by reading its files. Nothing is run or imported."""
 
 from __future__ import annotations
 
@@ -34,6 +31,7 @@ PROGRAMS = {
     "torchrun": "torch",
     "trl": "trl",
 }
+_LOADERS = ("importlib.import_module", "importlib.util.spec_from_file_location", "runpy", "hydra")
 #: Frameworks import DeepSpeed themselves when a flag, an argument or a config asks for it.
 _ASKS_FOR_DEEPSPEED = re.compile(r"-*(use[_-])?deepspeed([_-]\w*|strategy|plugin)?|zero_optimization", re.I)
 #: A variable or a substitution at the start of a path, as in ``$(dirname "$0")/train.py``.
@@ -49,7 +47,7 @@ class Footprint:
     imports: tuple[str, ...]
     #: The top-level names of the local modules.
     local: tuple[str, ...]
-    #: False if there were more than `MAX_FILES` files.
+    #: False if there were too many files, or a module could not be parsed or loads code by a computed name.
     complete: bool
 
 
@@ -64,7 +62,8 @@ def footprint(command: Sequence[str], directory: Path | str) -> Footprint:
         for path in batch:
             reader.read(path)
     files = tuple(reader.files)
-    return Footprint(files[:MAX_FILES], tuple(reader.imports), tuple(reader.local), len(files) <= MAX_FILES)
+    complete = reader.complete and len(files) <= MAX_FILES
+    return Footprint(files[:MAX_FILES], tuple(reader.imports), tuple(reader.local), complete)
 
 
 def imported_names(tree: ast.AST) -> Iterator[str]:
@@ -94,6 +93,7 @@ class _Reader:
         self.files: dict[Path, None] = {}
         self.imports: dict[str, None] = {}
         self.local: dict[str, None] = {}
+        self.complete = True
         #: Where a relative path may start, and where a module may lie.
         self._folders = {directory: None}
         self._roots = {directory: None, directory / "src": None}
@@ -130,6 +130,7 @@ class _Reader:
         except OSError:
             return
         if len(content) > MAX_BYTES:
+            self.complete &= path.suffix != ".py"
             return
         text = content.decode("utf-8-sig", "replace")
         if path.suffix == ".py" or re.match("#!.*python", text):
@@ -152,12 +153,14 @@ class _Reader:
                 warnings.simplefilter("ignore")
                 tree = ast.parse(content)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
+            self.complete = False
             return
         for name in dict.fromkeys(imported_names(tree)):
             if level := len(name) - len(name.lstrip(".")):
                 for root in path.parents[level - 1 : level]:
                     self._add([root / "__init__.py", *_module_files(root, name[level:])])
             else:
+                self.complete &= not name.startswith(_LOADERS)
                 self._module(name)
                 self._setting(name.rpartition(".")[2])
         for node in ast.walk(tree):

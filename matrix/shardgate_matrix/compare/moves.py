@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.imports import footprint
 from shardgate_matrix.cells.companions import providers, requirements_of
 from shardgate_matrix.cells.environments import local_environment
 from shardgate_matrix.cells.locks import MAX_BYTES, Lock, Locked, is_for_gpus, read_lock
@@ -102,6 +103,8 @@ def used_by(request: Request, *locks: Lock) -> set[str]:
     entries = [(name, each) for lock in locks for name, each in lock.packages.items()]
     locked = {name for name, _ in entries}
     used = {*needs_for(request), *_UNDERNEATH, *filter(is_for_gpus, locked)}
+    if request.modules and not footprint(request.options.command, ".").complete:
+        return used | locked
     for module in request.modules:
         # Any package might be the one that holds a module which we cannot place.
         found = providers([module], installed) or {canonicalize_name(module)} & {*locked, *FRAMEWORKS}

@@ -65,7 +65,7 @@ def _declared_inputs(project: Project) -> set[Path]:
 
 
 def command_digest(command: Sequence[str], project: Project) -> str:
-    """Of the files that it names and the local code that they import, or of all code if that is too much."""
+    """Of the files that it names and the code that they import, or of all code if reading cannot tell."""
     found = footprint(command, ".")
     files = {*(Path(os.path.relpath(file)) for file in found.files), *_declared_inputs(project)}
     return digest([files_digest(Path(), files), "" if found.complete else project_digest(project)])

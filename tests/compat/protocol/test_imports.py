@@ -70,6 +70,12 @@ def test_an_odd_file_is_listed_and_adds_nothing(tmp_path, content):
     os.mkfifo(tmp_path / "pipe.py")
     command = f"python train.py pipe.py {'x' * 5000} '' / .. -m"
     assert read(tmp_path, command, train_py=content) == ({"train.py"}, set())
+    assert not footprint(["train.py"], tmp_path).complete
+
+
+def test_a_computed_import_cannot_be_followed(tmp_path):
+    read(tmp_path, "true", train_py="import importlib\nimportlib.import_module(name)")
+    assert not footprint(["train.py"], tmp_path).complete
 
 
 def test_it_says_when_there_are_too_many_files(tmp_path, monkeypatch):
