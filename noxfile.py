@@ -15,6 +15,7 @@ nox.options.sessions = ["tests"]
 SCRIPTS = {
     "benchmark_audit": ("benchmarks/audit.py", "An audit beside a collection, and merging a million tests."),
     "benchmark_check": ("benchmarks/check_time.py", "One check beside the imports that it needs."),
+    "benchmark_command": ("-m benchmarks.command", "The check of a TRL job beside one launch of it."),
     "benchmark_matrix": ("benchmarks/matrix.py", "A cell beside plain tox with pip and torchrun."),
     "benchmark_pipeline": ("-m benchmarks.pipeline", "The engine's pipeline beside DeepSpeed's and torch's."),
     "benchmark_plugin": ("benchmarks/plugin.py", "The pytest plugin beside torch's MultiProcessTestCase."),
@@ -24,6 +25,7 @@ SCRIPTS = {
     "hunt": ("sweeps/hunt.py", "Ten minutes of hunting on DeepSpeed, and on the engine."),
     "sweep_audit": ("sweeps/audit.py", "The prediction for a suite against a real run. Takes its folder."),
     "sweep_bump": ("sweeps/bump.py", "bump check on every release tag. Takes a clone."),
+    "sweep_commands": ("-m sweeps.commands", "Over 100 healthy commands, none of which may raise an alarm."),
     "sweep_healthy": ("sweeps/healthy.py", "200 healthy runs, none of which may raise an alarm."),
     "sweep_history": ("sweeps/history.py", "upgrade and bisect over real releases, against known answers."),
     "sweep_hosts": ("sweeps/hosts.py", "The checks across two network namespaces. Needs root and iproute2."),

@@ -26,8 +26,8 @@ PRELOADED = (
 _BEHIND = {
     "torch": ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run"),
     "transformers": ("transformers.modeling_utils", "transformers.models.llama.modeling_llama"),
-    "accelerate": ("accelerate.commands.launch",),
-    "trl": ("trl.trainer.sft_trainer",),
+    "accelerate": ("accelerate.commands.launch", "deepspeed"),
+    "trl": ("trl.trainer.sft_trainer", "deepspeed"),
 }
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 

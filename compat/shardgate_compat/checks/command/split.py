@@ -34,6 +34,8 @@ MEAN_OF_MEANS_FIX = (
 )
 #: A smaller dependence on the split is not worth a warning.
 _NOTEWORTHY = 1e-3
+#: Two runs in fp32 each round a few times, so no difference below this needs explaining.
+_LEAST = 2.0**-21
 
 
 @dataclass(frozen=True)
@@ -263,7 +265,10 @@ def _compare(reading: Reading, reference: Reading, twin: Tensor, unit: float) ->
     terms = mine.weights.view(-1, 1) * mine.parts * (truth.norm() / mine.gradient.norm()).nan_to_num(posinf=0)
     terms = terms if terms.any() else truth[None]
     return Comparison(
-        mine.layout, mine.gradient, truth, measure_noise(mine.layout, truth, twin, terms, terms, unit / 2)
+        mine.layout,
+        mine.gradient,
+        truth,
+        measure_noise(mine.layout, truth, twin, terms, terms, max(unit / 2, _LEAST)),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -43,6 +44,10 @@ def fit_data(process: Process) -> None:
 
     def fit_datasets(datasets: Any) -> None:
         capped = []
+        # Hashing a tokenizer for the cache takes longer than using it on these few rows.
+        datasets.disable_caching()
+        for module in (datasets.fingerprint, datasets.arrow_dataset):
+            around(module, "update_fingerprint")(lambda *_, **__: uuid.uuid4().hex)
 
         def load(original: Any, *args: Any, **kwargs: Any) -> Any:
             whole = original(*args, **kwargs)
