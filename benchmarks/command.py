@@ -84,7 +84,8 @@ def main(rounds):
     for name in runs:
         memory = max(each[name][1] for each in measured)
         print(
-            f"{name:32} {seconds[name]:5.1f} s  {seconds[name] / seconds['one launch']:.2f} launches  {memory:.1f} GB"
+            f"{name:32} {seconds[name]:5.1f} s  {seconds[name] / seconds['one launch']:.2f} "
+            f"launches  {memory:.1f} GB"
         )
 
 

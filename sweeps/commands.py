@@ -32,7 +32,10 @@ def commands():
         [each for each in loops if "fsdp1" not in each[0] or each[1] != "float16"], 52
     ):
         optimizer = draw.choice(["AdamW", "SGD", "RMSprop", "Adagrad", "NAdam"])
-        rest = f"--optimizer {optimizer} --accumulate {draw.choice([1, 2, 3])}{' --no-loader' * (draw.random() < 0.2)}"
+        rest = (
+            f"--optimizer {optimizer} --accumulate "
+            f"{draw.choice([1, 2, 3])}{' --no-loader' * (draw.random() < 0.2)}"
+        )
         yield f"{start} --precision {precision} --loss {loss} {rest}"
     for start, accumulate, precision in [
         (one, 1, "no"),

@@ -20,7 +20,10 @@ class Mistake:
         """Empty if it was caught and rightly named."""
         found = results.get(self.check)
         if found is None or found.cause != self.cause or found.impact not in self.impact:
-            return f"{self.check}: {found and (found.status, found.impact, found.cause, found.reason, found.stacks)}"
+            return (
+                f"{self.check}: "
+                f"{found and (found.status, found.impact, found.cause, found.reason, found.stacks)}"
+            )
         named = line_at(folder, found) if found.place else ""
         return "" if self.line in named else f"It names the line {named!r}."
 
@@ -140,7 +143,8 @@ MISTAKES = {
         [
             (
                 CLIP,
-                "torch._foreach_div_(g := [p.grad.to_local() for p in model.parameters()], 9 * torch.nn.utils.get_total_norm(g))",
+                "torch._foreach_div_(g := [p.grad.to_local() for p in model.parameters()], 9 "
+                "* torch.nn.utils.get_total_norm(g))",
             )
         ],
         *("clipping", "local-norm", "step"),
