@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -17,7 +18,7 @@ from shardgate_compat.protocol import Crash, Result
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import Verdict
 from shardgate_matrix.check.identity import clusters, gist, stopped
-from shardgate_matrix.check.needs import FRAMEWORKS
+from shardgate_matrix.check.needs import frameworks_in, modules_of
 from shardgate_matrix.matrix.evidence import Evidence
 from shardgate_matrix.matrix.sentences import diagnosis, read_sentence
 from shardgate_matrix.project import LIBRARIES
@@ -178,6 +179,7 @@ def _draft(sightings: Sequence[Sighting], today: date) -> str:
     identity = _identity(first)
     # A cause alone does not say how wrong.
     is_sized = identity.keys() == {"cause"} and all(0 < error < math.inf for error in errors)
+    libraries = frameworks_in(modules_of(shlex.split(first.model))) if first.subject == COMMAND else LIBRARIES
     keys = {
         "check": list(dict.fromkeys(each.result.check for each in sightings)),
         "subject": first.subject,
@@ -186,11 +188,7 @@ def _draft(sightings: Sequence[Sighting], today: date) -> str:
         "profile": list(dict.fromkeys(each.unit.profile for each in evidence)),
         **identity,
         "max-error": float(f"{(1 + _DRIFT) * max(errors):.2g}") if is_sized else [],
-        "versions": [
-            span
-            for name in (FRAMEWORKS if first.subject == COMMAND else LIBRARIES)
-            if (span := _span(name, evidence))
-        ],
+        "versions": [span for name in libraries if (span := _span(name, evidence))],
         "reason": "",
     }
     return "\n".join(

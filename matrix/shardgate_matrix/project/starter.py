@@ -69,6 +69,8 @@ def first_table() -> str:
     libraries += (name for name in frameworks_in(modules) if name in depended and name not in libraries)
     # A project's own job is checked in place of shardgate's loops, and on its own number of ranks.
     unless_own = "# " * bool(commands and not configs)
+    if unless_own:
+        libraries = [name for name in libraries if name in depended] or libraries
     lines = [
         "[tool.shardgate]",
         f'pythons = ["{sys.version_info.major}.{sys.version_info.minor}"]',

@@ -68,5 +68,5 @@ def test_init_proposes_the_scripts_that_train():
     with open_project() as project:
         commands = [" ".join(request.options.command) for request in project.requests]
         assert commands == ["bash run.sh", "python loop.py", "torchrun --nproc-per-node 2 sft.py"]
-        assert "trl" in project.packages
+        assert list(project.packages) == ["trl"]
     assert "arguments: torchrun --nproc-per-node 2 dpo.py" in Path("pyproject.toml").read_text()
