@@ -104,10 +104,11 @@ class Bench:
         decide: Callable[[list[T]], Verdict],
         world: int | None = None,
         join: bool = True,
+        **fields: Any,
     ) -> Result:
         """For what is no training run: `decide` on each rank's value of ``body(job, *arguments)``.
 
-        The subject's shims are in place, and `body` may raise `Unchecked`.
+        The subject's shims are in place, and `body` may raise `Unchecked`. `fields` are set in the result.
         """
         shims: set[str] = set()
 
@@ -117,7 +118,8 @@ class Bench:
             return decide([value for value, _ in returned])
 
         result = label(self._planned, check, confirm(attempt), variant)
-        return dataclasses.replace(result, shims=tuple(sorted(shims)))
+        fields.setdefault("precision", self.job.setup.precision)
+        return dataclasses.replace(result, shims=tuple(sorted(shims)), **fields)
 
     def observe(self, trial: Trial, attempt: int = 0) -> Ranks:
         """What the ranks saw. Raises `RanksFailed` or `Unchecked`, the same each time it is asked."""

@@ -11,8 +11,7 @@ from typing import Any
 from unittest import mock
 
 from shardgate_compat.checks.engine.scenarios import pipeline_trial
-from shardgate_compat.checks.engine.scenarios.pipeline_model import layers_and_data
-from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, Reading
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, Reading, layers_and_data
 from shardgate_compat.hunt import standalone
 from shardgate_compat.hunt.messages import Script
 from shardgate_compat.hunt.quotes import quote

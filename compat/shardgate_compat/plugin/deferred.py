@@ -15,13 +15,15 @@ def per_rank(fixture: Callable[..., Any]) -> Callable[..., Any]:
     """Put under `@pytest.fixture` to run the fixture on each rank, inside the process group. It may yield."""
 
     def defer(*args: Any, **kwargs: Any) -> Deferred:
-        return Deferred(fixture, args, kwargs)
+        return Deferred(fixture, *args, **kwargs)
 
     return functools.wraps(fixture)(defer)
 
 
 class Deferred:
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Unpickles as the value of this call."""
+
+    def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self._call = (function, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -25,9 +25,7 @@ _EXPLANATION_LINES = 40
 @dataclass(frozen=True)
 class ModuleSources:
     files: Mapping[str, str | None]  # by module name; None for a package that is only a folder
-    compiled: Mapping[
-        str, bytes
-    ]  # by file: marshalled code, so that no rank rewrites the test's module again
+    compiled: Mapping[str, bytes]  # by file: marshalled code, so that no rank rewrites the module again
 
 
 def local_modules(config: pytest.Config, test_modules: Iterable[ModuleType]) -> dict[str, str | None]:
@@ -58,10 +56,8 @@ def local_modules(config: pytest.Config, test_modules: Iterable[ModuleType]) -> 
 def _is_in_project(module: ModuleType, root: Path) -> bool:
     """pytest also rewrites every package that has a plugin. Those import in the ordinary way."""
     file = Path(str(module.__file__))
-    installed = {"site-packages", "dist-packages"} & set(file.parts) or module.__name__.startswith(
-        "shardgate_"
-    )
-    return file.is_relative_to(root) and not installed
+    installed = {"site-packages", "dist-packages"} & set(file.parts)
+    return file.is_relative_to(root) and not installed and not module.__name__.startswith("shardgate_")
 
 
 def _is_imported(module: ModuleType) -> bool:

@@ -96,13 +96,13 @@ def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[int
 def _stand_in(value: object) -> Deferred | None:
     """These fixtures act on the process that they are in, so each rank needs its own."""
     if isinstance(value, pytest.MonkeyPatch):
-        return Deferred(_monkeypatch, (), {})
+        return Deferred(_monkeypatch)
     if isinstance(value, pytest.CaptureFixture):
-        return Deferred(_capture, (value.captureclass,), {})
+        return Deferred(_capture, value.captureclass)
     if isinstance(value, pytest.LogCaptureFixture):
-        return Deferred(_caplog, (), {})
+        return Deferred(_caplog)
     if isinstance(value, pytest.WarningsRecorder):
-        return Deferred(_recwarn, (), {})
+        return Deferred(_recwarn)
     return None
 
 

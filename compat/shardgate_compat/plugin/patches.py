@@ -10,6 +10,8 @@ from typing import Any
 
 import pytest
 
+from shardgate_compat.plugin.deferred import Deferred
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -17,17 +19,6 @@ class Patch:
     key: Any
     is_item: bool  # else an attribute
     value: tuple[Any, ...]  # empty if it was deleted
-
-
-@dataclass(frozen=True)
-class _Global:
-    """Unpickles as the rank's own copy of a module's variable."""
-
-    module: str
-    name: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _look_up, (self.module, self.name)
 
 
 def _look_up(module: str, name: str) -> object:
@@ -58,7 +49,7 @@ def _by_name(target: object) -> object:
             if type(module) is ModuleType and module_name != "__main__":
                 for name, value in vars(module).items():
                     if value is target:
-                        return _Global(module_name, name)
+                        return Deferred(_look_up, module_name, name)
     return target
 
 

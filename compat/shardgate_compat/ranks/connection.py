@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardgate_compat.ranks import server, system
-from shardgate_compat.ranks.folder import Ending, Folder
+from shardgate_compat.ranks.folder import Folder
+from shardgate_compat.ranks.outcomes import Outcome
 
 # How long the server gets to clean up when told to. It needs milliseconds.
 PATIENCE_SECONDS = 10.0
@@ -85,7 +86,7 @@ class Connection:
                 self._greeting = json.loads(line)
         return self._greeting
 
-    def launch(self, folder: Folder, world: int) -> list[Ending]:
+    def launch(self, folder: Folder, world: int) -> list[Outcome]:
         """Run the job in `folder`. However this ends, Ctrl-C included, its ranks are gone."""
         news = {}
         ours, theirs = socket.socketpair()
@@ -107,7 +108,7 @@ class Connection:
                 for pid in news.get("pids", ()):
                     system.kill_group(pid)
             self._fail("The rank server ended during a launch. Was it killed, or out of memory?")
-        return [Ending(**ending) for ending in news["endings"]]
+        return [Outcome(**ending) for ending in news["endings"]]
 
     def _fail(self, message: str) -> NoReturn:
         raise LauncherError(f"{message}\n{self.close()}".rstrip())

@@ -1,7 +1,7 @@
 """What the caller, the server and the ranks tell each other about one launch: files in a private folder."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +19,6 @@ class Assignment:
     cwd: str
     path: list[str]
     main: str | None  # the module name or file of the caller's __main__
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How the server saw a rank end."""
-
-    rank: int
-    kind: str
-    status: int | None = None  # an exit status, or minus a signal
-
-
-@dataclass(frozen=True)
-class Raised:
-    """A rank's own account of its exception."""
-
-    exception: str = ""
-    message: str = ""
-    traceback: str = ""
-    module: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,6 +45,7 @@ class Folder:
         return self.path / f"value-{rank}.pickle"
 
     def raised(self, rank: int) -> Path:
+        """A rank's own account of its exception, as fields of an `Outcome`."""
         return self.path / f"raised-{rank}.json"
 
     def output(self, rank: int) -> Path:
@@ -73,9 +55,9 @@ class Folder:
         return self.path / f"stack-{rank}.txt"
 
 
-def write_record(path: Path, record: Assignment | Raised) -> None:
+def write_record(path: Path, record: dict[str, Any]) -> None:
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(record)), encoding="ascii")
+    partial.write_text(json.dumps(record), encoding="ascii")
     partial.replace(path)
 
 

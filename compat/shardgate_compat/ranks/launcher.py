@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from shardgate_compat.ranks import pickling, system
 from shardgate_compat.ranks.connection import Connection, LauncherError
 from shardgate_compat.ranks.folder import Assignment, Folder, write_record
-from shardgate_compat.ranks.outcomes import RanksFailed, read_outcome, root_cause
+from shardgate_compat.ranks.outcomes import RanksFailed, completed, root_cause
 
 T = TypeVar("T")
 
@@ -114,8 +114,8 @@ class Launcher:
         try:
             folder.temp.mkdir(parents=True)
             pickling.dump((fn, args), folder.call)
-            write_record(folder.job, job)
-            outcomes = [read_outcome(folder, ending, deadline) for ending in server.launch(folder, world)]
+            write_record(folder.job, vars(job))
+            outcomes = [completed(seen, folder) for seen in server.launch(folder, world)]
             by_rank = tuple(sorted(outcomes, key=lambda outcome: outcome.rank))
             if on_output:
                 for outcome in by_rank:

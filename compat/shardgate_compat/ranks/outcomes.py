@@ -3,12 +3,12 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 from shardgate_compat.ranks import stacks
-from shardgate_compat.ranks.folder import Ending, Folder, Raised, read_record
+from shardgate_compat.ranks.folder import Folder, read_record
 
 Kind = Literal["returned", "raised", "crashed", "hung", "stopped"]
 
@@ -100,32 +100,22 @@ def root_cause(earliest_first: Sequence[Outcome]) -> Outcome | None:
     return min(failures, key=lambda outcome: (outcome.secondary, outcome.kind == "stopped"), default=None)
 
 
-def read_outcome(folder: Folder, ending: Ending, deadline: float) -> Outcome:
-    rank, kind = ending.rank, cast(Kind, ending.kind)
-    output = _read_text(folder.output(rank))
-    if kind == "returned":
-        return Outcome(rank, kind, output=output)
-    raised = Raised(**read_record(folder.raised(rank))) if folder.raised(rank).exists() else Raised()
-    if kind == "raised":
-        return Outcome(
-            rank,
-            kind,
-            raised.exception,
-            raised.message,
-            raised.traceback,
-            output,
-            exception_module=raised.module,
-        )
-    stack = raised.traceback or stacks.as_traceback(_read_text(folder.stack(rank)))
-    if ending.status is None:
-        why = f"still running after {deadline:g} s" if kind == "hung" else "another rank had failed"
-        return Outcome(rank, kind, "", why, stack, output)
-    if ending.status >= 0:
-        why = f"exited with status {ending.status} without returning"
-        return Outcome(rank, kind, "", why, stack, output, exit_status=ending.status)
-    name = _signal_name(-ending.status)
+def crashed(rank: int, status: int) -> Outcome:
+    """`status` is an exit status, or minus a signal."""
+    if status >= 0:
+        why = f"exited with status {status} without returning"
+        return Outcome(rank, "crashed", message=why, exit_status=status)
+    name = _signal_name(-status)
     hint = ", as when memory runs out" if name == "SIGKILL" else ""
-    return Outcome(rank, kind, "", f"killed by {name}{hint}", stack, output, signal=name)
+    return Outcome(rank, "crashed", message=f"killed by {name}{hint}", signal=name)
+
+
+def completed(seen: Outcome, folder: Folder) -> Outcome:
+    """What the server saw of a rank, with what the rank itself left in the folder."""
+    own = read_record(file) if (file := folder.raised(seen.rank)).exists() else {}
+    if seen.kind != "raised":
+        own = {"traceback": own.get("traceback") or stacks.as_traceback(_read_text(folder.stack(seen.rank)))}
+    return replace(seen, output=_read_text(folder.output(seen.rank)), **own)
 
 
 def _signal_name(number: int) -> str:

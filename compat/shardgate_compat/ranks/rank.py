@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from shardgate_compat.patches import around, when_imported
 from shardgate_compat.ranks import pickling, system
-from shardgate_compat.ranks.folder import Assignment, Folder, Raised, read_record, write_record
+from shardgate_compat.ranks.folder import Assignment, Folder, read_record, write_record
 from shardgate_compat.ranks.outcomes import blames_peer
 
 #: By device. FSDP2's offloading and full state dicts hand the group host tensors, which NCCL refuses.
@@ -68,7 +68,8 @@ def _run(seat: Seat) -> int:
             raised = _describe(error)
             write_record(folder.raised(seat.rank), raised)
             if not isinstance(error, SystemExit):
-                _report(seat, "cut-off" if blames_peer(raised.exception, raised.traceback) else "raised")
+                is_cut_off = blames_peer(raised["exception"], raised["traceback"])
+                _report(seat, "cut-off" if is_cut_off else "raised")
         return _exit_status(error)
     _report(seat, "returned")
     # Leaving now would close connections that a slower rank still reads. The server ends all ranks together.
@@ -176,14 +177,20 @@ def _join(job: Assignment, rank: int, folder: Folder) -> None:
     )
 
 
-def _describe(error: BaseException) -> Raised:
+def _describe(error: BaseException) -> dict[str, str]:
     below_launcher = error.__traceback__.tb_next if error.__traceback__ else None
     try:
         message = str(error)
     except Exception:
         message = "(str() of the exception failed)"
-    text = "".join(traceback.format_exception(type(error), error, below_launcher))
-    return Raised(type(error).__name__, message, text, type(error).__module__)
+    kind = type(error)
+    text = "".join(traceback.format_exception(kind, error, below_launcher))
+    return {
+        "exception": kind.__name__,
+        "exception_module": kind.__module__,
+        "message": message,
+        "traceback": text,
+    }
 
 
 def _exit_status(error: BaseException) -> int:

@@ -10,7 +10,6 @@ import gc
 import importlib
 import json
 import os
-import selectors
 import shutil
 import signal
 import socket
@@ -19,6 +18,7 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NoReturn
 
@@ -74,11 +74,8 @@ class _Server:
         wakeup = self._listen_for_signals()
         root = Path(tempfile.mkdtemp(prefix="shardgate-")).absolute()
         try:
-            greeting = {
-                "root": str(root),
-                "method": "spawn" if self.spawn else "fork",
-                "obstacle": self.obstacle,
-            }
+            method = "spawn" if self.spawn else "fork"
+            greeting = {"root": str(root), "method": method, "obstacle": self.obstacle}
             self.control.sendall(json.dumps(greeting).encode() + b"\n")
             while request := self._next_request(wakeup):
                 name, channel = request
@@ -140,17 +137,14 @@ class _Server:
         return wakeup
 
     def _next_request(self, wakeup: int) -> tuple[str, socket.socket] | None:
-        with selectors.PollSelector() as selector:
-            selector.register(self.control, selectors.EVENT_READ)
-            selector.register(wakeup, selectors.EVENT_READ)
-            while not self._dismissed():
-                if any(key.fileobj is self.control for key, _ in selector.select()):
-                    name, fds, _, _ = socket.recv_fds(self.control, NAME_BYTES, 1)
-                    if not fds:
-                        break
-                    os.set_inheritable(fds[0], False)
-                    return name.decode().strip(), socket.socket(fileno=fds[0])
-                drain(wakeup)
+        while not self._dismissed():
+            if self.control in wait([self.control, wakeup]):
+                name, fds, _, _ = socket.recv_fds(self.control, NAME_BYTES, 1)
+                if not fds:
+                    break
+                os.set_inheritable(fds[0], False)
+                return name.decode().strip(), socket.socket(fileno=fds[0])
+            drain(wakeup)
         return None
 
     def _launch(self, folder: Folder, channel: socket.socket, wakeup: int) -> None:

@@ -3,14 +3,15 @@
 import contextlib
 import json
 import os
-import selectors
 import signal
 import socket
 import time
 from collections.abc import Callable
+from multiprocessing.connection import wait
 
 from shardgate_compat.ranks import system
-from shardgate_compat.ranks.folder import Assignment, Ending
+from shardgate_compat.ranks.folder import Assignment
+from shardgate_compat.ranks.outcomes import Kind, Outcome, crashed
 
 # After one rank fails, how long the others get to fail or finish in their own way.
 GRACE_SECONDS = 0.5
@@ -36,12 +37,12 @@ class Supervisor:
         os.set_blocking(self._reports, False)
         self._pids: list[int] = []
         self._alive: set[int] = set()
-        self._endings: dict[int, Ending] = {}  # in the order in which they happened
+        self._endings: dict[int, Outcome] = {}  # in the order in which they happened
         self._cut_off: set[int] = set()  # ranks that raised only because another had gone
         self._compiling: set[int] = set()
         self._cancelled = False
 
-    def run(self, start: Callable[[int, int], int]) -> list[Ending]:
+    def run(self, start: Callable[[int, int], int]) -> list[Outcome]:
         """`start(rank, reports)` starts a rank and gives its pid. Returns the endings, earliest first."""
         try:
             deadline = time.monotonic() + self._job.deadline
@@ -54,7 +55,7 @@ class Supervisor:
                 self._wait(lambda: self._all_ended() or self._cause_known(), time.monotonic() + CAUSE_SECONDS)
                 self._wait(self._all_ended, time.monotonic() + GRACE_SECONDS)
             if not self._all_ended() and not self._cancelled:
-                self._take_stacks("stopped" if self._any_failed() else "hung")
+                self._take_stacks()
             return list(self._endings.values())
         finally:
             self._kill_all()
@@ -82,15 +83,12 @@ class Supervisor:
         return any(end.kind != "returned" and end.rank not in self._cut_off for end in self._endings.values())
 
     def _wait(self, done: Callable[[], bool], until: float) -> None:
-        with selectors.PollSelector() as selector:
-            for source in (self._caller, self._wakeup, self._reports):
-                selector.register(source, selectors.EVENT_READ)
-            while not done() and not self._cancelled and (left := until - time.monotonic()) > 0:
-                ready = [key.fileobj for key, _ in selector.select(min(left, 3600))]
-                drain(self._wakeup)
-                # The caller sends nothing more, so its socket is readable only once it has hung up.
-                self._cancelled = self._caller in ready or self._dismissed()
-                self._take_news()
+        while not done() and not self._cancelled and (left := until - time.monotonic()) > 0:
+            ready = wait([self._caller, self._wakeup, self._reports], min(left, 3600))
+            drain(self._wakeup)
+            # The caller sends nothing more, so its socket is readable only once it has hung up.
+            self._cancelled = self._caller in ready or self._dismissed()
+            self._take_news()
 
     def _take_news(self) -> None:
         # Exits are gathered before reports are read: whatever a dead rank had to say is then in the pipe.
@@ -103,22 +101,26 @@ class Supervisor:
                 system.kill_group(pid)  # Its children may hold its connections open.
         for line in drain(self._reports).decode().splitlines():
             number, kind = line.split()
-            if kind in ("compiling", "compiled"):
-                (self._compiling.add if kind == "compiling" else self._compiling.discard)(int(number))
-                continue
-            if kind == "cut-off":
-                self._cut_off.add(int(number))
-                kind = "raised"
-            self._endings.setdefault(int(number), Ending(int(number), kind))
+            rank = int(number)
+            if kind == "compiling":
+                self._compiling.add(rank)
+            elif kind == "compiled":
+                self._compiling.discard(rank)
+            else:
+                self._endings.setdefault(rank, Outcome(rank, "returned" if kind == "returned" else "raised"))
+                if kind == "cut-off":
+                    self._cut_off.add(rank)
         for rank, status in exits.items():
             known = self._endings.get(rank)
             if known is None or known.kind == "returned":
                 self._endings.pop(rank, None)
-                self._endings[rank] = Ending(rank, "crashed", status)
+                self._endings[rank] = crashed(rank, status)
 
-    def _take_stacks(self, kind: str) -> None:
+    def _take_stacks(self) -> None:
         stuck = sorted(self._alive - self._endings.keys())
-        self._endings.update({rank: Ending(rank, kind) for rank in stuck})
+        kind: Kind = "stopped" if self._any_failed() else "hung"
+        why = f"still running after {self._job.deadline:g} s" if kind == "hung" else "another rank had failed"
+        self._endings.update({rank: Outcome(rank, kind, message=why) for rank in stuck})
         # All are frozen first. Otherwise the first to die would wake the others from where they were stuck.
         for number in (signal.SIGSTOP, system.STACK_SIGNAL, signal.SIGCONT):
             for rank in stuck:

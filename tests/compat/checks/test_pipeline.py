@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardgate_compat.checks.engine.scenarios.pipeline_model import layers_and_data
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import layers_and_data
 from shardgate_compat.protocol.catalog import CHECKS
 from shardgate_engine import Engine
 from shardgate_engine.pipe import PipelineEngine

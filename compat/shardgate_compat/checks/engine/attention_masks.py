@@ -29,12 +29,13 @@ Outputs = dict[str, Tensor]
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    result = bench.scenario("attention-masks", "under ZeRO-3", _logits, decide=partial(_decide_logits, bench))
-    yield dataclasses.replace(result, model=language_model.MODEL)
+    model, decide = language_model.MODEL, partial(_decide_logits, bench)
+    yield bench.scenario("attention-masks", "under ZeRO-3", _logits, decide=decide, model=model)
     for layer in _INJECTED if engines.is_deepspeed(bench.job) else ():
         decide = partial(_decide_layer, bench.job, layer)
-        result = bench.scenario("attention-masks", layer, _attend, layer, decide=decide, world=1)
-        yield dataclasses.replace(result, precision="fp32")
+        yield bench.scenario(
+            "attention-masks", layer, _attend, layer, decide=decide, world=1, precision="fp32"
+        )
 
 
 def _real() -> Tensor:

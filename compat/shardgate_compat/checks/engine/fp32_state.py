@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,10 +23,8 @@ def check(bench: Bench) -> Iterator[Result]:
     precision = "bf16" if written.precision == "fp32" else written.precision
     bench = engines.with_setup(bench, precision=precision)
     types = written.deepspeed.get("data_types", {}) if precision == written.precision else {}
-    config, gradients = (
-        dictated.config_for(bench.job, data_types=types),
-        dictated.exact_gradients(bench.job, 3),
-    )
+    config = dictated.config_for(bench.job, data_types=types)
+    gradients = dictated.exact_gradients(bench.job, 3)
     what = "AdamW's step {} on exact gradients is less precise than fp32 master weights and moments make it"
     runs: dict[str, tuple[Any, ...]] = {"master weights and moments": (_ADAM, gradients, what)}
     if types.get("grad_accum_dtype") == "fp32":
@@ -36,7 +33,4 @@ def check(bench: Bench) -> Iterator[Result]:
         runs["accumulation"] = (_SGD, terms.expand_as(gradients[:1]), what)
     for variant, (optimizer, steps, what) in runs.items():
         decide = partial(dictated.judge_updates, optimizer, steps, what, "precision")
-        result = bench.scenario(
-            "fp32-state", variant, dictated.train, config, optimizer, steps, decide=decide
-        )
-        yield dataclasses.replace(result, precision=precision)
+        yield bench.scenario("fp32-state", variant, dictated.train, config, optimizer, steps, decide=decide)

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,10 +50,9 @@ def check(bench: Bench) -> Iterator[Result]:
     bench = engines.with_setup(bench, accumulate=min(2, bench.job.setup.accumulate))
     trial = trials.first_probe(bench)
     rehearse(bench.truth, trial)
-    result = bench.scenario("growth", f"ZeRO stage {trial.stage}", _zero, trial, decide=_decide)
-    yield dataclasses.replace(result, adjustments=(_PRINTS,))
-    result = bench.scenario("growth", "pipeline", _pipeline, pipeline_trial(bench.job), decide=_decide)
-    yield dataclasses.replace(result, adjustments=(_PRINTS,))
+    run = partial(bench.scenario, "growth", decide=_decide, adjustments=(_PRINTS,))
+    yield run(f"ZeRO stage {trial.stage}", _zero, trial)
+    yield run("pipeline", _pipeline, pipeline_trial(bench.job))
 
 
 def _config(trial: Trial) -> dict[str, Any]:

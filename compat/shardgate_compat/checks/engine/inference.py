@@ -19,8 +19,8 @@ from shardgate_compat.protocol.verdict import Verdict, percent
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    result = bench.scenario("inference", "uneven lengths", _generate, decide=partial(_decide, bench))
-    yield dataclasses.replace(result, model=language_model.MODEL)
+    decide = partial(_decide, bench)
+    yield bench.scenario("inference", "uneven lengths", _generate, decide=decide, model=language_model.MODEL)
 
 
 def _lengths(rank: int) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from shardgate_compat.subjects.recorder import require_shared
 
 _POWER, _WINDOW, _HYSTERESIS = 6, 3, 2
 _HUGE = 1e7
+_FIX = "Train in bf16, which needs no loss scale."
 #: By step from 0: the rank, micro-batch and element that are spoilt, with what. Only one shard sees each.
 _SPOILT = {1: ((-1, -1, 0), _HUGE), 3: ((0, 0, -1), -_HUGE), 4: ((-1, 1, 50), math.nan)}
 #: Releases differ by one step in where a window ends, and one more step shows the new scale.
@@ -39,15 +39,11 @@ def check(bench: Bench) -> Iterator[Result]:
     config, gradients = _config(bench.job), dictated.exact_gradients(bench.job, _STEPS)
     for step, (place, value) in _SPOILT.items():
         gradients[step][place] = value
-
-    def run(variant: str, body: Any, *arguments: Any, decide: Any) -> Result:
-        result = bench.scenario("overflow", variant, body, config, *arguments, decide=decide)
-        result = engines.with_fix(result, "Train in bf16, which needs no loss scale.")
-        return dataclasses.replace(result, precision="fp16", adjustments=(_SCALING,))
-
-    yield run("skipping", dictated.train, _SGD, gradients, decide=partial(_decide, gradients))
+    run = partial(bench.scenario, "overflow", adjustments=(_SCALING,))
+    skipping = run("skipping", dictated.train, config, _SGD, gradients, decide=partial(_decide, gradients))
+    yield engines.with_fix(skipping, _FIX)
     with tempfile.TemporaryDirectory() as folder:
-        yield run("resuming", _resume, gradients, folder, decide=_resumed)
+        yield engines.with_fix(run("resuming", _resume, config, gradients, folder, decide=_resumed), _FIX)
 
 
 def _config(job: Job) -> dict[str, Any]:

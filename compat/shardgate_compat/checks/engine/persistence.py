@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -68,8 +67,8 @@ def check(bench: Bench) -> Iterator[Result]:
         ),
     }
     for variant, case in cases.items():
-        result = bench.scenario("persistence", variant, _build, case, decide=partial(_decide, job, case))
-        yield dataclasses.replace(result, precision="fp32")
+        decide = partial(_decide, job, case)
+        yield bench.scenario("persistence", variant, _build, case, decide=decide, precision="fp32")
 
 
 class _Layer(nn.Module):

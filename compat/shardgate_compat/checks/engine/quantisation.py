@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -69,10 +68,8 @@ def check(bench: Bench) -> Iterator[Result]:
     # DeepSpeed quantises nothing else.
     half = engines.with_setup(bench, precision="fp16")
     for variant, cases in _VARIANTS.items():
-        result = half.scenario(
-            "quantisation", variant, _restore, cases, decide=partial(_decide, bench.job, cases)
-        )
-        yield dataclasses.replace(result, precision="fp16")
+        decide = partial(_decide, bench.job, cases)
+        yield half.scenario("quantisation", variant, _restore, cases, decide=decide)
 
 
 class _Model(nn.Module):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,8 +46,7 @@ def check(bench: Bench) -> Iterator[Result]:
     plain = engines.with_setup(bench, precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
     for first in firsts:
         decide = partial(_decide, job.world, first)
-        result = plain.scenario("process-group", f"{first} first", _train, first, decide=decide, join=False)
-        yield dataclasses.replace(result, precision="fp32")
+        yield plain.scenario("process-group", f"{first} first", _train, first, decide=decide, join=False)
 
 
 def _train(job: Job, first: str) -> _Seen:

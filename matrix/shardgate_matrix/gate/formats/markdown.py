@@ -6,16 +6,7 @@ from collections.abc import Iterator
 
 from shardgate_matrix.check.exports import account_markdown
 from shardgate_matrix.common.wording import capped
-from shardgate_matrix.formats.markdown import (
-    code,
-    command,
-    document,
-    prose,
-    section,
-    status_word,
-    table_head,
-    table_row,
-)
+from shardgate_matrix.formats import markdown as md
 from shardgate_matrix.gate.verdict import Blocker, CellVerdict, GateVerdict, WaiverUse
 from shardgate_matrix.matrix.pivot import pivot
 
@@ -23,28 +14,31 @@ _MOST_DETAILS = 5
 
 
 def as_markdown(verdict: GateVerdict) -> str:
-    parts = (table_row([each.part, status_word(each.status), prose(each.summary)]) for each in verdict.parts)
+    parts = (
+        md.table_row([each.part, md.status_word(each.status), md.prose(each.summary)])
+        for each in verdict.parts
+    )
     blocks = [
         f"## shardgate: {verdict.word}",
-        f"{verdict.summary} Project: {prose(verdict.release)}. {verdict.provenance}.",
-        "\n".join([*table_head(["Part", "Verdict", "What was found"]), *parts]),
-        section("What blocks it", map(_blocker, verdict.blockers), "\n\n"),
-        section("Versions", _grid(verdict)),
-        section("Waivers", map(_waiver, verdict.waivers)),
-        section("Notes", (f"- Note: {prose(note)}" for note in verdict.notes)),
+        f"{verdict.summary} Project: {md.prose(verdict.release)}. {verdict.provenance}.",
+        "\n".join([*md.table_head(["Part", "Verdict", "What was found"]), *parts]),
+        md.section("What blocks it", map(_blocker, verdict.blockers), "\n\n"),
+        md.section("Versions", _grid(verdict)),
+        md.section("Waivers", map(_waiver, verdict.waivers)),
+        md.section("Notes", (f"- Note: {md.prose(note)}" for note in verdict.notes)),
     ]
-    return document(blocks)
+    return md.document(blocks)
 
 
 def _blocker(blocker: Blocker) -> str:
-    details = capped(list(map(code, blocker.details)), _MOST_DETAILS)
+    details = capped(list(map(md.code, blocker.details)), _MOST_DETAILS)
     blocks = [
-        f"#### {blocker.part}: {prose(blocker.title)}",
-        f"Found: {prose(blocker.reason)}",
+        f"#### {blocker.part}: {md.prose(blocker.title)}",
+        f"Found: {md.prose(blocker.reason)}",
         "\n".join(f"- {each}" for each in details),
-        f"To do: {prose(blocker.remedy)}" if blocker.remedy else "",
+        f"To do: {md.prose(blocker.remedy)}" if blocker.remedy else "",
         account_markdown(blocker.fault.results) if blocker.fault else "",
-        command(blocker.fault.first.repeat) if blocker.fault else "",
+        md.command(blocker.fault.first.repeat) if blocker.fault else "",
     ]
     return "\n\n".join(filter(None, blocks))
 
@@ -52,18 +46,18 @@ def _blocker(blocker: Blocker) -> str:
 def _grid(verdict: GateVerdict) -> Iterator[str]:
     grid = pivot(verdict.cells)
     if grid.fixed:
-        yield f"All with {prose(', '.join(grid.fixed))}.\n"
+        yield f"All with {md.prose(', '.join(grid.fixed))}.\n"
     if grid.rows:
         columns = [f"{grid.across} {each}" for each in grid.columns] if grid.across else ["Verdict"]
-        yield "\n".join(table_head([*map(prose, (*grid.down, *columns))]))
-        yield from (table_row([*map(prose, key), *map(_mark, cells)]) for key, cells in grid.rows)
+        yield "\n".join(md.table_head([*map(md.prose, (*grid.down, *columns))]))
+        yield from (md.table_row([*map(md.prose, key), *map(_mark, cells)]) for key, cells in grid.rows)
 
 
 def _mark(cell: CellVerdict | None) -> str:
-    return f"{status_word(cell.status)} {', '.join(map(str, cell.faults))}".strip() if cell else ""
+    return f"{md.status_word(cell.status)} {', '.join(map(str, cell.faults))}".strip() if cell else ""
 
 
 def _waiver(use: WaiverUse) -> str:
     waiver = use.waiver
     why = f"{use.remark} Until {waiver.expires}: {waiver.reason}"
-    return f"- **{use.state}**, {code(waiver.place)}: {prose(waiver.title)} {prose(why)}"
+    return f"- **{use.state}**, {md.code(waiver.place)}: {md.prose(waiver.title)} {md.prose(why)}"

@@ -63,16 +63,16 @@ class _Layer(nn.Module):
         return (self.weight.float() * gradient).sum()
 
 
-class _Model(nn.Module):
+class DictatedModel(nn.Module):
     """Its gradient is its input."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: tuple[int, ...]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(map(_Layer, SIZES))
-        self.upstream = 0.0
+        self.layers = nn.ModuleList(map(_Layer, sizes))
+        self.sizes, self.upstream = sizes, 0.0
 
-    def forward(self, gradient: Tensor, idle: Collection[int]) -> Tensor:
-        parts = enumerate(zip(self.layers, gradient.split(SIZES), strict=True))
+    def forward(self, gradient: Tensor, idle: Collection[int] = ()) -> Tensor:
+        parts = enumerate(zip(self.layers, gradient.split(self.sizes), strict=True))
         terms = torch.stack([layer(part) for index, (layer, part) in parts if index not in idle])
         terms.register_hook(lambda grad: setattr(self, "upstream", float(grad[0])))
         return terms.sum()
@@ -83,7 +83,7 @@ class Training:
 
     def __init__(self, job: Job, config: dict[str, Any], make_optimizer: MakeOptimizer) -> None:
         self._device = engines.device_of(job)
-        self.model = _Model().to(self._device)
+        self.model = DictatedModel(SIZES).to(self._device)
         self._optimizer = make_optimizer(self.model.parameters())
         primed: list[None] = []
         with self._optimizer.register_step_pre_hook(lambda *_: primed.append(None)):

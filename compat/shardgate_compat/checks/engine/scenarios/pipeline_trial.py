@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios.engines import library_of, start_engine, zero_of
-from shardgate_compat.checks.engine.scenarios.pipeline_model import LAYERS_A_STAGE, WIDTH, layers_and_data
 from shardgate_compat.checks.readings import ExpectedStep, read_probe
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import WithLoss
@@ -33,6 +32,31 @@ from shardgate_compat.subjects.trial import Observation, Trial
 
 Reading = list[tuple[ExpectedStep, Comparison]]
 _TIE = "ends"
+WIDTH, LAYERS_A_STAGE = 13, 3
+
+
+def layers_and_data(
+    stages: int, samples: int, seed: int = 0, tied: bool = False
+) -> tuple[list[nn.Module], Tensor, Tensor]:
+    """Three layers a stage, inputs and labels, for a mean squared error. Every precision holds the values.
+
+    With `tied` the first layer is also the last, as an embedding is.
+    """
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(*shape: int, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(*shape, generator=generator)).bfloat16().half().float()
+
+    layers: list[nn.Module] = []
+    for _ in range(stages):
+        middle = nn.Sequential(nn.Linear(WIDTH, 17), nn.Tanh(), nn.Linear(17, WIDTH))
+        layers += [nn.Linear(WIDTH, WIDTH, bias=False), middle, nn.Linear(WIDTH, WIDTH, bias=False)]
+    for parameter in nn.Sequential(*layers).parameters():
+        parameter.data = draw(*parameter.shape, scale=parameter.shape[-1] ** -0.5)
+    if tied:
+        layers[-1] = layers[0]
+    inputs, labels = draw(samples, 2, WIDTH).unbind(1)
+    return layers, inputs, labels
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
 from shardgate_compat.checks.engine.scenarios import engines
+from shardgate_compat.checks.engine.scenarios.dictated import DictatedModel
 from shardgate_compat.observe.readers import reader_of
 from shardgate_compat.observe.torch_weights import TorchWeights
 from shardgate_compat.observe.weights import WeightAccess
@@ -114,27 +115,6 @@ def _collective(route: Route, mine: Tensor) -> Tensor:
     return torch.cat(shards)[: len(mine)] / world
 
 
-class _Weight(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter((torch.arange(size) + size).bfloat16().float())
-
-    def forward(self, gradient: Tensor) -> Tensor:
-        return (self.weight.float() * gradient).sum()
-
-
-class _Model(nn.Module):
-    """Its gradient is its input."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(map(_Weight, SIZES))
-
-    def forward(self, gradient: Tensor) -> Tensor:
-        pairs = zip(self.parts, gradient.split(SIZES), strict=True)
-        return torch.stack([part(wanted) for part, wanted in pairs]).sum()
-
-
 class _Copy(torch.optim.SGD):
     """Makes the master weights equal to the gradient that it is handed, with no rounding of its own."""
 
@@ -154,11 +134,11 @@ def _fsdp2(job: Job, route: Route) -> Reduce:
     fsdp = importlib.import_module("torch.distributed.fsdp")
     if not hasattr(fsdp, "fully_shard"):
         raise Unchecked("This torch has no torch.distributed.fsdp.fully_shard, which came with 2.6.")
-    model = _Model().to(engines.device_of(job))
+    model = DictatedModel(SIZES).to(engines.device_of(job))
     policy = fsdp.MixedPrecisionPolicy(DTYPES[route.held], DTYPES[route.wire], cast_forward_inputs=False)
     mesh = init_device_mesh(job.device, (job.world,))
     # Its buckets are the wrapped modules: two of one tensor each, and one of all the others.
-    for module in (model.parts[0], model.parts[2], model):
+    for module in (model.layers[0], model.layers[2], model):
         fsdp.fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = _Copy(model.parameters())
 
@@ -178,7 +158,7 @@ def _engine(job: Job, route: Route, bucket: int) -> Reduce:
         kept.append("data_types")
     keys = {key: value for key, value in job.setup.deepspeed.items() if key in kept}
     config = engines.plain_config(zero, route.held, communication_data_type=route.wire, **keys)
-    model = _Model().to(engines.device_of(job))
+    model = DictatedModel(SIZES).to(engines.device_of(job))
     optimizer = _Copy(model.parameters())
     engine = engines.start_engine(job, model, config, optimizer)
     weights = reader_of(engine)
