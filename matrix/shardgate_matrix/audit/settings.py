@@ -161,7 +161,7 @@ def read_settings(project: Project) -> AuditSettings:
             remarks.error(document, key, f"is {describe(name)}, which {problem}")
             return None
 
-    jobs: list[CiJob] = []
+    jobs, names = [], set()
     if "jobs" not in table:
         found = (profile(name, *TABLE, "profiles") for name in project.profiles)
         jobs = [CiJob(each.name, each, arguments=project.pytest or ()) for each in found if each]
@@ -173,8 +173,9 @@ def read_settings(project: Project) -> AuditSettings:
             error("is not the name of an environment variable.", *at, "env", name)
         if "profile" in keys and (own := profile(keys["profile"], *_TABLE, *at, "profile")):
             job = _job(keys, own)
-            if any(job.name.lower() == other.name.lower() for other in jobs):
+            if job.name.lower() in names:
                 error(f"is the second job called {job.name}. Give it a name of its own.", *at)
+            names.add(job.name.lower())
             jobs.append(job)
     accepted = {("accept", str(index)): keys for index, keys in enumerate(table.get("accept", ()))}
     for at, keys in accepted.items():

@@ -146,13 +146,12 @@ def to_json(rule: Kind | Section, **inner: Mapping[str, Any]) -> dict[str, Any]:
     """As a JSON Schema. `inner` gives those of the keys that another table validates."""
     if isinstance(rule, Kind):
         return {"description": f"It must be {rule.wanted}.", **rule.json}
+    others = rule.others
     return {
         "type": "object",
         "properties": {name: inner.get(name) or to_json(each) for name, each in rule.keys.items()},
         "required": list(rule.required),
-        "additionalProperties": rule.others != "error"
-        if isinstance(rule.others, str)
-        else to_json(rule.others),
+        "additionalProperties": others != "error" if isinstance(others, str) else to_json(others),
     }
 
 

@@ -15,7 +15,7 @@ import yaml
 from hjson.decoder import JSONObject, make_scanner
 
 from shardgate_compat.protocol import BadInput
-from shardgate_matrix.config.document import Document, Key, Place, Remarks, dotted
+from shardgate_matrix.config.document import Document, Key, Place, Remarks
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 32
@@ -27,17 +27,11 @@ _LOOKS_LIKE_YAML = re.compile(r"^[\"']?(distributed_type|compute_environment)[\"
 
 
 @dataclass(frozen=True)
-class _Entry:
-    name: str
-    line: int
-    value: Any
-
-
-@dataclass(frozen=True)
 class _Section:
     """A mapping as it was written, repeated keys included."""
 
-    entries: list[_Entry]
+    #: Each key with its line and value.
+    entries: list[tuple[str, int, Any]]
     #: What YAML's ``<<`` merges in. An earlier one overrules a later one, and `entries` overrule all.
     bases: Sequence[_Section] = ()
 
@@ -98,14 +92,13 @@ def _plain(tree: _Section, document: Document, remarks: Remarks) -> Any:
         for base in reversed(value.bases):
             section |= convert(base, key, depth + 1)
         written: dict[str, int] = {}
-        for entry in value.entries:
-            inner = (*key, entry.name)
-            document.places[inner] = place = Place(document.source, entry.line)
-            if entry.name in written:
-                first = written[entry.name]
-                remarks.errors.append((place, f"{dotted(inner)} is also on line {first}. Keep one."))
-            written.setdefault(entry.name, entry.line)
-            section[entry.name] = convert(entry.value, inner, depth + 1)
+        for name, line, item in value.entries:
+            inner = (*key, name)
+            document.places[inner] = Place(document.source, line)
+            if name in written:
+                remarks.error(document, inner, f"is also on line {written[name]}. Keep one.")
+            written.setdefault(name, line)
+            section[name] = convert(item, inner, depth + 1)
         return section
 
     return convert(tree, (), 0)
@@ -134,7 +127,7 @@ def _parse_hjson(text: str, source: str) -> Any:
             return value, end
 
         pairs, end = JSONObject(state, encoding, strict, scan_value, *rest)
-        return _Section([_Entry(k, line, v) for (k, v), line in zip(pairs, lines, strict=True)]), end
+        return _Section([(k, line, v) for (k, v), line in zip(pairs, lines, strict=True)]), end
 
     decoder = hjson.HjsonDecoder(object_pairs_hook=list)
     decoder.parse_object = parse_object
@@ -187,7 +180,7 @@ def _from_node(node: yaml.Node | None, loader: yaml.SafeLoader, seen: dict[int, 
 
 
 def _from_mapping(node: yaml.MappingNode, loader: yaml.SafeLoader, seen: dict[int, Any]) -> _Section:
-    entries: list[_Entry] = []
+    entries = []
     bases: list[_Section] = []
     for name, child in node.value:
         if not isinstance(name, yaml.ScalarNode):
@@ -199,7 +192,7 @@ def _from_mapping(node: yaml.MappingNode, loader: yaml.SafeLoader, seen: dict[in
                 raise _refusal(name, f"<< takes only sections, and at most {MAX_DEPTH}")
             bases += merged
         else:
-            entries.append(_Entry(name.value, name.start_mark.line + 1, value))
+            entries.append((name.value, name.start_mark.line + 1, value))
     return _Section(entries, bases)
 
 

@@ -1,5 +1,7 @@
 """Prediction for GPUs that are not here, through the real helpers of torch, transformers and accelerate."""
 
+import re
+
 import pytest
 
 from tests.matrix.audit.helpers import audit, states, write
@@ -160,3 +162,29 @@ def test_tests_that_vanish_or_give_up_without_a_gpu_do_not_pass(empty_folder):
         "test_a.py::test_expects_an_error": ["runs"],
         "test_b.py::test_one": ["absent"],
     }
+
+
+def test_every_mistake_in_the_table_is_named_at_once(empty_folder):
+    table = """
+        [tool.shardgate.audit]
+        gpus = { "my card" = { capability = "8.0", memory = 8 }, Own = { capability = "8.0" } }
+        jobs = [
+            { profile = "cpu", env = { "A B" = "1", C = [], D = 2 }, cell = { torch = "pre", python = 3 } },
+            { profile = "CPU" },
+            { profile = "2xOwn", pytest = 1 },
+            { profile = "2xH10" },
+            { name = "x" },
+        ]
+    """
+    write({"pyproject.toml": table})
+    report = audit()
+    assert report["exit"] == 2
+    assert re.findall(r"(\d+): tool.shardgate.audit.(\S+)", report["text"]) == [
+        ("2", "gpus.Own.memory"),
+        ("2", "gpus.my"),
+        *(("4", f"jobs.0.{key}") for key in ("env.C", "cell.torch", "cell.python", "env.A")),
+        ("5", "jobs.1"),
+        ("6", "jobs.2.pytest"),
+        ("7", "jobs.3.profile"),
+        ("8", "jobs.4.profile"),
+    ]
