@@ -22,6 +22,6 @@ def add_cell_sessions(*, name: str = "cells", project: str | Path = ".", default
     @nox.session(name=name, python=False, default=default)
     @nox.parametrize("command", cells)
     def run_cell(session: nox.Session, command: list[str]) -> None:
-        """shardgate's checks in this cell."""
+        """shardgate's checks in this environment."""
         if session.run(*command, *session.posargs, external=True) is None:
-            session.error("The cell did not run.")
+            session.error("The checks did not run.")

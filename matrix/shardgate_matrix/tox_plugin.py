@@ -32,7 +32,7 @@ class _Plugin:
 
     @_hook
     def tox_add_core_config(self, core_conf: ConfigSet, state: State) -> None:
-        core_conf.add_config("shardgate", bool, False, "add an environment for each cell of [tool.shardgate]")
+        core_conf.add_config("shardgate", bool, False, "add the environments of [tool.shardgate]")
         self._names = []
         if not core_conf["shardgate"]:
             return
@@ -57,7 +57,7 @@ def _environment(command: list[str]) -> MemoryLoader:
     return MemoryLoader(
         # Nothing is inherited from [testenv]. A runner that is not installed would skip the cell and exit 0.
         base=[],
-        description="shardgate's checks in this cell",
+        description="shardgate's checks in this environment",
         labels=["cells"],
         # tox never looks for the cell's Python, and so cannot skip the cell for want of it.
         base_python=[sys.executable],

@@ -183,7 +183,7 @@ class Collector:
             if not (spec := specs.get(place.name)):
                 if listing.gaps:
                     raise CellUnavailable(" ".join(listing.gaps))
-                missing = f"`shardgate matrix list` has no cell {shortened(place.name, 200)}."
+                missing = f"`shardgate matrix list` has no environment {shortened(place.name, 200)}."
                 raise BadInput(f"{project.document.source}: {missing}{suggestion(place.name, specs)}")
             requirements, python, as_of = spec.requirements, spec.python, spec.as_of
             needs = tuple(dict.fromkeys([*needs_in(spec, project), *needs]))

@@ -99,7 +99,7 @@ def run_command(
         ),
     ] = None,
     force: Annotated[bool, Option("--force", help="Also run what has not changed.")] = False,
-    bounds: Annotated[bool, Option(help="After a crash, look for the bound that mends it.")] = True,
+    bounds: Annotated[bool, Option(help="After a crash, find the version bound that fixes it.")] = True,
     json_file: shared.JsonFile = None,
 ) -> int:
     """Run the checks in every environment that has changed, and leave evidence.

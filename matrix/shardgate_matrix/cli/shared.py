@@ -75,7 +75,12 @@ Settings = Annotated[
     ),
 ]
 Device = Annotated[str, _option("--device", "cpu|cuda", "Default: cpu.")]
-Only = Annotated[_Many, _option("--only", "CHECK,..", f"{', '.join(CHECKS | COMMAND_CHECKS)}. Default: all.")]
+Only = Annotated[
+    _Many,
+    _option(
+        "--only", "CHECK,..", f"{', '.join(CHECKS | COMMAND_CHECKS)}, or all. Default: those that apply."
+    ),
+]
 Requirements = Annotated[
     _Many,
     _option("--with", "REQUIREMENT", "Check in an environment built with this, such as deepspeed==0.18.9."),

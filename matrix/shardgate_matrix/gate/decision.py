@@ -83,9 +83,9 @@ def _matrix_gaps(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) ->
     if policy.same_commit and (checkout.dirty or not checkout.commit):
         reason = "same-commit demands a commit, and a checkout that does not differ from it."
         yield Blocker("matrix", "unchecked", "The checkout is not clean", reason, "Commit your changes.")
-    for reason in gathered.unlisted or (() if proofs else ("The declaration selects no cell.",)):
+    for reason in gathered.unlisted or (() if proofs else ("The declaration selects no environment.",)):
         yield Blocker(
-            "matrix", "unchecked", "Cells are missing", reason, "`shardgate matrix list` lists them."
+            "matrix", "unchecked", "Environments are missing", reason, "`shardgate matrix list` lists them."
         )
     # What cannot be read may have held a fault.
     if unreadable := tuple(gathered.folder.unreadable.values()):
@@ -97,7 +97,7 @@ def _matrix_gaps(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) ->
             units.setdefault(gap, []).append(proof.demand.unit)
     for gap, own in units.items():
         cells = tuple(dict.fromkeys(f"{unit.cell} on {unit.profile}" for unit in own))
-        title = f"Not checked in {counted(len(cells), 'cell')}: {listed(unit.task for unit in own)}"
+        title = f"Not checked in {counted(len(cells), 'environment')}: {listed(unit.task for unit in own)}"
         yield Blocker("matrix", "unchecked", title, gap.reason, gap.remedy, cells)
 
 
@@ -155,7 +155,7 @@ def _summary(part: Part, gathered: Gathered, cells: Sequence[CellVerdict]) -> st
         words = {"fault": "with a fault", "unchecked": "not checked", "waived": "waived", "pass": "passed"}
         counts: Counter[str] = Counter(cell.status for cell in cells)
         found = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
-        return f"Of {counted(len(cells), 'cell')}, {found}." if cells else "There is no cell."
+        return f"Of {counted(len(cells), 'environment')}, {found}." if cells else "There is no environment."
     if part == "audit" and audit:
         proven = sum(row.is_proven for row in audit.rows)
         excused = sum(each.standing != "new" for each in audit.findings)
@@ -179,8 +179,8 @@ def _notes(gathered: Gathered, proofs: Sequence[Proof], policy: Policy) -> Itera
     if commits := {each.commit[:12] for each in used if each.commit not in ("", gathered.checkout.commit)}:
         yield f"Some evidence is from commit {listed(sorted(commits))}. Nothing that it rests on has changed."
     if idle := len(gathered.folder.files) - len(used):
-        yield f"Left aside: {counted(idle, 'file')} of evidence, stale or of cells that are not declared."
+        yield f"Left aside: {counted(idle, 'file')} of evidence, stale or of undeclared environments."
     if used and all(each.device == "cpu" for each in used):
-        yield "Every cell ran on a CPU, which cannot show faults of CUDA kernels, streams or NCCL."
+        yield "Every environment ran on a CPU, which cannot show faults of CUDA kernels, streams or NCCL."
     for report in (gathered.audit, gathered.bump):
         yield from report.notes if report else ()

@@ -23,7 +23,7 @@ from shardgate_matrix.matrix.run import run_matrix
 from shardgate_matrix.project import Project
 
 _Progress = Callable[[str], None]
-_HELD = "A cell with a fault is not run again. If its environment has changed, use `shardgate matrix run`."
+_HELD = "An environment with a fault is not run again. If it has changed, use `shardgate matrix run`."
 
 
 def run_gate(

@@ -134,7 +134,7 @@ def _misfit(spec: CellSpec, evidence: Evidence) -> str:
 def _holes(demand: Demand, evidence: Evidence, remedy: str) -> Iterator[Gap]:
     results = evidence.results
     if demand.environment not in ("", evidence.environment):
-        yield Gap("The evidence is stale, from before a change to the cell's environment.", remedy)
+        yield Gap("The evidence is stale, from before a change to the installed packages.", remedy)
     reasons = (r.reason for r in results if r.status not in ("pass", "fault") and not _is_dropped(r, results))
     for reason in dict.fromkeys(reasons):
         yield Gap(reason or "No reason was given.", f"Fix that, or take it out of [tool.shardgate]. {remedy}")

@@ -235,7 +235,7 @@ class _Reader:
         for index, rule in enumerate(project.exclude):
             key = ("exclude", str(index))
             if rule.as_of:
-                self.error((*key, "as-of"), "cannot be excluded. It is a key of cells.")
+                self.error((*key, "as-of"), "cannot be excluded. It is a key of `cells`.")
             for name, choice in rule.choices.items():
                 if name not in project.packages:
                     self.error(
