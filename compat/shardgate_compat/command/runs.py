@@ -14,9 +14,9 @@ from typing import Any
 
 from shardgate_compat.command import guard
 from shardgate_compat.command.order import WORLD, Experiment, Handover, Order, Program, Stopped
-from shardgate_compat.command.process import run_rank
 from shardgate_compat.command.programs import parse_command, python_arguments
 from shardgate_compat.command.recording import Recording
+from shardgate_compat.command.startup import run_rank
 from shardgate_compat.observe.events import Backward, Model
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import is_users
