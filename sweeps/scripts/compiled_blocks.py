@@ -16,7 +16,7 @@ for index, block in enumerate(model.model.layers):
     else:
         model.model.layers[index] = torch.compile(block, backend="eager")
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-for ids in torch.utils.data.DataLoader(torch.randint(64, (16, 12)), batch_size=4):
+for ids in torch.utils.data.DataLoader(torch.randint(3, 64, (16, 12)), batch_size=4):
     model(input_ids=ids, labels=ids).loss.backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -11,7 +11,7 @@ base = transformers.Qwen2ForCausalLM(
 )
 model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], bias="lora_only"))
 optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-2)
-for ids in torch.utils.data.DataLoader(torch.randint(64, (16, 12)), batch_size=4):
+for ids in torch.utils.data.DataLoader(torch.randint(3, 64, (16, 12)), batch_size=4):
     model(input_ids=ids, labels=ids).loss.backward()
     optimizer.step()
     optimizer.zero_grad()

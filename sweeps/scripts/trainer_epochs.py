@@ -13,7 +13,7 @@ args = parser.parse_args()
 transformers.set_seed(0)
 sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=4, **sizes))
-rows = [{"input_ids": ids} for ids in torch.randint(1, 64, (28, 12))]
+rows = [{"input_ids": ids} for ids in torch.randint(3, 64, (28, 12))]
 
 
 def collate(examples):

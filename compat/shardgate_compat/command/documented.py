@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -60,6 +61,20 @@ def documented_loss(name: str, trainer: Any, model: Any, micro_batches: Sequence
     return _LOSSES[name](trainer, model, [dict(trainer._prepare_input(each)) for each in micro_batches])
 
 
+def generation_of(trainer: Any, micro_batch: int) -> Inputs:
+    """Which batch of generations a micro-batch is from, and this rank's mean tokens a micro-batch in that."""
+    if not (parts := getattr(trainer, "_buffered_inputs", None)):
+        return {}
+    return {
+        "generation": micro_batch // (len(parts) * trainer.num_iterations),
+        "generated": fmean(float(_mask(each).sum()) for each in parts),
+    }
+
+
+def _mask(batch: Inputs) -> Any:
+    return batch["completion_mask"] * batch.get("tool_mask", 1)
+
+
 def _log_probabilities(model: Any, inputs: Inputs, labels: Tensor, temperature: float = 1.0) -> Tensor:
     """Of `labels`, which belong to the last positions that predict anything. 0 where there is no label."""
     logits: Tensor = model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
@@ -92,12 +107,11 @@ def _dpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
 
 
 def _completions(trainer: Any, model: Any, batch: Inputs) -> tuple[Tensor, Tensor]:
-    mask = batch["completion_mask"] * batch.get("tool_mask", 1)
     inputs = {
         "input_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
         "attention_mask": torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
     }
-    return _log_probabilities(model, inputs, batch["completion_ids"], trainer.args.temperature), mask
+    return _log_probabilities(model, inputs, batch["completion_ids"], trainer.args.temperature), _mask(batch)
 
 
 def _clipped(trainer: Any, log_ratio: Tensor, advantages: Tensor) -> Tensor:
@@ -125,7 +139,12 @@ def _grpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
     if args.loss_type == "bnpo":
         return torch.stack([s.sum() / n.sum().clamp(min=1) for s, n in zip(sums, counts, strict=True)]).mean()
     if args.loss_type == "dapo":
-        return rows.sum() / lengths.sum().clamp(min=1)
+        # Tokens are counted over a batch of generations, which by default is the step.
+        tokens = [
+            fmean(other["generated"] for other in batches if other["generation"] == batch["generation"])
+            for batch in batches
+        ]
+        return torch.stack([s.sum() / (n or 1) for s, n in zip(sums, tokens, strict=True)]).mean()
     return (
         rows / (args.max_completion_length if args.loss_type == "dr_grpo" else lengths.clamp(min=1))
     ).mean()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import pickle
@@ -59,6 +60,7 @@ class Loaders:
         self._journal = journal
         self._count = itertools.count()
         self._latest: Iteration | None = None
+        self._orders: set[int] = set()
         self.recording = True
         #: Whether to end an epoch now, and what to hand out in the place of a batch.
         self.cuts: Callable[[Iteration], bool] = lambda iteration: False
@@ -100,6 +102,9 @@ class Loaders:
         samplers = list(_samplers(loader._index_sampler))
         kinds = [type(sampler).__name__ for sampler in samplers]
         shuffles = any(getattr(each, "shuffle", False) is True for each in samplers)
+        if order and hash(str(order)) in self._orders:
+            shuffles = shuffles or any(_follows_epoch(each, loader.dataset) for each in samplers)
+        self._orders.add(hash(str(order)))
         partial = any(
             getattr(each, "replacement", 0) or getattr(each, "_num_samples", 0) for each in samplers
         )
@@ -143,6 +148,19 @@ def _samplers(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
         sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
+
+
+def _follows_epoch(sampler: Any, dataset: Any) -> bool:
+    """Whether a copy of it gives another order when it is told of another epoch."""
+
+    def order(epoch: int) -> str:
+        other = copy.deepcopy(sampler, {id(dataset): dataset})
+        other.set_epoch(epoch)
+        return str(list(itertools.islice(other, MAX_BATCHES)))
+
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+        return hasattr(sampler, "set_epoch") and order(0) != order(1)
+    return False
 
 
 def _pickled(samples: Any) -> bytes | None:

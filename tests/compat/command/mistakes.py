@@ -240,7 +240,7 @@ MISTAKES = {
         "python tuned.py packed",
         [('"position_ids"', '"attention_mask": ids >= 0, "position_ids"')],
         "packing",
-        "documents",
+        "mask-of-ones",
     ),
     "saves a shard": Mistake(
         f"{DDP} --wrap fsdp2", [("full_state_dict=True", "")], "saved-weights", "partial"

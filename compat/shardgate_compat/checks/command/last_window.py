@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import trained_epochs
 from shardgate_compat.command.recording import Window
-from shardgate_compat.observe.events import EpochEnd
+from shardgate_compat.observe.events import Backward, EpochEnd
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -24,6 +24,9 @@ def check(case: Case) -> Verdict:
     promised = case.framework is not None and case.framework.name != "Lightning"
     ended = bool(epochs) and EpochEnd(epochs[0].number, cut=False) in rank.of(EpochEnd)
     batches = len(epochs[0].order or ()) if epochs else 0
+    if epochs and case.framework and not promised:
+        # Lightning ends an epoch by its own count, before the loader runs out.
+        ended, batches = True, sum(it.batch[0] == epochs[0].number for it in rank.of(Backward) if it.batch)
     counted = all(each.batch for each in windows[0].passes)
     if (
         not (ended or promised)

@@ -50,10 +50,8 @@ def check(case: Case) -> Verdict:
             f"{what}. The first layer that leaks is {leak.layer}, whose output changes by "
             f"{percent(leak.change)}."
         )
-        fix = _ONES if leak.kind == "documents" and leak.masked else fix
-        return Verdict(
-            "fault", reason, leak.kind, leak.change, leak.tolerance, effect=CHANGES_THE_MODEL, fix=fix
-        )
+        cause, fix = ("mask-of-ones", _ONES) if leak.kind == "documents" and leak.masked else (leak.kind, fix)
+        return Verdict("fault", reason, cause, leak.change, leak.tolerance, effect=CHANGES_THE_MODEL, fix=fix)
     if Leak("unmarked") in leaks:
         reason = (
             "Rows hold several texts and do not mark where each starts, so each text attends to "

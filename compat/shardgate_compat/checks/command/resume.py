@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
-from shardgate_compat.command.recording import Window
+from shardgate_compat.command.recording import Recording, Window
+from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
@@ -51,6 +52,9 @@ def check(case: Case) -> Verdict:
         if lost := [
             what for what in _LOST if any(_differs(what, *pair) for pair in zip(one, other, strict=True))
         ]:
+            if "data" in lost and _samples(case.run, one) == _samples(resumed, other) != []:
+                # The same samples gave other inputs, so it is their random changes that differ.
+                lost = list(dict.fromkeys("random" if what == "data" else what for what in lost))
             moved = any(
                 differing(a.step.after, b.step.after) for x, y in later for a, b in zip(x, y, strict=True)
             )
@@ -77,6 +81,17 @@ def _differs(what: str, one: Window, other: Window) -> bool:
     if what == "data":
         return [each.inputs for each in one.passes] != [each.inputs for each in other.passes]
     return what == "random" and [each.random for each in one.passes] != [each.random for each in other.passes]
+
+
+def _samples(run: Recording, step: tuple[Window, ...]) -> list[object]:
+    """By their numbers where the loader shuffles, and else by content. Empty unless each is known."""
+    found: list[object] = []
+    for rank, window in zip(run.ranks, step, strict=True):
+        orders = {each.number: each.order for each in rank.of(Epoch) if each.shuffles}
+        for batch in (rank.batches.get(each.batch) for each in window.passes):
+            order = (orders.get(batch.epoch) or [])[batch.index : batch.index + 1] if batch else []
+            found.append(order or (batch and batch.samples))
+    return found if all(found) else []
 
 
 def _lost(lost: list[str], detail: str, window: Window) -> Verdict:

@@ -13,7 +13,7 @@ _LEAST_ROWS = 8
 
 def check(case: Case) -> Verdict:
     by_rank = [[each for each in trained_epochs(rank) if each.order] for rank in case.run.ranks]
-    if not all(len(epochs) > 1 and epochs[0].shuffles for epochs in by_rank):
+    if not all(len(epochs) > 1 and epochs[1].shuffles for epochs in by_rank):
         raise NotApplicable("No loader that shuffles got to a second epoch.")
     first, second = ([row for epochs in by_rank for row in rows_of(epochs[index])] for index in (0, 1))
     if first != second:

@@ -50,6 +50,15 @@ def fit_kernels(process: Process) -> None:
     when_imported("transformers.modeling_utils", lambda module: _fit_flash_attention(process, module))
 
 
+def keep_compiled_names() -> None:
+    """Nothing is compiled, but a module still gets the wrapper that puts ``_orig_mod`` into saved names."""
+
+    def wrap(_: Any, decorator: Any, target: Any) -> Any:
+        return torch._dynamo.disable(target) if isinstance(target, torch.nn.Module) else target
+
+    when_imported("torch._dynamo.eval_frame", lambda module: around(module._NullDecorator, "__call__")(wrap))
+
+
 def _fit_flash_attention(process: Process, modeling: Any) -> None:
     """transformers still decides where a sequence starts and ends. Only the kernel that it calls is ours."""
     from transformers import modeling_flash_attention_utils as flash

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 from typing import Any
 
@@ -51,6 +52,7 @@ def _fit_fabric(pilot: Pilot, module: Any) -> None:
 def _fit_trainer(pilot: Pilot, module: Any) -> None:
     package = module.__name__.removesuffix(".trainer.trainer")
     checkpoint = pilot.order.scratch / "lightning"
+    asked: dict[str, Any] = {}
 
     @around(module.Trainer, "__init__")
     def build(original: Any, trainer: Any, **given: Any) -> None:
@@ -76,6 +78,14 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
         if given.get("sync_batchnorm") and pilot.order.device == "cpu":
             fitted["sync_batchnorm"] = False
         original(trainer, **_listed(pilot, given, fitted))
+        asked.update(given)
+
+    @around(importlib.import_module(f"{package}.loops.fit_loop"), "_parse_num_batches")
+    def count(original: Any, stage: Any, length: float, limit: int) -> Any:
+        """An epoch ends in a short window if the real job's does."""
+        real = original(stage, length, asked.get("limit_train_batches") or 1.0)
+        short = math.isfinite(real) and real % asked.get("accumulate_grad_batches", 1) > 0
+        return original(stage, length, limit + short)
 
     @around(module.Trainer, "fit")
     def fit(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from shardgate_compat.command import guard
-from shardgate_compat.command.documented import documented_loss, promised_loss
+from shardgate_compat.command.documented import documented_loss, generation_of, promised_loss
 from shardgate_compat.command.fit.data import first_rows
 from shardgate_compat.command.fit.deepspeed import BATCH_KEYS
 from shardgate_compat.command.order import Framework, Logged, LossInputs
@@ -19,8 +20,8 @@ from shardgate_compat.observe.places import users_line
 from shardgate_compat.patches import around, when_imported
 
 STEPS = 4
-#: Inside the second epoch.
-CHECKPOINT = 3
+#: The steps after which the first epoch ends, and that lie inside the second.
+_EPOCH_END, _MID_EPOCH = 2, 3
 _CAPS = {
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
@@ -83,13 +84,15 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
     caps = _CAPS | {"gradient_accumulation_steps": 4 if args.gradient_accumulation_steps <= 4 else 2}
     if hasattr(args, "num_generations"):
         caps |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
+        change(
+            "steps_per_generation", _steps_per_generation(pilot, args, caps["gradient_accumulation_steps"])
+        )
+        change("generation_batch_size", None)
         for key, value in (
             ("per_device_train_batch_size", 4),
             ("num_generations", 4 if args.num_generations > 2 else 2),
         ):
             change(key, value, "capped")
-        for key in ("generation_batch_size", "steps_per_generation"):
-            change(key, None)
     for key, most in caps.items():
         if (getattr(args, key, None) or 0) > most:
             change(key, most, "capped")
@@ -112,8 +115,10 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
     if pilot.order.purpose in ("reference", "packing"):
         args.gradient_accumulation_steps, pilot.batch_is_step = 1, True
     if args.save_strategy != "no":
+        # A job is broken off only where the real one may be: not inside an epoch, or a batch of generations.
+        whole = args.save_strategy == "epoch" or hasattr(args, "num_generations")
         change("save_strategy", "steps")
-        change("save_steps", CHECKPOINT)
+        change("save_steps", _EPOCH_END if whole else _MID_EPOCH)
     if (
         pilot.order.purpose != "resume"
         and args.output_dir
@@ -122,6 +127,18 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
         pilot.process.changed("output_dir", "starts empty, so that no checkpoint of the real job is resumed")
         for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
             guard.hide(checkpoint)
+
+
+def _steps_per_generation(pilot: Pilot, args: Any, most: int) -> int | None:
+    """A batch of generations stays smaller than a step, as large, or larger."""
+    rows = args.per_device_train_batch_size * (pilot.order.program.ranks or 1)
+    given = (
+        getattr(args, "steps_per_generation", 0) or (getattr(args, "generation_batch_size", 0) or 0) / rows
+    )
+    real = args.gradient_accumulation_steps
+    if given in (0, real) or pilot.order.purpose in ("reference", "packing"):
+        return None
+    return 1 if given < real else 2 * min(real, most)
 
 
 def _fit_class(pilot: Pilot, module: Any) -> None:
@@ -148,7 +165,7 @@ def _fit_class(pilot: Pilot, module: Any) -> None:
     ) -> Any:
         _shorten(pilot, trainer)
         _watch(pilot, trainer, module)
-        checkpoint = f"{trainer.args.output_dir}/checkpoint-{CHECKPOINT}"
+        checkpoint = f"{trainer.args.output_dir}/checkpoint-{trainer.args.save_steps}"
         return original(trainer, checkpoint if pilot.order.purpose == "resume" else None, *args, **kwargs)
 
     @around(module.Trainer, "create_model_card")
@@ -174,7 +191,7 @@ def _watch(pilot: Pilot, trainer: Any, module: Any) -> None:
     journal.write(
         Framework(type(trainer).__name__, users_line(), promised, resumes, hasattr(args, "num_generations"))
     )
-    own = trainer.compute_loss
+    own, calls = trainer.compute_loss, itertools.count()
 
     def compute_loss(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if pilot.order.purpose == "reference" and pilot.experiment.inputs:
@@ -185,7 +202,8 @@ def _watch(pilot: Pilot, trainer: Any, module: Any) -> None:
             and pilot.watcher.steps.recording
             and isinstance(inputs, Mapping)
         ):
-            journal.write(LossInputs({k: v for k, v in inputs.items() if isinstance(v, (torch.Tensor, int))}))
+            kept = {k: v for k, v in inputs.items() if isinstance(v, (torch.Tensor, int))}
+            journal.write(LossInputs(kept | generation_of(trainer, next(calls))))
         return own(model, inputs, *rest, **options)
 
     class Listener(module.TrainerCallback):  # type: ignore[misc]
