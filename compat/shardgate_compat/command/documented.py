@@ -28,15 +28,14 @@ def promised_loss(trainer: Any) -> str:
     model, args = trainer.model, trainer.args
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = getattr(model, "config", None)
-    own = (
-        getattr(trainer, "compute_loss_func", None) or args.label_smoothing_factor or args.neftune_noise_alpha
-    )
+    # TRL puts a string there, only to turn Trainer's own scaling off.
+    own = callable(getattr(trainer, "compute_loss_func", None))
     extra = getattr(trainer, "aux_loss_enabled", getattr(config, "output_router_logits", False))
     step = next(kind for kind in type(trainer).__mro__ if "training_step" in vars(kind))
     theirs = (
         each.__module__.startswith(("transformers.", "trl.")) for each in (owner, step, type(model).forward)
     )
-    if own or extra or not all(theirs):
+    if own or extra or args.label_smoothing_factor or args.neftune_noise_alpha or not all(theirs):
         return ""
     kind = getattr(args, "loss_type", "nll")
     match owner.__name__:

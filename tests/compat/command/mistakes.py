@@ -48,6 +48,22 @@ class Stream(torch.utils.data.IterableDataset):
 
 loader = DataLoader(Stream(), batch_size=2, num_workers=%d)
 """
+BATCHES = """
+class Batches(list):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.arange(64).roll(self.epoch).view(-1, 2).tolist())
+
+loader = torch.utils.data.DataLoader(toys.rows(64), batch_sampler=Batches(range(32)))
+"""
+NOISY = (
+    'pack if args.job == "packed" else padding',
+    'lambda rows: (batch := pack(rows)) | {"input_ids": torch.randint_like(batch["input_ids"], 9)}',
+)
 OWN_LOSS = """def compute_loss(self, model, inputs, num_items_in_batch=None):
         return model(**inputs).loss"""
 MASKED = "def _compute_loss(self, model, inputs):\n        return super()._compute_loss(model, inputs) / 2"
@@ -262,6 +278,22 @@ MISTAKES = {
         [("trainer.save_model()", 'trainer.model.save_pretrained("out", state_dict={})')],
         "saved-weights",
         "missing",
+    ),
+    "saves a compiled block": Mistake(
+        "python tuned.py trainer",
+        [("options = {", "model.model.layers[0] = torch.compile(model.model.layers[0])\noptions = {")],
+        *("saved-weights", "missing"),
+    ),
+    "Trainer resumes with other noise": Mistake(
+        "python tuned.py trainer --saves steps", [NOISY], "resume", "random", "trainer.train"
+    ),
+    "a batch sampler that is not told the epoch": Mistake(
+        "python lit.py trainer 1 32-true",
+        [("\n\nclass Module", f"{BATCHES}\n\nclass Module")],
+        *("shuffling", "same-order"),
+    ),
+    "Lightning's short last window": Mistake(
+        "python lit.py trainer 1 32-true", [("rows(64)", "rows(62)")], "last-window", "scale", "", ("design",)
     ),
     "resumes without the weights": Mistake(
         ONE, [('plain.load_state_dict(saved["model"])', "")], "resume", "weights", **RESUME

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.compat.command.mistakes import CLIP, OWN_CLIP, RESUME
+from tests.compat.command.mistakes import CLIP, NOISY, OWN_CLIP, RESUME
 from tests.compat.command.running import TWO, alarms, line_at
 
 USUAL = {"gradients", "optimizer", "lr", "ownership"}
@@ -46,6 +46,20 @@ def test_clipping_by_hand_is_no_fault(check_command):
     assert not alarms(
         check_command(f"{TWO} loop.py", only=["gradients", "clipping"], edits=[(CLIP, OWN_CLIP)])
     )
+
+
+def test_a_job_that_saves_between_epochs_is_not_broken_off_inside_one(check_command):
+    results = check_command("python tuned.py trainer --saves epoch", only=["resume"], edits=[NOISY])
+    assert results["resume"].status == "pass"
+
+
+@pytest.mark.parametrize(("launcher", "steps"), [("python", 4), (TWO, 1)])
+def test_grpo_keeps_a_batch_of_generations_that_is_not_a_step(check_command, launcher, steps):
+    edits = [("beta=0.0", f"steps_per_generation={steps}")]
+    edits += [("trainer.save_model()", f"assert trainer.args.steps_per_generation == {steps}")]
+    edits += [("trainer.train()", "trainer.compute_loss_func = 'no scaling'\ntrainer.train()")]
+    command = f"{launcher} tuned.py grpo --saves steps"
+    assert not alarms(check_command(command, only=["gradients", "resume"], edits=edits))
 
 
 def test_a_loop_that_restores_everything_resumes(check_command):

@@ -20,7 +20,11 @@ _WRAPPING = re.compile(
 )
 _GATHER = "Gather the whole state dict on all ranks before one of them saves it."
 _PROBLEMS = {
-    "missing": ("lacks", "Save the state dict of the whole model that was trained."),
+    "missing": (
+        "lacks",
+        "Save the state dict of the whole model that was trained. If it has compiled parts, use "
+        "module.compile(), for torch.compile(module) changes their names.",
+    ),
     "partial": ("holds only a part of", _GATHER),
     "untrained": ("holds the untrained values of", "Save the model that was trained, after it has been."),
     "wrong": ("holds values that training never had in", _GATHER),
