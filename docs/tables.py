@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shardgate_compat.protocol.catalog import CHECKS, always, on_request
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, always, on_request
 from shardgate_compat.shims import SHIMS
 from shardgate_matrix.check.known import known_faults
 
@@ -14,6 +14,11 @@ def checks() -> list[str]:
         usual = {always: "yes", on_request: "no"}.get(entry.usual) or entry.usual.__doc__
         rows.append(f"| `{name}` | {entry.summary} | {', '.join(entry.subjects) or 'all'} | {usual} |")
     return rows
+
+
+def command_checks() -> list[str]:
+    rows = (f"| `{name}` | {summary} |" for name, summary in COMMAND_CHECKS.items())
+    return ["| Check | What must hold |", "| --- | --- |", *rows]
 
 
 def shims() -> list[str]:
@@ -34,16 +39,23 @@ def faults() -> list[str]:
     return rows
 
 
+TABLES = {
+    "reference/checks.md": (command_checks, checks),
+    "faults.md": (faults,),
+    "internals/judging-configs.md": (shims,),
+}
+
+
 def pages() -> dict[Path, str]:
     """Each page as it should read."""
     texts = {}
-    for name, table in (("checks.md", checks), ("faults.md", faults), ("oracle.md", shims)):
-        path = Path(__file__).with_name(name)
-        start = f"<!-- {table.__name__} -->"
-        before, _, after = re.split(
-            f"({start}.*?<!-- end -->)", path.read_text(encoding="utf-8"), flags=re.DOTALL
-        )
-        texts[path] = "\n".join([before + start, *table(), "<!-- end -->" + after])
+    for name, tables in TABLES.items():
+        path = Path(__file__).parent / name
+        texts[path] = path.read_text(encoding="utf-8")
+        for table in tables:
+            start = f"<!-- {table.__name__} -->"
+            before, _, after = re.split(f"({start}.*?<!-- end -->)", texts[path], flags=re.DOTALL)
+            texts[path] = "\n".join([before + start, *table(), "<!-- end -->" + after])
     return texts
 
 

@@ -12,11 +12,12 @@ from shardgate_matrix.cli import main
 from shardgate_matrix.gate.policy import read_policy
 from shardgate_matrix.project.declaration import read_project
 from shardgate_matrix.project.toml import parse_toml
+from tests.compat.command.running import alarms, check_command
 from tests.compat.running import assert_passes, job, results
-from tests.manual import blocks
+from tests.manual import blocks, text_of
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_generated_tables_are_current():
@@ -39,7 +40,35 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_example_script_passes(launcher):
+    checked = check_command(launcher, ROOT, "python examples/train.py")
+    assert {"gradients", "clipping", "saved-weights"} <= checked.keys() and not alarms(checked)
+    assert not any(result.impact for result in checked.values()) and not (ROOT / "model.pt").exists()
+
+
+def test_the_output_that_is_quoted_for_the_examples_mistake_is_real(monkeypatch, capsys):
+    def plain(text):
+        """Without the line breaks, and the sizes that vary with torch's release."""
+        return " ".join(re.sub(r"[\d.e-]+%", "N%", text).split())
+
+    monkeypatch.chdir(ROOT)
+    assert main(["check", "--", "python", "examples/train.py", "--mistake"]) == 1
+    output = plain(capsys.readouterr().out)
+    quoted = re.findall(r"```console\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
+    assert quoted
+    for block in (*quoted, *blocks("check-a-job.md", "console")):
+        for part in block.split("...\n")[1:]:
+            assert plain(part) in output
+
+
+def test_the_paths_that_the_architecture_names_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", text_of("architecture.md"))
+    roots = [ROOT, *ROOT.glob("*/shardgate_*")]
+    assert len(names) > 30
+    assert [name for name in names if not any((root / name).exists() for root in roots)] == []
 
 
 def test_the_example_of_a_users_model_passes(launcher, tmp_path):
@@ -49,7 +78,7 @@ def test_the_example_of_a_users_model_passes(launcher, tmp_path):
     assert_passes(results(launcher, asked, directory=str(tmp_path)))
 
 
-@pytest.mark.parametrize("name", ["audit.md", "bump.md", "gate.md", "matrix.md"])
+@pytest.mark.parametrize("name", ["audit.md", "bump.md", "gate.md", "matrix.md", "release.md"])
 def test_the_settings_of_a_page_are_valid(name, monkeypatch):
     monkeypatch.chdir(ROOT)
     text = "\n".join(['[project]\ndependencies = ["accelerate"]', *blocks(name, "toml")])
@@ -65,4 +94,4 @@ def test_every_command_of_the_manual_has_the_options_that_it_is_shown_with(capsy
     for command, rest in commands:
         assert main([*command.split(), "--help"]) == 0
         known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
-        assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= known, command + rest
+        assert set(re.findall(r" (--[a-z-]+)", rest.partition(" -- ")[0])) <= known, command + rest

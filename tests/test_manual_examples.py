@@ -32,7 +32,7 @@ def llama():
 def engine_pages():
     from transformers import AutoModelForCausalLM
 
-    gathered, init, split = blocks("engine-parallel.md")
+    gathered, init, split = blocks("parallelism.md")
     names = {
         "deepspeed": shardgate_engine,
         "AutoModelForCausalLM": AutoModelForCausalLM,
@@ -41,7 +41,7 @@ def engine_pages():
     }
     exec(init, names)
     assert names["model"].lm_head.weight.numel() == 0
-    exec("\n".join([*blocks("engine.md"), gathered, *blocks("engine-checkpoints.md")]), names)
+    exec("\n".join([*blocks("usage.md"), gathered, *blocks("checkpoints.md")]), names)
     assert (names["engine"].global_steps, names["client_state"]) == (3, {"epoch": 3})
     assert load_file("model.safetensors")["lm_head.weight"].any(1).tolist() == [False] + [True] * 15
 
@@ -50,7 +50,7 @@ def engine_pages():
     assert names["model"].model.layers[0].mlp.up_proj.weight.shape == (64, 64)
     torch.testing.assert_close(names["model"](IDS).logits, wanted)
 
-    (quantised,) = map(json.loads, blocks("engine-parallel.md", "json"))
+    (quantised,) = map(json.loads, blocks("parallelism.md", "json"))
     config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}, **quantised}
     logits = shardgate_engine.initialize(model=llama(), config=config)[0](IDS).logits
     assert 0 < (logits - wanted).norm() < wanted.norm() / 4

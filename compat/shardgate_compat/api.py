@@ -1,4 +1,4 @@
-"""Public: check a training step of your own, and write a subject or a check. See docs/api.md."""
+"""Public: check a training step of your own, and write a subject or a check. See docs/reference/api.md."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Public: hypothesis strategies for configs, models and bucket sizes. Imports no torch. See docs/api.md."""
+"""Public: hypothesis strategies for configs, models and bucket sizes. Imports no torch.
+
+See docs/reference/api.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A compact ZeRO and pipeline engine that keeps DeepSpeed's calls. docs/engine.md says where to start."""
+"""A compact ZeRO and pipeline engine that keeps DeepSpeed's calls. See docs/engine/usage.md."""
 
 from . import checkpointing, pipe, tensor_parallel, utils, zero
 from .checkpoint import CheckpointError, export_safetensors

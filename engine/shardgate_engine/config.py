@@ -1,4 +1,4 @@
-"""What a DeepSpeed config means to this engine. docs/engine.md goes through it key by key."""
+"""What a DeepSpeed config means to this engine. docs/engine/usage.md goes through it key by key."""
 
 from __future__ import annotations
 

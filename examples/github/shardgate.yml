@@ -46,7 +46,7 @@ jobs:
           cache: pip
           cache-dependency-path: requirements-ci.txt
       - run: pip install -r requirements-ci.txt
-      - name: Check the cell
+      - name: Check the environment
         env:
           CELL: ${{ matrix.cell }}
           PROFILE: ${{ matrix.profile }}

@@ -1,4 +1,4 @@
-"""The public API: a user's own step against truth, the strategies, and the examples of docs/api.md."""
+"""The public API: a user's own step against truth, the strategies, and the manual's examples."""
 
 import pickle
 import subprocess

@@ -92,5 +92,5 @@ def test_no_partition_has_a_lighter_heaviest_part(weights, parts):
 
 
 def test_the_chart_in_the_manual():
-    page = Path(__file__).parents[2] / "docs" / "engine-parallel.md"
+    page = Path(__file__).parents[2] / "docs" / "engine" / "parallelism.md"
     assert doctest.testfile(str(page), module_relative=False) == (0, 2)

@@ -1,5 +1,6 @@
-"""The pytest plugin: `@pytest.mark.ranks(1, 2, 4)` runs a test on that many ranks. See docs/plugin.md.
+"""The pytest plugin: `@pytest.mark.ranks(1, 2, 4)` runs a test on that many ranks.
 
+See docs/reference/plugin.md.
 Every pytest run in an environment with shardgate loads `hooks`, which imports nothing heavy. The rest is
 imported when a marked test is reached:
 

@@ -1,4 +1,7 @@
-"""Subjects and checks that other packages add through entry points. Imports no torch. See docs/api.md."""
+"""Subjects and checks that other packages add through entry points. Imports no torch.
+
+See docs/reference/api.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sharded checkpoints. docs/engine-checkpoints.md describes the format."""
+"""Sharded checkpoints. docs/engine/checkpoints.md describes the format."""
 
 from .export import export_safetensors
 from .store import CheckpointError

@@ -1,4 +1,4 @@
-"""Subjects and checks from another package: the one that docs/api.md shows."""
+"""Subjects and checks from another package: the one that docs/reference/api.md shows."""
 
 import json
 import os

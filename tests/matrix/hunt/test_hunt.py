@@ -220,5 +220,5 @@ def test_a_real_fault_is_found_and_its_script_fails(capsys):
 
 
 def test_the_page_lists_every_key_that_is_varied():
-    page = (Path(__file__).resolve().parents[3] / "docs" / "hunt.md").read_text()
+    page = (Path(__file__).resolve().parents[3] / "docs" / "guides" / "hunt.md").read_text()
     assert {key.removeprefix("zero_optimization.") for key in SETTINGS} <= set(re.findall("`(.*?)`", page))

@@ -1,4 +1,4 @@
-"""What rounding can do to a mean over ranks. docs/reduce-scatter.md derives it."""
+"""What rounding can do to a mean over ranks. docs/internals/reduce-scatter.md derives it."""
 
 from __future__ import annotations
 
