@@ -54,7 +54,7 @@ ANSWERS = [
     ("python lightning_batches.py", "", "shuffling:same-order"),
     ("python lightning_batches.py --set-epoch --accumulate 4", "", "last-window:scale"),
     ("python lightning_batches.py --set-epoch", "", ""),
-    ("python grpo_generations.py", "trl==1.7.0", "gradients:scale"),
+    ("python grpo_generations.py", "trl==1.7.0", "gradients:scale loss:scale"),
     ("python grpo_generations.py", "", ""),
     *((f"{TWO} trl_jobs.py {job}", "", "") for job in ("sft", "lora", "dpo", "reward")),
     (f"{TWO} trl_jobs.py moe", "", "gradients:coupled"),

@@ -99,6 +99,14 @@ class Framework:
 
 
 @dataclass(frozen=True)
+class Planned:
+    """The steps that Trainer has worked out for a job that is given in epochs."""
+
+    steps: int
+    epochs: int
+
+
+@dataclass(frozen=True)
 class LossInputs:
     inputs: dict[str, Any]
 

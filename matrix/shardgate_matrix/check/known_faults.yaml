@@ -25,6 +25,16 @@
   releases: 1.8.0
   fixed_in: 1.9.0
   links: [https://github.com/huggingface/trl/issues/6439]
+- what: GRPO's `dapo` loss is scaled by the accumulation count over `steps_per_generation`.
+  package: trl
+  versions: ">=1.7,<1.10"
+  checks: [gradients, loss]
+  causes: [scale]
+  subjects: [command]
+  models: ["*grpo*"]
+  releases: 1.7.0
+  fixed_in: 1.10.0
+  links: [https://github.com/huggingface/trl/issues/5619, https://github.com/huggingface/trl/pull/6024]
 - what: Under ZeRO-3 the saved adapter holds no tensors.
   package: trl
   versions: "==1.3.*"
@@ -33,6 +43,32 @@
   fixed_in: 1.20.0
   fix: Upgrade transformers too, to 5.27.1.
   links: [https://github.com/huggingface/trl/issues/4416]
+- what: With `bias="lora_only"`, the trained biases are left out of the saved adapter.
+  package: peft
+  versions: ">=0.19.1,<0.21"
+  checks: [saved-weights]
+  causes: [missing]
+  releases: 0.19.1 and 0.20.0
+  fixed_in: 0.21.0
+  links: [https://github.com/huggingface/peft/issues/3306]
+- what: Lightning does not call `set_epoch` of a batch sampler, so every epoch has the same order.
+  package: lightning
+  versions: ">=2.6.6"
+  checks: [shuffling]
+  causes: [same-order]
+  models: ["*lightning on *"]
+  releases: 2.6.6
+  fix: Call the batch sampler's `set_epoch` yourself, before each epoch's loader starts.
+  links: [https://github.com/Lightning-AI/pytorch-lightning/issues/13316]
+- what: Lightning divides an epoch's short last window by the whole accumulation count.
+  package: lightning
+  versions: ">=2.6.6"
+  checks: [last-window]
+  causes: [scale]
+  models: ["*lightning on *"]
+  releases: 2.6.6
+  fix: Set `limit_train_batches` to a multiple of `accumulate_grad_batches`.
+  links: [https://github.com/Lightning-AI/pytorch-lightning/issues/19987]
 - what: With `static_graph` and accumulation, gradients are never reduced over the ranks.
   package: lightning
   versions: "==2.5.*"
@@ -64,7 +100,7 @@
   package: transformers
   versions: ">=5.27.1"
   checks: [resume]
-  causes: [resume-weights]
+  causes: [resume-weights, weights]
   subjects: [trainer, command]
   models: ["*moe*", "*mixtral*"]
   releases: 5.27.1
@@ -73,9 +109,56 @@
   package: transformers
   versions: ">=5.27.1"
   checks: [packing]
+  causes: [mask-of-ones]
   releases: 5.27.1
   fix: Pass `position_ids` and no `attention_mask`.
   links: [https://github.com/huggingface/transformers/issues/46634]
+- what: The convolutions and linear attention of hybrid models ignore the boundaries that `position_ids` mark.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [packing]
+  causes: [documents]
+  models: ["*qwen3next*", "*lfm2*"]
+  releases: 5.27.1, with Qwen3-Next and LFM2
+  fix: Pad, and do not pack. Their GPU kernels need `seq_idx` and `cu_seq_lens_q` in the batch to keep documents apart.
+  links:
+    - https://github.com/huggingface/transformers/issues/44717
+    - https://github.com/huggingface/transformers/pull/46588
+- what: RWKV ignores the attention mask, so padding on the left changes the real tokens.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [packing]
+  causes: [padding]
+  models: ["*rwkv*"]
+  releases: 5.27.1
+  fix: Pad on the right.
+  links: [https://github.com/huggingface/transformers/issues/27210]
+- what: Under SDPA, Doge sees future tokens in a batch that has no padding.
+  package: transformers
+  versions: "<5.18"
+  checks: [packing]
+  causes: [future]
+  models: ["*doge*"]
+  releases: 5.17.0
+  fixed_in: 5.18.0
+  links: [https://github.com/huggingface/transformers/issues/48748]
+- what: A compiled block is saved with `_orig_mod` in its names, and `from_pretrained` gives it new random weights.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [saved-weights]
+  causes: [missing]
+  models: ["*compile*"]
+  releases: 5.27.1
+  links: [https://github.com/huggingface/transformers/issues/28041]
+- what: On a resume inside an epoch, Trainer fetches batches before it restores the random state, so random masks and noise differ.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [resume]
+  causes: [random]
+  models: ["*trainer on *"]
+  releases: 5.27.1
+  fix: Use `save_strategy="epoch"`, or draw the noise from a generator that the sample and the epoch seed.
+  links: [https://github.com/huggingface/transformers/pull/46628]
 - what: An unmasked first label is counted, though it is never predicted.
   package: transformers
   versions: ">=4.48.3"
@@ -129,7 +212,7 @@
   package: transformers
   versions: "<4.52"
   checks: [last-window, samples]
-  causes: [dropped-samples]
+  causes: [dropped-samples, dropped]
   subjects: *trainers
   releases: 4.45.2 to 4.51.3
   fixed_in: 4.52.1
@@ -138,7 +221,7 @@
   package: accelerate
   versions: ">=1.7,<1.15"
   checks: [resume]
-  causes: [resume-samples]
+  causes: [resume-samples, data]
   releases: 1.7.0 to 1.14.0
   fixed_in: 1.15.0
   links: [https://github.com/huggingface/accelerate/issues/4071]

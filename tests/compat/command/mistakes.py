@@ -64,6 +64,9 @@ NOISY = (
     'pack if args.job == "packed" else padding',
     'lambda rows: (batch := pack(rows)) | {"input_ids": torch.randint_like(batch["input_ids"], 9)}',
 )
+FEWER_STEPS = """def set_initial_training_values(self, *args):
+        *rest, steps = super().set_initial_training_values(*args)
+        return *rest, steps - 1"""
 OWN_LOSS = """def compute_loss(self, model, inputs, num_items_in_batch=None):
         return model(**inputs).loss"""
 MASKED = "def _compute_loss(self, model, inputs):\n        return super()._compute_loss(model, inputs) / 2"
@@ -314,6 +317,9 @@ MISTAKES = {
         "gradients",
         "scale",
         "trainer.train",
+    ),
+    "Trainer plans no step for the last window": Mistake(
+        "python tuned.py trainer", [('"""Changes nothing."""', FEWER_STEPS)], "last-window", "dropped"
     ),
     "logs half the loss": Mistake(
         "python tuned.py trainer",

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import trained_epochs
+from shardgate_compat.command.order import Planned
 from shardgate_compat.command.recording import Window
 from shardgate_compat.observe.events import Backward, EpochEnd
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
@@ -48,6 +49,13 @@ def check(case: Case) -> Verdict:
             promised,
             windows[0],
         )
+    for plan in rank.of(Planned):
+        if plan.steps < (needed := plan.epochs * math.ceil(batches / full)):
+            reason = (
+                f"Short last windows are not counted, so training ends early: {plan.epochs} epochs of "
+                f"{batches} batches get {plan.steps} steps, and need {needed}."
+            )
+            return _finding(reason, "dropped", promised, window)
     answers = case.split.answers if promised else []
     if (
         answers

@@ -14,7 +14,7 @@ from shardgate_compat.command import guard
 from shardgate_compat.command.documented import documented_loss, generation_of, promised_loss
 from shardgate_compat.command.fit.data import first_rows
 from shardgate_compat.command.fit.deepspeed import BATCH_KEYS
-from shardgate_compat.command.order import Framework, Logged, LossInputs
+from shardgate_compat.command.order import Framework, Logged, LossInputs, Planned
 from shardgate_compat.command.pilot import Pilot
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.patches import around, when_imported
@@ -163,8 +163,9 @@ def _fit_class(pilot: Pilot, module: Any) -> None:
     def train(
         original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        by_epochs = trainer.args.max_steps <= 0
         _shorten(pilot, trainer)
-        _watch(pilot, trainer, module)
+        _watch(pilot, trainer, module, by_epochs)
         checkpoint = f"{trainer.args.output_dir}/checkpoint-{trainer.args.save_steps}"
         return original(trainer, checkpoint if pilot.order.purpose == "resume" else None, *args, **kwargs)
 
@@ -185,7 +186,7 @@ def _shorten(pilot: Pilot, trainer: Any) -> None:
     pilot.process.changed("steps", f"{STEPS}, on the first rows of the data", "capped")
 
 
-def _watch(pilot: Pilot, trainer: Any, module: Any) -> None:
+def _watch(pilot: Pilot, trainer: Any, module: Any, by_epochs: bool) -> None:
     journal, args, promised = pilot.process.journal, trainer.args, promised_loss(trainer)
     resumes = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
     journal.write(
@@ -207,6 +208,10 @@ def _watch(pilot: Pilot, trainer: Any, module: Any) -> None:
         return own(model, inputs, *rest, **options)
 
     class Listener(module.TrainerCallback):  # type: ignore[misc]
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            if by_epochs and args.max_steps <= 0:
+                journal.write(Planned(trainer.state.max_steps, args.num_train_epochs))
+
         def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
             if "loss" in logs:
                 journal.write(Logged(float(logs["loss"])))
