@@ -67,6 +67,7 @@ class Loaders:
         self.replaces: Callable[[Iteration, Any], Any] = lambda iteration, batch: batch
         base: Any = dataloader._BaseDataLoaderIter
         around(base, "__init__")(self._build)
+        around(base, "_reset")(self._restart)
         around(base, "__next__")(self._fetch)
 
     def take(self) -> tuple[int, int] | None:
@@ -84,6 +85,12 @@ class Loaders:
             self._announce(iteration, None)
         else:
             iterator._sampler_iter = self._drawn(iteration, iterator._sampler_iter)
+
+    def _restart(self, original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        """A loader with workers starts its sampler a second time, once they are up."""
+        original(iterator, loader, *args, **kwargs)
+        if not isinstance(loader.dataset, IterableDataset):
+            iterator._sampler_iter = self._drawn(iterator._shardgate, iterator._sampler_iter)
 
     def _drawn(self, iteration: Iteration, indices: Iterator[Any]) -> Iterator[Any]:
         """Reads ahead only when the first index is asked for, which is when a sampler shuffles."""

@@ -35,6 +35,15 @@
   releases: 1.7.0
   fixed_in: 1.10.0
   links: [https://github.com/huggingface/trl/issues/5619, https://github.com/huggingface/trl/pull/6024]
+- what: With SFT's `dft` loss, a step that has no labels makes every weight NaN.
+  package: trl
+  versions: ">=1.7,<1.9"
+  checks: [gradients]
+  causes: [not-finite]
+  models: ["*sfttrainer*"]
+  releases: 1.7.0
+  fixed_in: 1.9.0
+  links: [https://github.com/huggingface/trl/issues/6668, https://github.com/huggingface/trl/pull/6671]
 - what: Under ZeRO-3 the saved adapter holds no tensors.
   package: trl
   versions: "==1.3.*"
@@ -242,6 +251,16 @@
   precision: fp16
   releases: from 0.18.3; 0.18.2 is right
   fix: Use ZeRO stage 1 or higher, or bf16.
+- what: The loader that `deepspeed.initialize` returns has the same order in every epoch.
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [shuffling]
+  causes: [same-order]
+  subjects: [command]
+  models: ["*, deepspeed zero*"]
+  releases: 0.20.3
+  fix: Call the sampler's `set_epoch(epoch)` before each epoch. In DeepSpeed's own loader it is `loader.data_sampler`.
+  links: [https://github.com/deepspeedai/DeepSpeed/issues/1106]
 - what: Every stage of a pipeline is clipped by the first stage's norm alone.
   package: deepspeed
   versions: ">=0.20.3"

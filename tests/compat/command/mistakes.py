@@ -244,6 +244,11 @@ MISTAKES = {
     "no set_epoch": Mistake(
         DDP, [("sampler.set_epoch(epoch)", "")], "shuffling", "same-order", "list(loader)"
     ),
+    "no set_epoch, with workers": Mistake(
+        DDP,
+        [("sampler.set_epoch(epoch)", ""), ("sampler=sampler", "sampler=sampler, num_workers=2")],
+        *("shuffling", "same-order", "list(loader)"),
+    ),
     "last window dropped": Mistake(
         ONE,
         [("(4 * world * args.accumulate)", "(10)"), ("len(batches), args", "len(batches) - 1, args")],
