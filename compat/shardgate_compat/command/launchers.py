@@ -30,6 +30,11 @@ def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Progr
                 return original(config, entrypoint, arguments, *rest, **more)
             return start([entrypoint, *arguments], config.nproc_per_node * config.min_nodes)
 
+    def count_gpus(module: Any) -> None:
+        @around(module, "determine_local_world_size")
+        def count(original: Any, asked: str) -> Any:
+            return gpus() if asked in ("gpu", "auto") else original(asked)
+
     def accelerate(module: Any) -> None:
         @around(module, "_validate_launch_command")
         def validate(original: Any, *args: Any) -> Any:
@@ -63,12 +68,21 @@ def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Progr
                 return original(launcher, *args, **kwargs)
             return start(sys.orig_argv, launcher.num_processes, started_with)
 
+    def fabric(module: Any) -> None:
+        @around(module, "_get_num_processes")
+        def count(original: Any, accelerator: Any, devices: str) -> int:
+            listed = [each for each in devices.split(",") if each]
+            return gpus() if devices in ("auto", "-1") else len(listed) if "," in devices else int(devices)
+
     def gpus() -> int:
         return int(os.environ["SHARDGATE_GPUS"])
 
     started_with = dict(os.environ)
     when_imported("torch.distributed.launcher.api", torchrun)
+    when_imported("torch.distributed.run", count_gpus)
     when_imported("accelerate.commands.launch", accelerate)
     when_imported("deepspeed.launcher.runner", deepspeed)
     for package in _LIGHTNING:
+        if "fabric" in package:
+            when_imported(f"{package}.cli", fabric)
         when_imported(f"{package}.strategies.launchers.subprocess_script", lightning)

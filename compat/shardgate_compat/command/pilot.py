@@ -23,7 +23,7 @@ _PATIENCE, _LARGE_PATIENCE, _LARGE = 48, 6, 300_000
 #: How many more steps a run may take.
 _GRACE = 12
 MAX_MICRO_BATCHES = 256
-_EVALUATED_BATCHES = 16
+_EVALUATED_BATCHES = 2
 
 
 class Pilot:

@@ -13,7 +13,7 @@ def fit(pilot: Pilot) -> None:
     if pilot.order.device == "cpu":
         devices.fit_devices(process)
         kernels.fit_kernels(process)
-    kernels.keep_compiled_names()
+    kernels.keep_compiled_names(process)
     models.fit_models(process)
     data.fit_data(process)
     deepspeed.fit_deepspeed(process)

@@ -38,6 +38,8 @@ def fit_data(process: Process) -> None:
         # Two are enough to show whether workers repeat each other.
         if loader.num_workers > 2:
             process.changed("num_workers", "2", "capped")
+        if loader.persistent_workers:
+            process.changed("persistent_workers", "workers start anew in each epoch", "not exercised")
         vars(loader).update(num_workers=min(loader.num_workers, 2), persistent_workers=False)
         if process.order.device == "cpu":
             loader.pin_memory = False
@@ -73,6 +75,8 @@ def fit_data(process: Process) -> None:
 
         @around(datasets.Dataset, "map")
         def alone(original: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(*args, **(kwargs | {"num_proc": None}))
+            if kwargs.pop("num_proc", None):
+                process.changed("num_proc", "data sets are prepared in one process", "capped")
+            return original(*args, **kwargs)
 
     when_imported("datasets", fit_datasets)

@@ -40,10 +40,10 @@ def _fitted(process: Process, written: dict[str, Any]) -> dict[str, Any]:
         # The total was written for the real number of ranks. What one rank does stays as it is there.
         ranks = process.order.program.ranks or rank_and_world()[1]
         micro = micro or max(1, total // ranks // (accumulate or 1))
-        config |= dict(
-            zip(BATCH_KEYS, (None, micro, accumulate or max(1, total // ranks // micro)), strict=True)
-        )
+        config |= {BATCH_KEYS[1]: micro, BATCH_KEYS[2]: accumulate or max(1, total // ranks // micro)}
         del config[BATCH_KEYS[0]]
+        if ranks > process.order.gpus and process.order.purpose == "train":
+            process.changed(f"deepspeed {BATCH_KEYS[0]}", "follows from the ranks that run here", "capped")
     zero = config.get("zero_optimization")
     if isinstance(zero, dict):
         cap(zero, "reduce_bucket_size", 5e8, _BUCKET)

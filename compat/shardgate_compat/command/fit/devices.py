@@ -10,6 +10,7 @@ import time
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -134,7 +135,17 @@ def fit_devices(process: Process) -> None:
                     vars(module)["_shardgate_sent"] = True
             original(*args, **(kwargs | {"device_id": torch.device("cpu"), "sync_module_states": False}))
 
+    def configure(plugins: Any) -> None:
+        @around(plugins.FullyShardedDataParallelPlugin, "__post_init__")
+        def settle(original: Any, plugin: Any) -> None:
+            """accelerate refuses ``sync_module_states`` where it finds no GPU."""
+            with mock.patch.object(
+                plugins, "get_torch_accelerator_backend", lambda: ("cuda", None), create=True
+            ):
+                original(plugin)
+
     when_imported("torch.distributed.fsdp", shard)
+    when_imported("accelerate.utils.dataclasses", configure)
 
     @around(dist, "barrier")
     def barrier(original: Any, *args: Any, **kwargs: Any) -> Any:

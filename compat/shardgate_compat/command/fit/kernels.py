@@ -50,11 +50,14 @@ def fit_kernels(process: Process) -> None:
     when_imported("transformers.modeling_utils", lambda module: _fit_flash_attention(process, module))
 
 
-def keep_compiled_names() -> None:
+def keep_compiled_names(process: Process) -> None:
     """Nothing is compiled, but a module still gets the wrapper that puts ``_orig_mod`` into saved names."""
 
     def wrap(_: Any, decorator: Any, target: Any) -> Any:
-        return torch._dynamo.disable(target) if isinstance(target, torch.nn.Module) else target
+        if not isinstance(target, torch.nn.Module):
+            return target
+        process.changed("torch.compile", "the model runs uncompiled", "not exercised")
+        return torch._dynamo.disable(target)
 
     when_imported("torch._dynamo.eval_frame", lambda module: around(module._NullDecorator, "__call__")(wrap))
 

@@ -33,6 +33,8 @@ def _hardware(pilot: Pilot, given: dict[str, Any]) -> dict[str, Any]:
     fitted: dict[str, Any] = {"devices": ranks, "num_nodes": 1}
     if pilot.order.device == "cpu":
         fitted |= {"accelerator": "cpu"}
+        if str(given.get("precision")) in ("16", "16-mixed"):
+            pilot.process.changed("precision", "Lightning runs fp16 as bf16 on a CPU", "not exercised")
     return fitted
 
 
@@ -46,6 +48,10 @@ def _listed(pilot: Pilot, given: dict[str, Any], fitted: dict[str, Any]) -> dict
 def _fit_fabric(pilot: Pilot, module: Any) -> None:
     @around(module.Fabric, "__init__")
     def build(original: Any, fabric: Any, **given: Any) -> None:
+        # `fabric run` hands its options over in variables, and Fabric refuses arguments that differ.
+        for key in ("accelerator", "devices", "num_nodes"):
+            if value := os.environ.pop(f"LT_{key.upper()}", None):
+                given[key] = int(value) if value.isdigit() else value
         original(fabric, **_listed(pilot, given, _hardware(pilot, given)))
 
 
@@ -79,6 +85,7 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
             fitted["sync_batchnorm"] = False
         original(trainer, **_listed(pilot, given, fitted))
         asked.update(given)
+        pilot.process.changed("steps", "two short epochs", "capped")
 
     @around(importlib.import_module(f"{package}.loops.fit_loop"), "_parse_num_batches")
     def count(original: Any, stage: Any, length: float, limit: int) -> Any:

@@ -106,7 +106,7 @@ def _fit_pretrained(process: Process, modeling: Any) -> None:
     def load(original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
         name = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
         for key in _NOT_FOR_A_MINIATURE:
-            if kwargs.pop(key, None) and key != "device_map":
+            if kwargs.pop(key, None):
                 process.changed(key, "the model runs unquantised, on one device", "not exercised")
         if name is None or _is_small(name) or any(Path(str(name)).glob("adapter_config.json")):
             return original(kind, name, *args[1:], **kwargs)

@@ -1,0 +1,108 @@
+"""However a job is started, its ranks run here, with the arguments and variables that the launcher gives."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compat.command.running import alarms
+
+#: Written for GPUs, with no way out for a machine that has none.
+JOB = """
+import os, sys, torch, torch.distributed as dist
+
+def train(rank, world):
+    assert torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+    assert "--flag" in sys.argv
+    dist.init_process_group("nccl", "tcp://localhost:1", rank=rank, world_size=world)
+    torch.cuda.set_device(rank)
+    model = torch.nn.Linear(4, 3).cuda()
+    if "--unwrapped" not in sys.argv:
+        model = torch.nn.parallel.DistributedDataParallel(model, device_ids=[rank])
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(3):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(torch.randn(5, 4, device=f"cuda:{rank}").to(rank)).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.cuda.synchronize()
+
+if __name__ == "__main__":
+    if "--spawn" in sys.argv:
+        torch.multiprocessing.spawn(train, (torch.cuda.device_count(),), torch.cuda.device_count())
+    else:
+        train(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+"""
+FABRIC = """
+import sys, lightning, torch
+
+if "--flag" in sys.argv:
+    fabric = lightning.Fabric()
+else:
+    fabric = lightning.Fabric(accelerator="cuda", devices=8)
+    fabric.launch()
+model = torch.nn.Linear(4, 3)
+model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+for _ in range(3):
+    fabric.backward(model(torch.randn(5, 4, device=fabric.device)).square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+SHARDED = """
+import accelerate, torch
+
+accelerator = accelerate.Accelerator()
+model = torch.nn.Linear(4, 3)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+for _ in range(3):
+    accelerator.backward(model(torch.randn(5, 4)).square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+ONLY = ("gradients", "agreement")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    (tmp_path / "woven.py").write_text(FABRIC)
+    (tmp_path / "sharded.py").write_text(SHARDED)
+    (tmp_path / "train").write_text(f"#!{sys.executable}\n{JOB}")
+    (tmp_path / "train").chmod(0o755)
+    (tmp_path / "start.sh").write_text(
+        f'set -e\nFLAG=--flag\n{Path(sys.executable).parent}/torchrun --nproc-per-node 8 job.py "$FLAG"\n'
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "ranks"),
+    [
+        ("python -u job.py --flag", 1),
+        ("python -m job --flag", 1),
+        ("./train --flag", 1),
+        ("torchrun --nnodes 4 --nproc-per-node 8 job.py --flag", 2),
+        ("torchrun --standalone --nproc-per-node gpu -m job --flag", 2),
+        ("accelerate launch --multi_gpu --num_processes 8 job.py --flag", 2),
+        ("accelerate launch --use_fsdp --num_processes 8 --fsdp_sync_module_states true sharded.py", 2),
+        ("deepspeed --num_gpus 8 job.py --flag", 2),
+        ("bash start.sh", 2),
+        ("python job.py --flag --spawn", 2),
+        ("python woven.py", 2),
+        ("fabric run --accelerator cuda --devices 8 woven.py --flag", 2),
+    ],
+)
+def test_a_job_for_gpus_runs_under_its_launcher(check_command, command, ranks):
+    results = check_command(command, only=ONLY)
+    assert not alarms(results)
+    assert results["gradients"].world == ranks
+
+
+def test_spawned_ranks_that_share_no_gradient_are_a_fault(check_command):
+    assert check_command("python job.py --flag --spawn --unwrapped", only=ONLY)["agreement"].status == "fault"
+
+
+def test_what_was_changed_is_listed(check_command):
+    found = check_command("torchrun --nproc-per-node 8 job.py --flag", only=ONLY)["gradients"]
+    assert {each.key for each in found.adjustments} >= {"ranks", "device", "optimizer"}
+    assert found.precision == "bf16"
