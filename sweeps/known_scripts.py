@@ -25,10 +25,11 @@ ANSWERS = [
     ("python packing_ones_mask.py --no-attention-mask", "", ""),
     ("python moe_resume.py", "", "resume:weights"),
     ("python moe_resume.py --arch qwen3", "", ""),
+    # That release also counts each row's first label, which is never predicted.
     (
         f"{TWO} zero3_empty_adapter.py",
         "trl==1.3.0 transformers==4.57.6 datasets==4.7.0",
-        "saved-weights:missing",
+        "saved-weights:missing gradients:scale loss:scale",
     ),
     (f"{TWO} zero3_empty_adapter.py", "", ""),
     ("python grpo_truncated.py", "trl==1.8.0", "gradients:scale"),

@@ -1,7 +1,6 @@
 """Fine-tune a mixture of experts with its experts spread over the ranks. Every rank sees the same batch."""
 
 import argparse
-import os
 import random
 
 import torch
@@ -17,7 +16,7 @@ args = parser.parse_args()
 dist.init_process_group("gloo")
 set_seed(0)
 rows = [torch.randint(1, 64, (random.randint(6, 20),)) for _ in range(12)]
-base = os.path.join(args.out, "base")
+base = f"{args.out}/base"
 start = AutoModelForCausalLM.from_config(
     Qwen3MoeConfig(
         vocab_size=64,

@@ -1,8 +1,8 @@
 """LoRA fine-tuning under DeepSpeed stage 3, saving the adapter at the end."""
 
 import argparse
-import os
 import random
+from pathlib import Path
 
 from datasets import Dataset
 from peft import LoraConfig
@@ -11,9 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast,
 from trl import SFTConfig, SFTTrainer
 
 parser = argparse.ArgumentParser()
-parser.add_argument(
-    "--deepspeed", default=os.path.join(os.path.dirname(os.path.abspath(__file__)), "ds.json")
-)
+parser.add_argument("--deepspeed", default=str(Path(__file__).with_name("ds.json")))
 parser.add_argument("--out", default="out")
 args = parser.parse_args()
 

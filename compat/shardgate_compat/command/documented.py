@@ -55,9 +55,9 @@ def promised_loss(trainer: Any) -> str:
     return ""
 
 
-def documented_loss(name: str, trainer: Any, model: Any, micro_batches: Sequence[Inputs]) -> Tensor:
+def documented_loss(name: str, trainer: Any, score: Scorer, micro_batches: Sequence[Inputs]) -> Tensor:
     """`micro_batches` are those of all ranks."""
-    return _LOSSES[name](trainer, model, [dict(trainer._prepare_input(each)) for each in micro_batches])
+    return _LOSSES[name](trainer, score, [dict(trainer._prepare_input(each)) for each in micro_batches])
 
 
 def generation_of(trainer: Any, micro_batch: int) -> Inputs:
@@ -74,43 +74,49 @@ def _mask(batch: Inputs) -> Any:
     return batch["completion_mask"] * batch.get("tool_mask", 1)
 
 
-def _log_probabilities(model: Any, inputs: Inputs, labels: Tensor, temperature: float = 1.0) -> Tensor:
-    """Of `labels`, which belong to the last positions that predict anything. 0 where there is no label."""
-    logits: Tensor = model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
-    rows = (logits[labels >= 0].double() / temperature).log_softmax(-1)
-    chosen = rows.gather(1, labels[labels >= 0].view(-1, 1)).flatten()
-    return chosen.new_zeros(labels.shape).masked_scatter(labels >= 0, chosen)
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    model: Any
+    #: What is computed in from the logits on.
+    dtype: torch.dtype
+
+    def __call__(self, inputs: Inputs, labels: Tensor, temperature: float = 1.0) -> Tensor:
+        """The log-probabilities of `labels`, which are the last positions'. 0 where there is no label."""
+        logits: Tensor = self.model(**inputs, use_cache=False).logits[:, -labels.shape[1] - 1 : -1]
+        rows = (logits[labels >= 0].to(self.dtype) / temperature).log_softmax(-1)
+        chosen = rows.gather(1, labels[labels >= 0].view(-1, 1)).flatten()
+        return chosen.new_zeros(labels.shape).masked_scatter(labels >= 0, chosen)
 
 
-def _token_mean(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+def _token_mean(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
     labels = [batch["labels"][:, 1:] for batch in batches]
     inputs = [
         {k: v for k, v in each.items() if k not in ("labels", "shift_labels", "use_cache")}
         for each in batches
     ]
-    total = sum(_log_probabilities(model, *each).sum() for each in zip(inputs, labels, strict=True))
+    total = sum(score(*each).sum() for each in zip(inputs, labels, strict=True))
     return -torch.as_tensor(total) / max(1, sum(int((each >= 0).sum()) for each in labels))
 
 
-def _dpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+def _dpo(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
     margins = []
     for batch in batches:
         inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
         labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100)[:, 1:]
         frozen = trainer.ref_model
         with torch.no_grad(), contextlib.nullcontext() if frozen else trainer.model.disable_adapter():
-            reference = _log_probabilities(frozen or model, inputs, labels)
-        chosen, rejected = (_log_probabilities(model, inputs, labels) - reference).sum(1).chunk(2)
+            reference = dataclasses.replace(score, model=frozen or score.model)(inputs, labels)
+        chosen, rejected = (score(inputs, labels) - reference).sum(1).chunk(2)
         margins.append(chosen - rejected)
     return -torch.nn.functional.logsigmoid(trainer.args.beta * torch.cat(margins)).mean()
 
 
-def _completions(trainer: Any, model: Any, batch: Inputs) -> tuple[Tensor, Tensor]:
+def _completions(trainer: Any, score: Scorer, batch: Inputs) -> tuple[Tensor, Tensor]:
     inputs = {
         "input_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
         "attention_mask": torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
     }
-    return _log_probabilities(model, inputs, batch["completion_ids"], trainer.args.temperature), _mask(batch)
+    return score(inputs, batch["completion_ids"], trainer.args.temperature), _mask(batch)
 
 
 def _clipped(trainer: Any, log_ratio: Tensor, advantages: Tensor) -> Tensor:
@@ -119,10 +125,10 @@ def _clipped(trainer: Any, log_ratio: Tensor, advantages: Tensor) -> Tensor:
     return -torch.minimum(ratio * advantages, bounded * advantages)
 
 
-def _grpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+def _grpo(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
     args, sums, counts = trainer.args, [], []
     for batch in batches:
-        now, mask = _completions(trainer, model, batch)
+        now, mask = _completions(trainer, score, batch)
         old = batch.get("old_per_token_logps")
         by_token = log_ratio = now - (now.detach() if old is None else old)
         if getattr(args, "importance_sampling_level", "token") == "sequence":
@@ -149,10 +155,10 @@ def _grpo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
     ).mean()
 
 
-def _rloo(trainer: Any, model: Any, batches: list[Inputs]) -> Tensor:
+def _rloo(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
     losses = []
     for batch in batches:
-        now, mask = _completions(trainer, model, batch)
+        now, mask = _completions(trainer, score, batch)
         losses.append(_clipped(trainer, (now * mask).sum(1) - batch["old_logps"], batch["advantages"]))
     return torch.cat(losses).mean()
 

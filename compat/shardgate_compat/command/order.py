@@ -62,6 +62,8 @@ class Experiment:
     dataset: str = ""
     #: What Trainer's ``compute_loss`` was given. If there are any, the documented loss replaces its own.
     inputs: tuple[tuple[Any, ...], ...] = ()
+    #: Whether that loss is computed in fp32, as the job's own is, to show what its rounding does.
+    rounds: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardgate_compat.observe.fingerprints import Fingerprint, Fingerprints
+from shardgate_engine.checkpoint.export import export_safetensors
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".model", ".chkpt", "")
 
@@ -100,9 +101,9 @@ def _deepspeed(folder: Path) -> Any:
 
 
 def _engine(folder: Path) -> Any:
-    return importlib.import_module("shardgate_engine").get_fp32_state_dict_from_zero_checkpoint(
-        folder.parent, folder.name
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        export_safetensors(folder.parent, joined := Path(scratch, "model.safetensors"), folder.name)
+        return _file(joined)
 
 
 class _Unpickler(pickle.Unpickler):

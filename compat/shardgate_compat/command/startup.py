@@ -18,7 +18,7 @@ from shardgate_compat.shims import install_shims
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 #: What makes a script think that it is part of a larger job, or is ours to set.
-_DROPPED = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_")
+_DROPPED = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "PYTHONSAFEPATH")
 _OURS = (*_RANK_VARIABLES, "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TMPDIR", ORDER_VARIABLE, "PYTHONPATH")
 _START = "import shardgate_compat.command.startup as startup\nstartup.start_child()\n"
 

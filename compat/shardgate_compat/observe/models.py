@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,8 +51,10 @@ class Models:
         inner: Any = top.module if wrapper_of(top) in _HOLDERS else top
         prefix = f"{type(inner).__name__}#{len(self.found) + 1}." if self.found else ""
         self._slots.setdefault(module, [])
-        if inner in self._slots and inner is not module:
-            return None
+        for index, known in enumerate(self.found):
+            if known.inner is inner:  # It has run once before it was wrapped.
+                self.found[index] = replace(known, top=top, reader=reader_of(top))
+                return None
         with summoned(inner):
             trained = {
                 p: prefix + plain_name(name) for name, p in inner.named_parameters() if p.requires_grad
@@ -80,6 +82,10 @@ class Models:
         for name, owner, attribute in self._slots.get(module, ()):
             # Not by indexing, on which ZeRO-3 would gather the parameter.
             self._hook(name, vars(owner).get(attribute, dict.get(owner._parameters, attribute)))
+
+    def hook_stand_in(self, parameter: Tensor, stand_in: Tensor) -> None:
+        for name in self.names_of([parameter]):
+            self._hook(name, stand_in)
 
     def hook_loose(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

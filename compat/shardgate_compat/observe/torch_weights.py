@@ -11,7 +11,7 @@ from torch import nn
 
 from shardgate_compat.observe.weights import Snapshot, local, whole
 
-_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|_forward_module)\.")
 
 
 class TorchWeights:

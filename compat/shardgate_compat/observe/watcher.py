@@ -67,6 +67,12 @@ class Watcher:
             around(dist, name)(self._gather)
         when_imported("deepspeed.runtime.engine", lambda it: self._watch_engine(it.DeepSpeedEngine))
         when_imported("shardgate_engine.engine", lambda it: self._watch_engine(it.Engine))
+        when_imported("shardgate_engine.fetch", lambda it: around(it.Fetcher, "stand_in")(self._lend))
+
+    def _lend(self, original: Any, fetcher: Any, slot: Any) -> Any:
+        """At stage 3 our own engine hands a layer its weights only as it asks for them."""
+        self.models.hook_stand_in(slot.param, stand_in := original(fetcher, slot))
+        return stand_in
 
     def _add_group(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)

@@ -102,7 +102,7 @@
   causes: [scale]
   subjects: [trainer, command]
   models: ["*bert*", "*t5*", "*classification*", "*conditionalgeneration*", "*maskedlm*", "*questionanswering*"]
-  releases: from 5.0.0, and again from 5.5.4; 4.57.6 and 5.5.3 are right
+  releases: from 5.0.0, and again from 5.5.4; 4.57.6 is right, and so is 5.5.3 on one rank
   fix: If the model's forward returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
   links: [https://github.com/huggingface/transformers/issues/47688]
 - what: A resumed run puts every expert back to its initial values.

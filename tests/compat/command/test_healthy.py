@@ -18,8 +18,9 @@ ON_RANKS = {"agreement", "samples"}
         ),
         (f"{TWO} loop.py --wrap fsdp1 --loss noisy", ON_RANKS),
         (f"{TWO} engine.py deepspeed 3 bf16", {*ON_RANKS, "clipping", "saved-weights"}),
-        (f"{TWO} engine.py shardgate_engine 2 fp16", {*ON_RANKS, "clipping", "saved-weights"}),
+        (f"{TWO} engine.py shardgate_engine 3 fp16", {*ON_RANKS, "clipping", "saved-weights"}),
         ("python lit.py trainer 8 32-true", {*ON_RANKS, "clipping", "saved-weights", "resume"}),
+        ("python lit.py fabric 1 32-true", {"saved-weights"}),
         ("python gan.py", {"saved-weights"}),
         (
             f"{TWO} tuned.py sft --lora --saves epoch",
@@ -27,7 +28,7 @@ ON_RANKS = {"agreement", "samples"}
         ),
         ("python tuned.py dpo", {"loss"}),
         ("python tuned.py grpo", {"loss"}),
-        ("python tuned.py rloo", {"loss"}),
+        (f"{TWO} tuned.py rloo", {"loss"}),
     ],
 )
 def test_a_healthy_job_passes(check_command, command, checked):

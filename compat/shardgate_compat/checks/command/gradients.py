@@ -41,7 +41,7 @@ def check(case: Case) -> Verdict:
     by_terms = _by_terms(case, first)
     if by_terms and by_terms.status == "fault":
         return replace(by_terms, place=place)
-    split = case.split.verdict()
+    split = case.split.verdict
     if split and split.status == "fault" and case.split.compared:
         fix = split.fix or _advice(case, split)
         return _with_effect(replace(split, place=place, fix=fix), first, [case.split.compared])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
@@ -9,7 +11,7 @@ from shardgate_compat.checks.command.reduction import Reading
 from shardgate_compat.command.order import Logged
 from shardgate_compat.oracle.diagnosis import describe_scale
 from shardgate_compat.oracle.tolerance import MARGIN
-from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
 #: Trainer may round what it logs to four decimals.
 _PRINTED = 1e-4
@@ -21,6 +23,14 @@ def check(case: Case) -> Verdict:
         raise NotApplicable("Only what transformers' Trainer logs can be read.")
     reading = case.readings[0]
     answers = [each for each in case.split.documented if each.reading is reading and each.kind != "weights"]
+    with contextlib.suppress(Unchecked):
+        # A gradient that is too large by a factor comes from a loss that is.
+        if (
+            not answers
+            and (split := case.split.verdict)
+            and (split.status, split.cause) == ("fault", "scale")
+        ):
+            answers = [each for each in case.split.one_batch[:1] if each.kind == "scale"]
     true = _differentiated(answers[0].reference if answers else reading)
     size = max(abs(true), *(abs(each.loss) for rank in reading.passes for each in rank))
     allowed = _PRINTED + MARGIN * torch.finfo(reading.passes[0][0].dtype).eps * size

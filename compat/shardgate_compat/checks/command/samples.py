@@ -7,7 +7,7 @@ from shardgate_compat.checks.command.epochs import rows_of, trained_epochs
 from shardgate_compat.observe.events import Backward, Batch, Epoch
 from shardgate_compat.observe.loaders import MAX_BATCHES
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
-from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
 _SPLIT = "Give the loader a DistributedSampler, or split an iterable data set or your own batches by rank."
 
@@ -21,7 +21,9 @@ def check(case: Case) -> Verdict:
     epochs = [found[0] for rank in ranks if (found := trained_epochs(rank))]
     if len(ranks) == 1 and not epochs:
         raise NotApplicable("There is one rank, and no DataLoader.")
-    place = epochs[0].place if epochs else ranks[0].of(Backward)[0].place
+    if not (passes := ranks[0].of(Backward)):
+        raise Unchecked("No backward pass reached a parameter.")
+    place = epochs[0].place if epochs else passes[0].place
     inputs = [[each.inputs for each in rank.of(Backward)] for rank in ranks]
     if all(inputs[0]) and inputs[0] in inputs[1:]:
         return _fault(

@@ -91,6 +91,7 @@ class Split:
     def answers(self) -> list[Answer]:
         return self.documented or ([] if self._framework and self._framework.generates else self.one_batch)
 
+    @cached_property
     def verdict(self) -> Verdict | None:
         """None if the split cannot be tried."""
         if not self._readings or self._readings[0].step is not self._run.steps[0][0].step:
@@ -216,7 +217,7 @@ class Split:
             if _kind(reading, compared, unit) in ("other", "scale") and not _is_whole_factor(compared):
                 # What one rounding of each weight does to the gradient is what rounding can explain.
                 weights = tuple(_jitter(each, unit) for each in experiment.weights)
-                jittered = jittered or self._reference(replace(experiment, weights=weights))
+                jittered = jittered or self._reference(replace(experiment, weights=weights, rounds=True))
                 compared = _compare(reading, reference, jittered[index].expected.gradient, unit)
             answers.append(Answer(reading, reference, compared, _kind(reading, compared, unit)))
         return answers
@@ -264,12 +265,10 @@ def _compare(reading: Reading, reference: Reading, twin: Tensor, unit: float) ->
     mine, truth = reading.expected, reference.expected.gradient
     terms = mine.weights.view(-1, 1) * mine.parts * (truth.norm() / mine.gradient.norm()).nan_to_num(posinf=0)
     terms = terms if terms.any() else truth[None]
-    return Comparison(
-        mine.layout,
-        mine.gradient,
-        truth,
-        measure_noise(mine.layout, truth, twin, terms, terms, max(unit / 2, _LEAST)),
-    )
+    noise = measure_noise(mine.layout, truth, twin, terms, terms, max(unit / 2, _LEAST))
+    # A loss has few numbers to round, such as one ratio a sequence, so its noise may lie along the gradient.
+    along = MARGIN / 2 * float((twin - truth).norm() / truth.norm()) if unit < _LEAST else 0.0
+    return Comparison(mine.layout, mine.gradient, truth, replace(noise, scale=max(noise.scale, along)))
 
 
 def _kind(reading: Reading, compared: Comparison, unit: float) -> str:

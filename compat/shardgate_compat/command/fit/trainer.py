@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardgate_compat.command import guard
-from shardgate_compat.command.documented import documented_loss, generation_of, promised_loss
+from shardgate_compat.command.documented import Scorer, documented_loss, generation_of, promised_loss
 from shardgate_compat.command.fit.data import first_rows
 from shardgate_compat.command.fit.deepspeed import BATCH_KEYS
 from shardgate_compat.command.order import Framework, Logged, LossInputs, Planned
@@ -196,7 +196,8 @@ def _watch(pilot: Pilot, trainer: Any, module: Any, by_epochs: bool) -> None:
 
     def compute_loss(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if pilot.order.purpose == "reference" and pilot.experiment.inputs:
-            return documented_loss(promised, trainer, model, pilot.experiment.inputs[pilot.steps]).float()
+            score = Scorer(model, torch.float32 if pilot.experiment.rounds else torch.float64)
+            return documented_loss(promised, trainer, score, pilot.experiment.inputs[pilot.steps]).float()
         if (
             promised
             and torch.is_grad_enabled()
