@@ -2,47 +2,119 @@
 
 from __future__ import annotations
 
+import ast
+import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-__all__ = ["commands_in"]
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.project.manifest import read_source
 
-_STARTS = re.compile(r"\.backward\(|[tT]rainer\b.*\.(train|fit)\(|\)\.(train|fit)\(")
-_STARTS_AT_TOP = re.compile(r"(?m)^(for |main\(|[^\s#].*\.(train|fit)\()")
+__all__ = ["commands_in", "remoteness"]
+
+#: What is shipped comes first, then what the project's tests run, then the rest.
+_ASIDE = (
+    re.compile(r"tests?|testing"),
+    re.compile(r"bench(mark(s|ing)?)?|docs?|examples?|demos?|tutorials?|notebooks?|third_party|vendor"),
+)
+#: Only a file with one of these is worth parsing.
+_STEPS = re.compile(r"\.(step|train|fit)\(")
+_TRAINS = re.compile(r"(?i)trainer\w*\.(train|fit)$")
 #: Lightning starts its own ranks, and a plain loop has one.
 _TAKES_RANKS = re.compile(
     r"init_process_group|init_device_mesh|Accelerator\(|TrainingArguments|(import|from) (deepspeed|trl)"
 )
 _NEEDS_ARGUMENTS = re.compile(
-    r"""required=True|add_argument\(\s*["']\w|sys\.argv\[1\]|HfArgumentParser|TrlParser"""
+    r"""required=True|add_argument\(\s*["']\w|sys\.argv\[1|HfArgumentParser|TrlParser|LightningCLI"""
+    r"""|(import|from) (click|fire|jsonargparse|typer|tyro)\b"""
+    r"""|environ\[["'](?!\w*RANK|\w*WORLD_SIZE|MASTER_)\w+["']\](?!\s*=[^=])"""
+)
+_SHELL_NEEDS = re.compile(r"\$\{?[1-9](?!:?-)|\$\{\w+:?\?|\b(srun|sbatch|SBATCH)\b")
+_COMMENT = re.compile(r"(?m)(^|\s)#.*")
+_DATA = re.compile(
+    r"""(?<![\w./~-])(?:[\w./~-]*\w\.(?:arrow|bin|csv|h5|jsonl?|np[yz]|parquet|tsv|txt)|[\w./-]*path/to[\w./-]*"""
+    r"""|/(?:data|home|mnt|scratch)\b[\w./-]*)(?=["'\s]|$)"""
 )
 
 
-def commands_in(texts: Mapping[Path, str]) -> dict[str, tuple[Path, bool]]:
-    """Each command, its file, and whether it should run with no more arguments."""
+def remoteness(file: Path) -> int:
+    """0 for a file of the project proper, 1 for one of its tests, and 2 for an example or the like."""
+    folders = [name.lower().strip("_") for name in file.parent.parts]
+    return max((i for i, kind in enumerate(_ASIDE, 1) if any(map(kind.fullmatch, folders))), default=0)
+
+
+def commands_in(texts: Mapping[Path, str]) -> dict[str, bool]:
+    """Each command, and whether it is the project's own job and should run as it is."""
     scripts = {file: text for file, text in texts.items() if file.suffix == ".py" and _is_job(file, text)}
-    shells = {file: text for file, text in texts.items() if file.suffix == ".sh"}
+    found: dict[str, bool] = {}
     # A shell script knows the launcher and the arguments, so it stands for the scripts that it starts.
-    found = {
-        f"bash {shlex.quote(str(file))}": (file, not re.search(r"\$\{?[1-9](?!:?-)", text))
-        for file, text in shells.items()
-        if any(_names(text, script) for script in scripts)
-    }
-    for file, text in scripts.items():
-        if not any(_names(shell, file) for shell in shells.values()):
-            launcher = "torchrun --nproc-per-node 2" if _TAKES_RANKS.search(text) else "python"
-            found[f"{launcher} {shlex.quote(str(file))}"] = file, not _NEEDS_ARGUMENTS.search(text)
+    shells = {file: _started(file, text, scripts) for file, text in texts.items() if file.suffix == ".sh"}
+    for file, text in texts.items():
+        if started := shells.get(file):
+            # Commands run from the top, where a script that expects its own folder finds nothing.
+            is_lost = file.parent != Path() and not re.search(rf"\bcd\s|/{re.escape(started[0].name)}", text)
+            command, needs = (
+                "bash",
+                is_lost or bool(_SHELL_NEEDS.search(text) or any(map(remoteness, started))),
+            )
+        elif file in scripts and not any(file in some for some in shells.values()):
+            command = "torchrun --nproc-per-node 2" if _TAKES_RANKS.search(text) else "python"
+            # Started by its path, a module of a package may not find the rest of it.
+            in_package = file.parent != Path() and file.with_name("__init__.py") in texts
+            needs = in_package or bool(_NEEDS_ARGUMENTS.search(text))
+        else:
+            continue
+        lacks_data = any(_lacks_data(each, texts[each]) for each in (file, *(started or ())))
+        found[f"{command} {shlex.quote(str(file))}"] = not (needs or lacks_data or remoteness(file))
     return found
 
 
-def _names(shell: str, script: Path) -> bool:
-    return f" {script.name}" in shell or f"/{script.name}" in shell
+def _started(shell: Path, text: str, scripts: Mapping[Path, str]) -> list[Path]:
+    """The scripts that it names, from its own folder or from the top."""
+    names = re.findall(r"(?<![\w./$-])(?:\$\w+)?([\w./-]+\.py)\b", _COMMENT.sub("", text))
+    paths = (Path(os.path.normpath(f"{folder}/{name}")) for name in names for folder in (shell.parent, "."))
+    return [path for path in paths if path in scripts]
+
+
+def _lacks_data(file: Path, text: str) -> bool:
+    """Whether it names data that is not here. A file that it only writes counts too, which is safe."""
+    return any(
+        # Unlike Path.exists, this does not raise for a name that is too long.
+        Path(name).is_absolute() or not any(map(os.path.exists, (name, file.parent / name)))
+        for name in _DATA.findall(_COMMENT.sub("", text))
+    )
 
 
 def _is_job(file: Path, text: str) -> bool:
-    """Whether it trains when it is started, and is not a test or a module of a library."""
-    if file.name.startswith(("test_", "conftest")) or {"test", "tests"} & set(file.parts):
+    """Whether it trains when it is started. Comments and docstrings do not count."""
+    if file.name.startswith(("test_", "conftest")) or not _STEPS.search(text):
         return False
-    return bool(_STARTS.search(text) and ("__main__" in text or _STARTS_AT_TOP.search(text)))
+    try:
+        tree = read_source(Path(), str(file)).tree
+    except BadInput:
+        return False
+    called = list(_calls(_reached(tree)))
+    methods = {name.rpartition(".")[2] for name in called}
+    # A backward pass with no step is a benchmark or a test of a kernel.
+    return {"backward", "step"} <= methods or any(map(_TRAINS.search, called))
+
+
+def _reached(tree: ast.Module) -> list[ast.AST]:
+    """The top-level statements, and the functions and classes that they name, directly or not."""
+    kinds = (ast.FunctionDef, ast.ClassDef)
+    defined = {node.name: node for node in tree.body if isinstance(node, kinds)}
+    reached: list[ast.AST] = [node for node in tree.body if not isinstance(node, kinds)]
+    for node in reached:  # It grows.
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        reached += [defined.pop(name) for name in names & defined.keys()]
+    return reached
+
+
+def _calls(nodes: list[ast.AST]) -> Iterator[str]:
+    """Each method call, with the last word of what it is called on."""
+    for call in (each for node in nodes for each in ast.walk(node)):
+        if isinstance(call, ast.Call) and isinstance(method := call.func, ast.Attribute):
+            owner = method.value.func if isinstance(method.value, ast.Call) else method.value
+            yield f"{getattr(owner, 'id', '') or getattr(owner, 'attr', '')}.{method.attr}"

@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.check.needs import frameworks_in, modules_of
 from shardgate_matrix.common.files import read_text, write_atomic
@@ -21,7 +23,8 @@ from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.declaration import LIBRARIES, read_project
 from shardgate_matrix.project.dependencies import project_requirements
 from shardgate_matrix.project.keys import TABLE
-from shardgate_matrix.project.scripts import commands_in
+from shardgate_matrix.project.manifest import read_manifest
+from shardgate_matrix.project.scripts import commands_in, remoteness
 from shardgate_matrix.project.toml import parse_toml, read_toml
 
 __all__ = ["add_table", "first_table"]
@@ -35,8 +38,6 @@ _KINDS = (
     "deepspeed",
     "ddp",
 )
-#: What is shipped comes first, then what the project's tests run, then the rest.
-_ASIDE = {"test": 1, "tests": 1, "benchmarks": 2, "docs": 2, "examples": 2}
 _LLAMA = "LlamaForCausalLM"
 _TRAINS = re.compile(r"Trainer\b|\.backward\(")
 _IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
@@ -78,7 +79,10 @@ def first_table() -> str:
         f"commands = {_as_toml(commands)}"
         if commands
         else '# commands = ["torchrun --nproc-per-node 2 train.py"]',
-        *(f"# Also trains, perhaps with arguments: {shortened(other, 160)}" for other in others[: 2 * _MOST]),
+        *(
+            f"# Also trains, perhaps with data or arguments: {shortened(other, 160)}"
+            for other in others[: 2 * _MOST]
+        ),
         f"configs = {_as_toml(configs)}" if configs else '# configs = ["ds_config.json"]',
         *(f"# {shortened(remark, 160)}" for remark in remarks if remark.isprintable()),
         f"{unless_own}models = {_as_toml(models[:1])}" if models else '# models = ["my_module:build_model"]',
@@ -97,8 +101,14 @@ def first_table() -> str:
             f"# with = {project}",
         ]
     lines += ["", "[tool.shardgate.packages]"]
-    for name in libraries:
-        if span := ",".join(str(each.specifier) for each in depended.get(name, ()) if each.specifier):
+    own = ""
+    with contextlib.suppress(BadInput):
+        own = canonicalize_name(read_manifest(Path()).name)
+    for name in dict.fromkeys([*libraries, *({own} & {*LIBRARIES})]):
+        spans = dict.fromkeys(str(each.specifier) for each in depended.get(name, ()) if each.specifier)
+        if name == own:
+            lines.append(f'{name} = "./"  # this project, as it is in the working tree')
+        elif span := ",".join(spans):
             lines.append(f'{name} = "project"  # the range in your own dependencies: {span}')
         else:
             lines.append(
@@ -129,7 +139,7 @@ def _as_toml(names: Iterable[str]) -> str:
 def _texts(*suffixes: str) -> Iterator[tuple[Path, str]]:
     """Of equals, those nearest the top first."""
     files = source_files(Path(), *suffixes)
-    for file in sorted(files, key=lambda file: (_ASIDE.get(file.parts[0], 0), len(file.parts))):
+    for file in sorted(files, key=lambda file: (remoteness(file), len(file.parts))):
         with contextlib.suppress(BadInput):
             if str(file).isprintable() and file.is_file():
                 yield file, read_text(file, limit=_MAX_BYTES)
@@ -162,7 +172,7 @@ def _configs() -> tuple[dict[str, TrainingConfig], list[str]]:
 def _commands() -> tuple[list[str], list[str]]:
     """The project's own jobs that should run as they are, and the other commands that train."""
     found = commands_in(dict(_texts(".py", ".sh")))
-    ready = [text for text, (file, is_ready) in found.items() if is_ready and file.parts[0] not in _ASIDE]
+    ready = [text for text, is_ready in found.items() if is_ready]
     return ready[:_MOST], [text for text in found if text not in ready[:_MOST]]
 
 

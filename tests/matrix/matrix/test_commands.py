@@ -54,7 +54,7 @@ def test_init_proposes_the_scripts_that_train():
     trains = "from trl import SFTTrainer\ntrainer = SFTTrainer()\ntrainer.train()\n"
     files = {
         "sft.py": trains,
-        "loop.py": "for x in data:\n    loss(x).backward()\n",
+        "loop.py": "for x in data:\n    loss(x).backward()\n    optimizer.step()\n",
         "dpo.py": f"parser.add_argument('--model', required=True)\n{trains}",
         "grpo.py": f"parser.add_argument('--model', required=True)\n{trains}",
         "run.sh": "torchrun grpo.py --model m",
@@ -67,6 +67,6 @@ def test_init_proposes_the_scripts_that_train():
     assert main(["init"]) == 0
     with open_project() as project:
         commands = [" ".join(request.options.command) for request in project.requests]
-        assert commands == ["bash run.sh", "python loop.py", "torchrun --nproc-per-node 2 sft.py"]
+        assert commands == ["python loop.py", "bash run.sh", "torchrun --nproc-per-node 2 sft.py"]
         assert list(project.packages) == ["trl"]
     assert "arguments: torchrun --nproc-per-node 2 dpo.py" in Path("pyproject.toml").read_text()
