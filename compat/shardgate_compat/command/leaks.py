@@ -71,7 +71,7 @@ def _starts(ids: Tensor, kwargs: dict[str, Any]) -> Tensor:
     if isinstance(positions, Tensor) and positions.shape == ids.shape:
         starts[:, 1:] |= (positions[:, 1:] <= positions[:, :-1]) & (positions[:, 1:] == positions.min())
     if isinstance(lengths, Tensor):
-        starts.view(-1)[lengths.flatten()[:-1].long()] = True
+        starts.view(-1)[lengths[lengths < ids.numel()].long()] = True
     for numbers in (mask, kwargs.get("seq_idx")):
         if isinstance(numbers, Tensor) and numbers.shape == ids.shape:
             starts[:, 1:] |= numbers[:, 1:] != numbers[:, :-1]

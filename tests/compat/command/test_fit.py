@@ -64,6 +64,12 @@ def test_a_head_of_the_real_width_gets_a_model_of_that_width(check_job):
     ("marks", "status"),
     [
         ("position_ids=torch.arange(12)[None] % 6", "pass"),
+        # TRL fills the list of boundaries up with empty sequences.
+        (
+            "position_ids=torch.arange(12)[None] % 6, max_length_q=6, max_length_k=6, "
+            "**dict.fromkeys(('cu_seq_lens_q', 'cu_seq_lens_k'), torch.tensor([0, 6, 12, 12]).int())",
+            "pass",
+        ),
         # Llama does not pass these on to the kernel, so on a GPU its documents see each other too.
         ("seq_idx=torch.arange(12)[None] // 6", "fault"),
     ],
