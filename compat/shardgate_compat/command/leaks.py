@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardgate_compat.command.order import Leak
 from shardgate_compat.observe.fingerprints import tensors_in
 from shardgate_compat.observe.torch_weights import plain_name
+from shardgate_compat.observe.weights import whole
 
 States = list[tuple[str, Tensor]]
 
@@ -92,7 +93,7 @@ def _states(model: nn.Module, shape: torch.Size, run: Callable[[], Any]) -> Stat
         if by_token and module in names and state.is_floating_point():
             # A projection mixes no tokens: if it is the first to change, the layer that calls it has.
             name = names[module].rpartition(".")[0] if isinstance(module, nn.Linear) else names[module]
-            states.append((name or names[module], state[..., :256].clone()))
+            states.append((name or names[module], whole(state)[..., :256].clone()))
 
     with nn.modules.module.register_module_forward_hook(keep), torch.random.fork_rng(devices=[]):
         run()
@@ -100,6 +101,7 @@ def _states(model: nn.Module, shape: torch.Size, run: Callable[[], Any]) -> Stat
 
 
 def _compare(plain: States, changed: States, watched: Tensor) -> tuple[float, float, str]:
+    watched = watched.cpu()
     # Experts see other groups of tokens, so sums may round otherwise. A leak is far larger than that.
     tolerance = max(torch.finfo(state.dtype).eps for _, state in plain) ** 0.75
     changes = [

@@ -14,6 +14,8 @@ ORDER_VARIABLE = "SHARDGATE_ORDER"
 RANK_MACRO = "${local_rank}"
 #: The ranks that a command gets unless ``--world`` says otherwise.
 WORLD = 2
+#: The most that it gets for a mesh of several dimensions.
+MAX_WORLD = 8
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,21 @@ class Order:
     gpus: int
     #: "train" runs the job. "reference" is one process that accumulates nothing where a framework does the
     #: accumulating, and "echo" the job again: both end after the `Experiment`. "resume" goes on from the
-    #: checkpoint of a run, and "packing" only tries the first forward pass.
-    purpose: Literal["train", "reference", "echo", "resume", "packing"] = "train"
+    #: checkpoint of a run, and "packing" only tries the first forward pass. "unsplit" repeats the first steps.
+    purpose: Literal["train", "reference", "echo", "resume", "packing", "unsplit"] = "train"
     #: Whether a miniature keeps the real model's widths, for a script that has them written into it.
     wide: bool = False
+    #: The most ranks that one dimension of a mesh gets.
+    widest: int = WORLD
+    #: The dimensions that the job splits its model along, by kind and by their ranks with rank 0.
+    dimensions: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    #: The kinds of those that stay on in this run. None for the job as it is.
+    keeps: frozenset[str] | None = None
+
+    @property
+    def alone(self) -> bool:
+        """Whether each process is to train as if it were the only one."""
+        return self.purpose in ("reference", "packing")
 
     @property
     def mirror(self) -> Path:
@@ -64,6 +77,15 @@ class Experiment:
     inputs: tuple[tuple[Any, ...], ...] = ()
     #: Whether that loss is computed in fp32, as the job's own is, to show what its rounding does.
     rounds: bool = False
+    #: By rank, the pickled samples that replace each batch of each epoch.
+    batches: tuple[dict[tuple[int, int], bytes], ...] = ()
+
+
+@dataclass(frozen=True)
+class Resize:
+    """The job's mesh needs this many ranks. The worker starts it again."""
+
+    ranks: int
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,11 @@ class Pilot:
         self._began: dict[int, int] = {}
         watcher.listeners.append(self._hear)
         watcher.loaders.cuts = self._cuts
-        if self.order.purpose in ("reference", "echo"):
+        self._repeats = self.order.purpose in ("reference", "echo", "unsplit")
+        if self._repeats:
             watcher.steps.judges_updates = False
             watcher.before_forward.append(self._set_weights)
-            watcher.loaders.replaces = self._replace
+            watcher.loaders.replaces = self._repeat if self.order.purpose == "unsplit" else self._replace
         elif self.order.purpose == "packing":
             watcher.before_forward.append(self._try_leaks)
 
@@ -53,19 +54,22 @@ class Pilot:
     def _patience(self) -> int:
         return _LARGE_PATIENCE if self.watcher.models.size > _LARGE else _PATIENCE
 
-    def _stop(self) -> NoReturn:
+    def stop(self) -> NoReturn:
         self.process.stop(Stopped(), rank_and_world()[1])
 
     def _hear(self, event: Backward | Step) -> None:
         self._pending = self._pending + 1 if isinstance(event, Backward) else 0
         self.steps = max(self.watcher.steps.counts.values(), default=0)
-        if self.order.purpose in ("reference", "echo"):
+        if self.order.purpose == "unsplit":
+            if isinstance(event, Backward) and self.steps >= len(self.experiment.weights):
+                self.stop()
+        elif self._repeats:
             self._reseed()
             if self.steps >= len(self.experiment.weights):
-                self._stop()
+                self.stop()
         elif self._pending > MAX_MICRO_BATCHES or self.steps >= self._patience + _GRACE:
             self.process.changed("steps", f"the run was ended after {self.steps}", "capped")
-            self._stop()
+            self.stop()
 
     def _cuts(self, iteration: Iteration) -> bool:
         """An epoch that ends lets the script go on to the next, and at last to the lines that save."""
@@ -85,8 +89,16 @@ class Pilot:
         models = self.watcher.models
         if self._written != (self.steps, len(models.found)):
             self._written = (self.steps, len(models.found))
-            if weights := self.experiment.weights[self.steps]:
+            for weights in filter(None, self.experiment.weights[self.steps : self.steps + 1]):
                 models.write(weights)
+
+    def _repeat(self, iteration: Iteration, batch: Any) -> Any:
+        given = self.experiment.batches[rank_and_world()[0]].get((iteration.number, iteration.fetched - 1))
+        if given is None:
+            return batch
+        # A collator that draws random numbers has drawn this batch's already.
+        with torch.random.fork_rng(devices=[]):
+            return iteration.loader.collate_fn(pickle.loads(given))
 
     def _replace(self, iteration: Iteration, batch: Any) -> Any:
         loader, given = iteration.loader, self.experiment.samples
@@ -106,4 +118,4 @@ class Pilot:
             with torch.no_grad():
                 for leak in find_leaks(module, args, copy.copy(kwargs), self.watcher.models.found[0].inner):
                     self.process.tell(leak)
-            self._stop()
+            self.stop()

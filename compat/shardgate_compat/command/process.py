@@ -7,7 +7,7 @@ import random
 import time
 from typing import Any, NoReturn
 
-from shardgate_compat.command.order import Handover, Order, Stopped
+from shardgate_compat.command.order import Handover, Order, Resize, Stopped
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.patches import when_imported
@@ -38,7 +38,7 @@ class Process:
         when_imported("numpy.random", lambda module: module.seed(number))
         when_imported("torch", lambda torch: torch.default_generator.manual_seed(number))
 
-    def stop(self, event: Stopped | Handover, world: int = 1) -> NoReturn:
+    def stop(self, event: Stopped | Handover | Resize, world: int = 1) -> NoReturn:
         """Not by an exception, which the script or a framework might catch and go on."""
         self.journal.write(event)
         (self.order.folder / f"{os.getpid()}.done").touch()

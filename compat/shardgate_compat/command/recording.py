@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from shardgate_compat.observe.events import Backward, Batch, Model, Overflow, Step
+from shardgate_compat.observe.events import Backward, Batch, Dimension, Model, Overflow, Step
 
 T = TypeVar("T")
 
@@ -67,16 +67,61 @@ class Recording(Events):
     def read(cls, processes: list[list[object]]) -> Recording:
         ranks = [rank for events in processes if (rank := Rank(events)).of(Model)]
         by_number = {rank.of(Model)[0].rank: rank for rank in reversed(ranks)}
-        return cls(
-            [each for events in processes for each in events],
-            tuple(by_number[number] for number in sorted(by_number)),
-        )
+        ranks = [by_number[number] for number in sorted(by_number)]
+        if ranks and any(each.apart for each in ranks[0].of(Dimension)):
+            ranks[0] = _with_all_parameters(ranks)
+        return cls([each for events in processes for each in events], tuple(ranks))
 
     @property
     def model(self) -> Model:
         return self.ranks[0].of(Model)[0]
 
+    @property
+    def dimensions(self) -> list[Dimension]:
+        """Rank 0's."""
+        return self.ranks[0].of(Dimension) if self.ranks else []
+
+    @cached_property
+    def loaders(self) -> list[int]:
+        """The first of each set of ranks that share a batch. Experts' and Ulysses' may each load their own."""
+
+        def shares(number: int, dimension: Dimension) -> bool:
+            own, first = (
+                [each.digest for each in self.ranks[it].of(Batch)]
+                or [each.inputs for each in self.ranks[it].of(Backward)]
+                for it in (number, dimension.ranks[0])
+            )
+            return number != dimension.ranks[0] and (
+                dimension.kind not in ("expert", "sequence") or own == first
+            )
+
+        return [
+            number
+            for number, rank in enumerate(self.ranks)
+            if not any(shares(number, each) for each in rank.of(Dimension))
+        ]
+
     @cached_property
     def steps(self) -> list[tuple[Window, ...]]:
         """Each step that all ranks took, as each of them saw it."""
         return list(zip(*(rank.windows for rank in self.ranks), strict=False))
+
+
+def _with_all_parameters(ranks: Sequence[Rank]) -> Rank:
+    """Rank 0, as if it also held the stages or the experts that only others do."""
+    events, turns = list(ranks[0].events), zip(*(rank.of(Step) for rank in ranks), strict=False)
+    places = [index for index, event in enumerate(events) if isinstance(event, Step)]
+    for index, steps in zip(places, turns, strict=False):
+        joined: dict[str, Any] = {
+            key: {name: each for step in reversed(steps) for name, each in (getattr(step, key) or {}).items()}
+            for key in ("options", "before", "after", "gradient", "weights")
+        }
+        if any(step.unedited for step in steps):
+            joined["unedited"] = {
+                name: each
+                for step in reversed(steps)
+                for name, each in (step.unedited or step.gradient or {}).items()
+            }
+        events[index] = replace(steps[0], **joined)
+    models = {model.trainable: model for rank in reversed(ranks) for model in rank.of(Model)}
+    return Rank([*events, *(model for model in models.values() if model.rank)])

@@ -13,11 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.command import guard
-from shardgate_compat.command.order import WORLD, Experiment, Handover, Order, Program, Stopped
+from shardgate_compat.command.order import (
+    MAX_WORLD,
+    WORLD,
+    Experiment,
+    Handover,
+    Order,
+    Program,
+    Resize,
+    Stopped,
+)
 from shardgate_compat.command.programs import parse_command, python_arguments
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.command.startup import run_rank
-from shardgate_compat.observe.events import Backward, Model
+from shardgate_compat.observe.events import Backward, Exchange, Model
+from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import is_users
 from shardgate_compat.protocol import Adjustment, Job, Plan
@@ -27,6 +37,13 @@ _OUTPUT_LINES = 25
 #: Launchers may start launchers, as ``trl`` does ``accelerate launch``.
 _MAX_HANDOVERS = 4
 _SHAPES = re.compile(r"shapes cannot be multiplied|must match the size|normalized_shape|is invalid for input")
+_NEEDS_RANKS = re.compile(
+    r"^The command failed with .*(Assertion|ZeroDivision|[Mm]esh|world|ranks|devices|GPUs|divisible)"
+)
+_OWN_SPLIT = (
+    "The ranks split the model in a way that shardgate cannot turn off to compare with, such as collectives "
+    "of the script's own, or the pipeline engine of DeepSpeed or of shardgate."
+)
 
 
 class Runs:
@@ -38,6 +55,9 @@ class Runs:
         self._prepared: Path | None = None
         self.trained = self.scratch / "trained"
         self._wide = False
+        #: The ranks that the job's mesh has turned out to need, and its dimensions.
+        self._needed = 0
+        self._dimensions: tuple[tuple[str, tuple[int, ...]], ...] = ()
         self._program = parse_command(job.command, f"{self.scratch}/fs{self._directory}")
         self.adjustments: list[Adjustment] = []
 
@@ -53,6 +73,7 @@ class Runs:
         if len(recording.ranks) == 1 and self.job.world > 1 and not self._program.ranks:
             self._program = replace(self._program, ranks=self.job.world)
             recording = self._run("train", None, self._prepared)
+        recording = self._grow(recording)
         if _SHAPES.search(recording.trouble) and any(
             "miniature" in each.detail for each in recording.of(Adjustment)
         ):
@@ -60,10 +81,45 @@ class Runs:
             recording = self._run("train", None, self._prepared)
         (self.scratch / "fs").rename(self.trained)
         self.adjustments += recording.of(Adjustment)
+        if self._program.ranks not in (0, self._world):
+            self.adjustments.append(
+                Adjustment("ranks", "capped", f"{self._world}, from {self._program.ranks}")
+            )
+        self._dimensions = tuple((each.kind, each.ranks) for each in recording.dimensions)
         return recording
 
-    def again(self, purpose: Any, experiment: Experiment | None = None) -> Recording:
-        return self._run(purpose, experiment, self.trained if purpose == "resume" else self._prepared)
+    def again(
+        self, purpose: Any, experiment: Experiment | None = None, keeps: frozenset[str] = frozenset()
+    ) -> Recording:
+        """Only a resumed run splits the model as the job does. Others do in the ways that `keeps` names."""
+        if purpose == "resume":
+            return self._run(purpose, experiment, self.trained)
+        recording = self._run(purpose, experiment, self._prepared, keeps)
+        if purpose in ("reference", "packing") and (self._needed or self._dimensions) and not recording.ranks:
+            # The script insists on its ranks, so each of them does the whole of the work.
+            recording = self._run(purpose, experiment, self._prepared, keeps, copies=True)
+        return recording
+
+    def _grow(self, recording: Recording) -> Recording:
+        """Adds ranks while a mesh asks for them, the script fails without, or none are left for the data."""
+        tried, most = {self._world}, min(self._program.ranks, MAX_WORLD)
+        best = self._needed, recording
+        while True:
+            asked = next((each.ranks for each in recording.of(Resize)), 0)
+            wants = recording.dimensions and len(recording.loaders) == 1 if recording.ranks else _NEEDS_RANKS.search(recording.trouble)
+            ranks = asked or (min(2 * self._world, most) if wants and not self.job.world else 0)
+            if not ranks or ranks in tried:
+                break
+            tried.add(ranks)
+            self._needed = ranks
+            recording = self._run("train", None, self._prepared)
+            if not recording.trouble or (best[1].trouble and (recording.ranks or best[1].of(Resize))):
+                best = self._needed, recording
+        if best[1] is recording or best[1].trouble:
+            self._needed = best[0]
+            return best[1]
+        self._needed = best[0]  # The files that it left are needed too.
+        return self._run("train", None, self._prepared)
 
     def place(self, place: str) -> str:
         """As the user knows it."""
@@ -75,25 +131,31 @@ class Runs:
             self._prepared = (self.scratch / "fs").rename(self.scratch / f"prepared-{next(self._numbers)}")
         self._program = replace(program, variables=self._program.variables | program.variables)
         self.adjustments += recording.of(Adjustment)
-        if program.ranks and program.ranks != self._world:
-            self.adjustments.append(Adjustment("ranks", "capped", f"{self._world}, from {program.ranks}"))
 
     @property
     def _world(self) -> int:
-        return self.job.world or min(self._program.ranks or 1, WORLD)
+        return self._needed or self.job.world or min(self._program.ranks or 1, WORLD)
 
-    def _run(self, purpose: Any, experiment: Experiment | None, base: Path | None) -> Recording:
+    def _run(
+        self,
+        purpose: Any,
+        experiment: Experiment | None,
+        base: Path | None,
+        keeps: frozenset[str] | None = None,
+        copies: bool = False,
+    ) -> Recording:
         folder = self.scratch / f"run-{next(self._numbers)}"
         folder.mkdir()
         (folder / "experiment").write_bytes(pickle.dumps(experiment))
-        alone = purpose in ("reference", "packing")
+        alone = purpose in ("reference", "packing") and not copies
         program = self._program
         if purpose == "resume":
             program = replace(program, words=(*program.words, *self.job.resume))
-        gpus = 1 if alone else self.job.world or WORLD
+        gpus = 1 if alone else self._needed or self.job.world or WORLD
         order = Order(
             program, folder, self.scratch, self.job.device, self.job.seed, gpus, purpose, self._wide
         )
+        order = replace(order, widest=max(self.job.world, WORLD), dimensions=self._dimensions, keeps=keeps)
         shutil.rmtree(order.mirror, ignore_errors=True)
         guard.make_mirror(
             order.mirror, self._directory, base=base, copy_small=python_arguments(program.words) is None
@@ -125,6 +187,13 @@ class Runs:
         stops = recording.of(Stopped)
         if declined := [stop for stop in stops if stop.reason]:
             return replace(recording, trouble=declined[0].reason, place=declined[0].place)
+        if resizes := recording.of(Resize):
+            return replace(
+                recording, trouble=f"Its mesh needs {resizes[0].ranks} ranks, and it has {self._world}."
+            )
+        if _splits_by_itself(recording):
+            place = next((each.place for each in recording.of(Exchange)), "")
+            return replace(recording, trouble=_OWN_SPLIT, place=place, ranks=())
         if failed and not stops and not _ran_out(recording, failed):
             trouble, place = _describe(failed)
             return replace(recording, trouble=trouble, place=place)
@@ -137,6 +206,18 @@ class Runs:
         if len(recording.ranks) < recording.of(Model)[0].world:
             return replace(recording, trouble="Some of its ranks trained nothing.")
         return recording
+
+
+def _splits_by_itself(recording: Recording) -> bool:
+    """Whether the ranks hold different parts of the model, by no means that we know."""
+    if not recording.ranks or recording.dimensions:
+        return False
+    first, *others = (rank.of(Model)[0].start for rank in recording.ranks)
+    shapes = [{name: each.shape for name, each in start.items()} for start in (first, *others)]
+    unequal = any(differing(first, other) for other in others)
+    return any(each != shapes[0] for each in shapes) or any(
+        unequal or not it.sums for it in recording.of(Exchange)
+    )
 
 
 def _ran_out(recording: Recording, failed: Outcome) -> bool:

@@ -29,6 +29,8 @@ class Saved:
     #: Whether its kind says that it is a model, so that having no tensors is a fault.
     is_model: bool = False
     error: str = ""
+    #: Whether it is a checkpoint of a split model, which its library cannot load in one process.
+    is_split: bool = False
 
 
 def load_saved(files: list[Path]) -> list[Saved]:
@@ -36,6 +38,9 @@ def load_saved(files: list[Path]) -> list[Saved]:
         del os.environ[name]
     found = []
     for path, (load, is_model) in dict(filter(None, map(_reader, files))).items():
+        if load is _deepspeed and any(any(path.glob(each)) for each in ("*mp_rank_01*", "*_expert_*")):
+            found.append(Saved(path, {}, is_split=True))
+            continue
         try:
             tensors = {name: Fingerprint.of(tensor) for name, tensor in _named(load(path), "")}
         except Exception as error:

@@ -30,12 +30,10 @@ class DeepSpeedWeights:
             self._read_masters = self._from_flat_buffers
 
     def read(self, fp32_masters: bool = False) -> Snapshot:
-        running = {name: _running(p).to("cpu", copy=True) for name, p in self._parameters.items()}
+        running = {name: _joined(p, _running(p)) for name, p in self._parameters.items()}
         if not fp32_masters and all(weight.dtype == torch.float32 for weight in running.values()):
             return Snapshot(running, running)
-        masters = {
-            name: weight.detach().to("cpu", copy=True) for name, weight in self._read_masters().items()
-        }
+        masters = {name: _joined(self._parameters[name], each) for name, each in self._read_masters().items()}
         self._require_masters(masters)
         return Snapshot(running, running | masters)
 
@@ -110,6 +108,19 @@ def _running(parameter: Any) -> Tensor:
         return whole
     shard = parameter.ds_tensor.detach().to(parameter.device)
     return _gather(shard)[: parameter.ds_numel].view(parameter.ds_shape)
+
+
+def _joined(parameter: Any, values: Tensor) -> Tensor:
+    """A copy on the CPU. Under AutoTP, `values` are this rank's rows or columns, and the others are added."""
+    if not hasattr(parameter, "gather_params"):
+        return values.detach().to("cpu", copy=True)
+    kept, parameter.data = parameter.data, values.detach()
+    try:
+        parameter.gather_params([parameter])
+        joined: Tensor = parameter.detach().to("cpu", copy=True)
+        return joined
+    finally:
+        parameter.data = kept
 
 
 def _gather(shard: Tensor) -> Tensor:

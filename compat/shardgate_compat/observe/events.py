@@ -11,6 +11,8 @@ from shardgate_compat.observe.fingerprints import Fingerprints
 from shardgate_compat.observe.weights import Weights
 from shardgate_compat.protocol.verdict import Verdict
 
+Kind = Literal["tensor", "expert", "context", "sequence", "pipeline"]
+
 
 @dataclass(frozen=True)
 class Model:
@@ -27,14 +29,31 @@ class Model:
     training: bool
     #: Whether its class says that it predicts the next token.
     causal: bool
-    #: Whether the ranks share each batch and split the layers, as in tensor parallelism.
-    splits_layers: bool
     #: The dtypes in which a wrapper sums and sends gradients.
     sums: tuple[torch.dtype, ...]
     #: Of the frozen weights too.
     start: Fingerprints
-    #: Only from rank 0.
+    #: Only from rank 0, unless the ranks hold parameters apart.
     weights: Weights
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """This rank and some others split the model or the sequence between them."""
+
+    kind: Kind
+    ranks: tuple[int, ...]
+    #: Whether they hold different parameters, and not parts of the same ones.
+    apart: bool = False
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A forward pass has sent activations to other ranks."""
+
+    place: str
+    #: Whether it only added them up, as a layer may do with its statistics.
+    sums: bool
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,8 @@ class Backward:
     #: Digests of the model's inputs, and of torch's random state.
     inputs: str
     random: str
+    #: Whether that state moved during the pass.
+    draws: bool
     #: Whether the model read token ids, and whether it was trained to predict the next one.
     tokens: bool
     causal: bool

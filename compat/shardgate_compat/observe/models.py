@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardgate_compat.observe.dimensions import expert_names
 from shardgate_compat.observe.readers import reader_of, wrapper_of
 from shardgate_compat.observe.torch_weights import plain_name, summoned
-from shardgate_compat.observe.weights import Snapshot, WeightAccess, Weights, local, whole
+from shardgate_compat.observe.weights import Snapshot, WeightAccess, Weights, local, part_of, whole
 from shardgate_compat.protocol.verdict import Unchecked
 
 #: A gradient is kept for every rank and micro-batch, so size is paid for many times over.
@@ -25,8 +26,8 @@ class Found:
     #: With its wrapper, and without.
     top: nn.Module
     inner: nn.Module
-    #: What its parameters' names start with. Empty for the first model.
-    prefix: str
+    #: From a parameter's name in `inner` to one that no other model or rank has for another parameter.
+    name: Callable[[str], str]
     reader: WeightAccess
     trainable: tuple[str, ...]
 
@@ -43,22 +44,24 @@ class Models:
         self._loose: Weights = {}
         self._used: set[str] = set()
 
-    def meet(self, module: nn.Module) -> Found | None:
-        """Collective. The model that `module` is a part of, if it is new and has something to train."""
+    def meet(self, module: nn.Module, stage: int | None = None) -> Found | None:
+        """Collective. The model that `module` is a part of, if it is new and has something to train.
+
+        A stage of a pipeline counts as a model.
+        """
         if module in self._slots or not any(p.requires_grad for p in module.parameters()):
             return None
-        top = _top_of(module)
+        top = _top_of(module) if stage is None else module
         inner: Any = top.module if wrapper_of(top) in _HOLDERS else top
         prefix = f"{type(inner).__name__}#{len(self.found) + 1}." if self.found else ""
+        rename = _renaming(prefix if stage is None else f"stage#{stage}.", expert_names(inner))
         self._slots.setdefault(module, [])
         for index, known in enumerate(self.found):
             if known.inner is inner:  # It has run once before it was wrapped.
                 self.found[index] = replace(known, top=top, reader=reader_of(top))
                 return None
         with summoned(inner):
-            trained = {
-                p: prefix + plain_name(name) for name, p in inner.named_parameters() if p.requires_grad
-            }
+            trained = {p: rename(plain_name(name)) for name, p in inner.named_parameters() if p.requires_grad}
             trained = {p: getattr(p, "_shardgate_name", name) for p, name in trained.items()}
             self.size += sum(getattr(p, "ds_numel", p.numel()) for p in trained)
             for each in top.modules():
@@ -73,7 +76,7 @@ class Models:
                 f"The script trains {self.size:,} parameters, and the limit is {MAX_TRAINED:,}. "
                 "Pass it the arguments of a smaller model."
             )
-        self.found.append(Found(top, inner, prefix, reader_of(top), tuple(trained.values())))
+        self.found.append(Found(top, inner, rename, reader_of(top), tuple(trained.values())))
         self.hook(top)
         return self.found[-1]
 
@@ -118,9 +121,9 @@ class Models:
         master = dict(running)
         for model in self.found:
             read = model.reader.read(fp32_masters=True)
-            kept = [name for name in read.running if frozen or model.prefix + name in model.trainable]
-            running |= {model.prefix + name: read.running[name] for name in kept}
-            master |= {model.prefix + name: read.master[name] for name in kept}
+            kept = [name for name in read.running if frozen or model.name(name) in model.trainable]
+            running |= {model.name(name): read.running[name] for name in kept}
+            master |= {model.name(name): read.master[name] for name in kept}
         return Snapshot(running, master)
 
     def gather(self, values: Mapping[Tensor, Tensor | float]) -> Weights:
@@ -140,16 +143,25 @@ class Models:
                     local(tensor).data.copy_(weight)
 
     def write(self, weights: Weights) -> None:
-        """For a run in one process."""
+        """Collective. Master weights stay as they are, so this holds until the next step."""
         with torch.no_grad():
             for model in self.found:
-                given = {name.removeprefix(model.prefix): w for name, w in weights.items()}
-                given = {name: given.get(name, w) for name, w in model.reader.read().running.items()}
+                given = {
+                    name: weights.get(model.name(name), w) for name, w in model.reader.read().running.items()
+                }
                 model.reader.restore(Snapshot(given, given))
                 with summoned(model.inner, writeback=True):
                     for name, parameter in model.inner.named_parameters():
-                        if local(parameter).shape == (weight := given[plain_name(name)]).shape:
-                            local(parameter).data.copy_(weight)
+                        if parameter.shape == (weight := given[plain_name(name)]).shape:
+                            local(parameter).data.copy_(part_of(weight, parameter))
+
+
+def _renaming(prefix: str, starts: Mapping[str, str]) -> Callable[[str], str]:
+    def rename(name: str) -> str:
+        start = next((start for start in starts if name.startswith(start)), "")
+        return prefix + starts.get(start, "") + name.removeprefix(start)
+
+    return rename
 
 
 def _like(tensor: Any, value: Any) -> Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardgate_compat.observe.controls import tensors_of, watch_controls
-from shardgate_compat.observe.events import Backward, Model, Optimizer, Overflow, Step
+from shardgate_compat.observe.dimensions import along, dimensions_of, watch_sequences
+from shardgate_compat.observe.events import Backward, Dimension, Exchange, Model, Optimizer, Overflow, Step
 from shardgate_compat.observe.fingerprints import digest, fingerprints, tensors_in
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.loaders import Loaders
@@ -22,6 +24,7 @@ from shardgate_compat.observe.models import Found, Models
 from shardgate_compat.observe.places import caller, is_users, users_line
 from shardgate_compat.observe.readers import wrapper_of
 from shardgate_compat.observe.steps import Steps
+from shardgate_compat.observe.weights import local
 from shardgate_compat.patches import around, when_imported
 from shardgate_compat.protocol.verdict import Unchecked
 
@@ -32,11 +35,16 @@ def rank_and_world() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+def stages_of(schedule: Any) -> list[Any]:
+    return list(getattr(schedule, "_stages", None) or [schedule._stage])
+
+
 @dataclass
 class _Forward:
     """What has run since the last backward pass."""
 
     inputs: str = ""
+    random: str = ""
     tokens: Tensor | None = None
     dtypes: set[torch.dtype] = field(default_factory=set)
     gathers: bool = False
@@ -57,6 +65,7 @@ class Watcher:
         self._optimizers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._forward = _Forward()
         self._depth = 0
+        self._told: set[Dimension | Exchange] = set()
         around(nn.Module, "_call_impl")(self._call)
         nn.modules.module.register_module_forward_hook(self._after_layer)
         around(torch.autograd, "backward")(self._backward)
@@ -65,9 +74,23 @@ class Watcher:
         self._watch_scalers()
         for name in ("all_gather", "all_gather_into_tensor"):
             around(dist, name)(self._gather)
+        for name in ("all_reduce", "all_to_all", "all_to_all_single"):
+            around(dist, name)(self._exchange)
+        watch_sequences(self._note)
+        when_imported("torch.distributed.pipelining.schedules", self._watch_schedules)
         when_imported("deepspeed.runtime.engine", lambda it: self._watch_engine(it.DeepSpeedEngine))
         when_imported("shardgate_engine.engine", lambda it: self._watch_engine(it.Engine))
         when_imported("shardgate_engine.fetch", lambda it: around(it.Fetcher, "stand_in")(self._lend))
+
+    def _note(self, event: Dimension | Exchange) -> None:
+        if event not in self._told and (isinstance(event, Exchange) or len(event.ranks) > 1):
+            self._told.add(event)
+            self.journal.write(event)
+
+    @property
+    def _reports(self) -> bool:
+        """Whether this rank's whole tensors are needed."""
+        return not rank_and_world()[0] or any(getattr(each, "apart", False) for each in self._told)
 
     def _lend(self, original: Any, fetcher: Any, slot: Any) -> Any:
         """At stage 3 our own engine hands a layer its weights only as it asks for them."""
@@ -87,16 +110,19 @@ class Watcher:
         finally:
             self._depth -= 1
 
-    def _begin_forward(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+    def _meet(self, module: nn.Module, stage: int | None = None) -> None:
         try:
-            if found := self.models.meet(module):
+            if found := self.models.meet(module, stage):
                 self._announce(found)
         except Unchecked as unchecked:
             self._decline(str(unchecked))
+
+    def _begin_forward(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+        self._meet(module)
         if not self._forward.inputs:
             given = [each for each in tensors_in([args, kwargs]) if each.dim()]
             ids = kwargs.get("input_ids", given[0] if given else None)
-            self._forward.inputs = digest(given)
+            self._forward.inputs, self._forward.random = digest(given), digest(torch.get_rng_state())
             if isinstance(ids, Tensor) and ids.dim() == 2 and ids.dtype == torch.long:
                 self._forward.tokens = ids
         for callback in self.before_forward:
@@ -111,9 +137,8 @@ class Watcher:
             stage = int(top.zero_optimization_stage())
             wrapper += f" ZeRO-{stage}"
         read = self.models.read(frozen=True)
-        placed = [p for p in top.parameters() if hasattr(p, "placements")]
-        splits = any(len(p.placements) > 1 and "tp" in (p.device_mesh.mesh_dim_names or ()) for p in placed)
-        splits |= bool(placed and wrapper != "FSDP2") or (getattr(found.inner, "_tp_size", 0) or 0) > 1
+        for dimension in dimensions_of(found.inner):
+            self._note(dimension)
         self.journal.write(
             Model(
                 rank,
@@ -124,10 +149,9 @@ class Watcher:
                 found.trainable,
                 found.inner.training,
                 any(type(each).__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in top.modules()),
-                splits,
                 _sums(top),
                 fingerprints(read.master),
-                {} if rank else read.running,
+                read.running if self._reports else {},
             )
         )
 
@@ -144,22 +168,48 @@ class Watcher:
             self._forward.gathers |= bool(self._forward.dtypes)
         return original(*args, **kwargs)
 
+    def _exchange(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        sent = next(tensors_in([args, kwargs]))
+        if self._depth and self.models.gradient is None and sent.dim() > 1 and sent.is_floating_point():
+            self._note(Exchange(users_line(), original.__name__ == "all_reduce"))
+        return original(*args, **kwargs)
+
+    def _watch_schedules(self, schedules: Any) -> None:
+        def step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+            """Some schedules never call backward, so the whole of a step counts as one pass."""
+            if not schedule._has_backward:
+                return original(schedule, *args, **kwargs)
+            for stage in stages_of(schedule):
+                self._note(along("pipeline", stage.group, apart=True))
+                self._meet(stage.submod, stage.stage_index)
+            with self._pass(torch.zeros(())):
+                return original(schedule, *args, **kwargs)
+
+        for kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
+            around(kind, "step")(step)
+
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if self.models.gradient is not None:  # Reentrant checkpointing runs a pass inside the pass.
-            return original(tensors, *args, **kwargs)  # type: ignore[no-any-return]
+        # Reentrant checkpointing runs a pass inside the pass.
+        inside = self.models.gradient is not None
+        with contextlib.nullcontext() if inside else self._pass(next(tensors_in(tensors))):
+            self._depth += 1
+            try:
+                original(tensors, *args, **kwargs)
+            finally:
+                self._depth -= 1
+
+    @contextlib.contextmanager
+    def _pass(self, loss: Tensor) -> Iterator[None]:
         held = [tensor for optimizer in self._optimizers for tensor in tensors_of(optimizer)]
         self.models.hook_loose(held)
-        loss, forward, recording = next(tensors_in(tensors)), self._forward, self.steps.recording
-        terms = Terms(loss)
+        forward, recording, terms = self._forward, self.steps.recording, Terms(loss)
         gradient = self.models.gradient = {}
-        self._depth += 1
         try:
-            original(tensors, *args, **kwargs)
+            yield
         finally:
-            self._depth -= 1
             self.models.gradient, self._forward = None, _Forward()
         if not gradient:
-            return None
+            return
         if recording:
             self.steps.left = {
                 tensor: tensor.grad.detach().clone() for tensor in held if tensor.grad is not None
@@ -169,7 +219,7 @@ class Watcher:
             gradient if recording else None,
             frozenset(gradient),
             forward.scale,
-            float(loss.detach().double().sum()) / forward.scale,
+            float(local(loss.detach()).double().sum()) / forward.scale,
             terms.read(forward.scale / forward.damping),
             max(
                 forward.dtypes | {each.dtype for each in gradient.values()},
@@ -178,19 +228,20 @@ class Watcher:
             is_users(caller(beyond="torch/")),
             self.loaders.take(),
             forward.inputs,
-            digest(torch.get_rng_state()),
+            random := digest(torch.get_rng_state()),
+            random != forward.random,
             forward.tokens is not None,
             _predicts_next(forward.tokens, terms.targets),
             forward.gathers,
         )
-        return self._tell(event)
+        self._tell(event)
 
     def _stepped(self, step: Step) -> None:
         if sum(self.steps.counts.values()) == 1:
             for optimizer, place in self._optimizers.items():
                 self.journal.write(Optimizer(place, self.models.names_of(tensors_of(optimizer))))
         self.loaders.recording = self.steps.recording
-        self._tell(replace(step, gradient=None, weights={}, unedited=None) if rank_and_world()[0] else step)
+        self._tell(step if self._reports else replace(step, gradient=None, weights={}, unedited=None))
 
     def _tell(self, event: Backward | Step) -> None:
         self.journal.write(event)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -43,3 +43,12 @@ def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.to("cpu", copy=True)
+
+
+def part_of(weight: Tensor, like: Any) -> Tensor:
+    """This rank's part of a whole tensor, if it were laid out as `like` is."""
+    if not hasattr(like, "placements"):
+        return weight
+    from torch.distributed.tensor import distribute_tensor
+
+    return local(distribute_tensor(weight.to(like.device), like.device_mesh, like.placements))

@@ -27,6 +27,7 @@ def _fsdp_without_gpu(state: Any, used: Used) -> None:
     def init(original: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         asked = given.get("fsdp_plugin") is not None or state.parse_flag_from_env("ACCELERATE_USE_FSDP")
+        asked = asked or given.get("parallelism_config") is not None
         if asked and given.get("_from_accelerator"):
             world = state.PartialState._shared_state
             if not world:
@@ -64,7 +65,7 @@ SHIMS = {
         _ranks_without_gpu,
     ),
     "accelerate-fsdp": Shim(
-        "Passes accelerate's test for a GPU, without which it turns FSDP into DDP.",
+        "Passes accelerate's test for a GPU, without which it turns FSDP into DDP and refuses a mesh.",
         "accelerate.state",
         _fsdp_without_gpu,
     ),

@@ -17,7 +17,34 @@ def _numbered_cpu(serialization: Any, used: Used) -> None:
         return original(storage, location)
 
 
+def _ring_kernel(ring: Any, used: Used) -> None:
+    import torch
+
+    aten = torch.ops.aten
+
+    def handle(operator: Any, args: Any, kwargs: Any) -> Any:
+        used()
+        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+        mesh, placements = given["query"].device_mesh, given["query"].placements
+        given = {key: each.to_local() if hasattr(each, "to_local") else each for key, each in given.items()}
+        if "grad_out" in given:
+            parts = ring._templated_ring_attention_backward(
+                mesh.get_group(), 2, operator, grad_out_name="grad_out", **given
+            )
+        else:
+            parts = ring._templated_ring_attention(mesh.get_group(), 2, operator, **given)
+        return tuple(ring.DTensor.from_local(each, mesh, placements) for each in parts)
+
+    for name in ("", "_backward"):
+        ring.custom_ops[getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{name}").default] = handle
+
+
 SHIMS = {
+    "ring-attention-kernel": Shim(
+        "Gives the ring of torch's context parallelism the CPU's attention kernel, in the place of a GPU's.",
+        "torch.distributed.tensor.experimental._context_parallel._attention",
+        _ring_kernel,
+    ),
     "numbered-cpu": Shim(
         "Lets torch load a checkpoint to `cpu:0`, as accelerate calls the device of a CPU rank.",
         "torch.serialization",

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from shardgate_compat.checks.command.reduction import Reading, read_steps
 from shardgate_compat.checks.command.split import Split
+from shardgate_compat.checks.command.unsplit import Unsplit
 from shardgate_compat.command.order import Framework
 from shardgate_compat.command.runs import Runs
 
@@ -24,9 +25,15 @@ class Case:
         return next(iter(self.run.of(Framework)), None)
 
     @cached_property
+    def _unsplit(self) -> Unsplit | None:
+        return Unsplit(self.runs, self.run) if self.run.dimensions else None
+
+    @cached_property
     def readings(self) -> list[Reading]:
-        return read_steps(self.run)
+        return self._unsplit.readings if self._unsplit else read_steps(self.run)
 
     @cached_property
     def split(self) -> Split:
-        return Split(self.runs, self.run, self.readings)
+        if self._unsplit:
+            return Split(self.runs, self._unsplit.run, self._unsplit.own_readings, self.run.loaders)
+        return Split(self.runs, self.run, self.readings, self.run.loaders)

@@ -23,9 +23,10 @@ def check(case: Case) -> Verdict:
         raise NotApplicable("The script does not clip with torch's or DeepSpeed's means.")
     if any(each.verdict.status == "fault" for each in readings):
         raise Unchecked("The gradient is wrong already before it is clipped.")
+    by_stage = any(each.apart for each in case.run.dimensions)
     for reading in readings:
         for clip in [] if reading.step.engine_clip else clips_in_time(reading.windows[0]):
-            if verdict := _wrong_norm(reading, clip):
+            if verdict := _wrong_norm(reading, clip, by_stage):
                 return verdict
     return Verdict("pass")
 
@@ -66,7 +67,8 @@ def _by_shard(reading: Reading) -> Verdict | None:
     return _fault(reason, "local-norm", "Clip with torch.nn.utils.clip_grad_norm_.", reading.step.place)
 
 
-def _wrong_norm(reading: Reading, clip: Clipped) -> Verdict | None:
+def _wrong_norm(reading: Reading, clip: Clipped, by_stage: bool) -> Verdict | None:
+    """`by_stage` says that other ranks hold other parameters, which the norm must cover too."""
     expected, run = reading.expected, reading.circumstances
     if not clip.names:
         fix = "Pass it model.parameters() anew each time: a generator is spent after one call."
@@ -76,7 +78,7 @@ def _wrong_norm(reading: Reading, clip: Clipped) -> Verdict | None:
     parts = expected.layout.split(expected.gradient)
     if clip.norm is None or not set(clip.names) <= parts.keys():
         return None
-    own = torch.cat([parts[name].flatten() for name in set(clip.names)])
+    own = expected.gradient if by_stage else torch.cat([parts[name].flatten() for name in set(clip.names)])
     true = float(own.norm())
     known = [float(each.norm(order)) for each in (own, expected.gradient) for order in (2, 1, math.inf)]
     # The script may divide by a count of its own after it has clipped.
@@ -97,4 +99,6 @@ def _wrong_norm(reading: Reading, clip: Clipped) -> Verdict | None:
         "Clip after the gradients are reduced. Under FSDP1 call model.clip_grad_norm_; under "
         "DeepSpeed set gradient_clipping."
     )
+    if by_stage:
+        fix = "Add up the squared norms of all stages, and pass the root to torch.nn.utils.clip_grads_with_norm_."
     return _fault(reason, "local-norm", fix, clip.place, ratio)

@@ -48,7 +48,7 @@ def check(case: Case) -> Verdict:
     found = next((each for each in (by_terms, split) if each and each.impact), None)
     verdict = found or max((each.verdict for each in readings), key=lambda each: each.error or 0)
     notes = [note for each in (*(it.verdict for it in readings), split) if each for note in each.notes]
-    notes += [_NO_SPLIT] * (split is None and first.expected.weights.numel() > 1) + _idle(case)
+    notes += [_NO_SPLIT] * (split is None and len(case.run.loaders) * len(first.passes[0]) > 1) + _idle(case)
     return replace(verdict, notes=tuple(dict.fromkeys(notes)), place=place if found else "")
 
 

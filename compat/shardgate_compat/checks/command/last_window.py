@@ -60,7 +60,7 @@ def check(case: Case) -> Verdict:
     if (
         answers
         and answers[0].kind == "same"
-        and (short := [it for it in answers if it.reading.step is window.step])
+        and (short := [it for it in answers if it.reading.passes[0][-1].batch == last])
     ):
         if short[0].kind == "other":
             raise Unchecked(

@@ -22,7 +22,11 @@ def check(case: Case) -> Verdict:
     if not logged or not case.readings:
         raise NotApplicable("Only what transformers' Trainer logs can be read.")
     reading = case.readings[0]
-    answers = [each for each in case.split.documented if each.reading is reading and each.kind != "weights"]
+    answers = [
+        each
+        for each in case.split.documented
+        if each.reading.passes is reading.passes and each.kind != "weights"
+    ]
     with contextlib.suppress(Unchecked):
         # A gradient that is too large by a factor comes from a loss that is.
         if (

@@ -24,7 +24,7 @@ def check(case: Case) -> Verdict:
         [{n: g["lr"] for n, g in window.step.options.items()} for window in step] for step in case.run.steps
     ]
     for number, by_rank in enumerate(rates, 1):
-        if any(each != by_rank[0] for each in by_rank):
+        if any(by_rank[0].get(name, rate) != rate for each in by_rank for name, rate in each.items()):
             reason = f"The ranks take step {number} at different learning rates."
             return _fault(
                 reason, "ranks", "Step the scheduler on every rank.", rank.windows[number - 1].step.place

@@ -26,7 +26,7 @@ def check(case: Case) -> Verdict:
             return Verdict("fault", reason, "state-lost", effect=CHANGES_THE_MODEL, fix=fix, place=two.place)
     if not any(differing(step.before, step.after) for step in steps):
         raise Unchecked(f"No weight moved in {len(steps)} steps, so nothing was trained.")
-    if not (judged := [step for step in steps if step.update]):
+    if not (judged := [it.step for step in case.run.steps for it in step if it.step.update]):
         raise NotApplicable(
             "This optimizer cannot be copied and stepped by itself, as torch's usual ones can."
         )

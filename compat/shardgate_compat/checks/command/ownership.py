@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections import Counter
 
 from shardgate_compat.checks.command.case import Case
+from shardgate_compat.command.recording import Rank
 from shardgate_compat.observe.events import Backward, Model, Optimizer
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Verdict, some
 
 
 def check(case: Case) -> Verdict:
-    rank = case.run.ranks[0]
+    verdicts = [_of_rank(rank) for rank in case.run.ranks[: None if case.run.dimensions else 1]]
+    return max(verdicts, key=lambda each: (each.status == "fault", bool(each.impact)))
+
+
+def _of_rank(rank: Rank) -> Verdict:
     optimizers, steps = rank.of(Optimizer), [window.step for window in rank.windows]
     reached = frozenset().union(*(each.reached for each in rank.of(Backward)))
     stepped = {name for step in steps for name in step.options}

@@ -87,6 +87,8 @@ def _expect(run: Recording, windows: tuple[Window, ...], passes: tuple[list[Back
             gradient = each.gradient or {}
             parts[rank, index] = layout.flatten({name: gradient.get(name) for name in got}) / each.scale
             dtypes |= {tensor.dtype for tensor in gradient.values()}
+    # Each parameter of a pipeline is averaged over only those ranks that hold its stage.
+    parts *= math.prod(len(each.ranks) for each in run.dimensions if each.kind == "pipeline")
     scale, rows = passes[0][-1].scale, parts.flatten(0, 1)
     weights = torch.full((world, accumulate), 1 / world, dtype=torch.float64)
     arithmetic = Arithmetic(torch.float32, sums=tuple(dtypes), loss_scale=scale)
@@ -98,7 +100,7 @@ def _judge(reading: Reading, previous: Comparison | None) -> Reading:
     expected, step, run = reading.expected, reading.step, reading.circumstances
     if not expected.gradient.any() or not expected.gradient.isfinite().all():
         return reading
-    seen = expected.compare(_unclipped(reading), step.engine_clip or 0.0)
+    seen = expected.compare(unclipped(reading), step.engine_clip or 0.0)
     if seen.excess <= 1:
         return replace(reading, seen=seen, verdict=seen.verdict())
     is_multiple = seen.scale > 0 and seen.fits(seen.scale * seen.truth)
@@ -126,17 +128,19 @@ def _is_count(seen: Comparison, world: int) -> bool:
     return count > 0.5 and math.isclose(count, round(count), rel_tol=2 * seen.noise.scale)
 
 
-def _unclipped(reading: Reading) -> Tensor:
+def unclipped(reading: Reading) -> Tensor:
     """What the optimizer got, with the script's calls to clip undone. They have a check of their own."""
     layout = reading.expected.layout
     flat = layout.flatten(reading.step.gradient or {})
     got, true = layout.split(flat), layout.split(reading.expected.gradient)
-    for clip in clips_in_time(reading.windows[0]):
-        for name in got.keys() & set(clip.names):
+    left = set(got)
+    for clips in map(clips_in_time, reading.windows):
+        for clip, name in ((clip, name) for clip in clips for name in left.intersection(clip.names)):
             if clip.norm is None:
                 got[name].copy_(torch.where(got[name].abs() >= clip.limit * 0.99, true[name], got[name]))
             elif clip.norm > clip.limit:
                 got[name].mul_((clip.norm + 1e-6) / clip.limit)
+        left -= {name for clip in clips for name in clip.names}
     return flat
 
 

@@ -17,7 +17,9 @@ def _fault(reason: str, cause: str, fix: str, place: str) -> Verdict:
 
 
 def check(case: Case) -> Verdict:
-    ranks = case.run.ranks[: 1 if case.run.model.splits_layers else None]
+    if verdict := _stages_apart(case):
+        return verdict
+    ranks = [case.run.ranks[number] for number in case.run.loaders]
     epochs = [found[0] for rank in ranks if (found := trained_epochs(rank))]
     if len(ranks) == 1 and not epochs:
         raise NotApplicable("There is one rank, and no DataLoader.")
@@ -39,6 +41,18 @@ def check(case: Case) -> Verdict:
     alike = len(epochs) == len(ranks) and len({(each.size, each.content) for each in epochs}) == 1
     known = alike and all(each.order and each.exhaustive and len(each.order) < MAX_BATCHES for each in epochs)
     return (_coverage(epochs) if known else None) or Verdict("pass")
+
+
+def _stages_apart(case: Case) -> Verdict | None:
+    for dimension in (each for each in case.run.dimensions if each.kind == "pipeline"):
+        epochs = [found[0] for it in dimension.ranks if (found := trained_epochs(case.run.ranks[it]))]
+        if len({each.content for each in epochs}) == 1 and any(it.order != epochs[0].order for it in epochs):
+            reason = (
+                "The pipeline's stages load different samples, so the labels are not those of the inputs."
+            )
+            fix = "Pick the samples by the rank in the data-parallel group, and with one seed for all stages."
+            return _fault(reason, "unshared-batch", fix, epochs[0].place)
+    return None
 
 
 def _coverage(epochs: list[Epoch]) -> Verdict | None:

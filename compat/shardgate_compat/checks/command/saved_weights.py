@@ -43,6 +43,8 @@ def check(case: Case) -> Verdict:
         for name in held & steps[0].before.keys()
     }
     models = [[name for name in model.trainable if name in history] for model in case.run.ranks[0].of(Model)]
+    if _is_apart(case):
+        models = [[name for names in models for name in names]]
     findings: list[tuple[Saved, dict[str, str]]] = []
     for saved in everything:
         if saved.error and saved.is_model:
@@ -57,12 +59,24 @@ def check(case: Case) -> Verdict:
         best = min(states, key=lambda each: _badness(each), default={})
         if saved.is_model or set(best.values()) - {"missing"}:
             findings.append((saved, best))
+    notes = [
+        f"{_shown(case, each)} holds a split model, which DeepSpeed cannot join, so it was not read."
+        for each in everything
+        if each.is_split
+    ]
     if not findings:
+        if notes:
+            raise Unchecked(notes[0])
         if unread := [each for each in everything if each.error]:
             raise Unchecked(f"{_shown(case, unread[0])} could not be loaded: {unread[0].error}")
         ended = " before the run was ended" if case.run.of(Stopped) else ""
         raise NotApplicable(f"The script saved no weights{ended}.")
-    return _verdict(case, findings)
+    return _verdict(case, findings, notes)
+
+
+def _is_apart(case: Case) -> bool:
+    """Whether each rank has stages or experts of its own to save. They may have the same names."""
+    return any(each.apart for each in case.run.dimensions)
 
 
 def _badness(states: dict[str, str]) -> tuple[float, float]:
@@ -71,8 +85,7 @@ def _badness(states: dict[str, str]) -> tuple[float, float]:
     return -values.count("right") / len(values), values.count("missing") / len(values)
 
 
-def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]]) -> Verdict:
-    notes = []
+def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]], notes: list[str]) -> Verdict:
     right = {name for _, states in findings for name, state in states.items() if state == "right"}
     for saved, states in findings:
         where = _shown(case, saved)
@@ -87,7 +100,7 @@ def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]]) -> Verdic
             continue
         for problem, (words, fix) in _PROBLEMS.items():
             # A script may save each part of a model to a file of its own.
-            elsewhere = right if problem == "missing" and not saved.is_model else ()
+            elsewhere = right if _is_apart(case) or (problem == "missing" and not saved.is_model) else ()
             if names := [
                 name for name, state in states.items() if state == problem and name not in elsewhere
             ]:

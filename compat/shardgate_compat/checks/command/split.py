@@ -11,21 +11,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from shardgate_compat.checks.command.reduction import Reading, read_steps
+from shardgate_compat.checks.command.reruns import compare, is_whole_factor, jitter, unit_of, weights_of
 from shardgate_compat.command.order import Experiment, Framework, LossInputs
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.command.runs import Runs
-from shardgate_compat.observe.events import Epoch, Model
+from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import digest
 from shardgate_compat.observe.weights import Weights
 from shardgate_compat.oracle.diagnosis import describe_scale, fit_weights
 from shardgate_compat.oracle.locate import locate
-from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
+from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 MEAN_OF_MEANS_FIX = (
@@ -34,8 +33,6 @@ MEAN_OF_MEANS_FIX = (
 )
 #: A smaller dependence on the split is not worth a warning.
 _NOTEWORTHY = 1e-3
-#: Two runs in fp32 each round a few times, so no difference below this needs explaining.
-_LEAST = 2.0**-21
 
 
 @dataclass(frozen=True)
@@ -50,8 +47,9 @@ class Answer:
 
 
 class Split:
-    def __init__(self, runs: Runs, run: Recording, readings: Sequence[Reading]) -> None:
-        self._runs, self._run = runs, run
+    def __init__(self, runs: Runs, run: Recording, readings: Sequence[Reading], loaders: list[int]) -> None:
+        """`loaders` are the ranks that have samples of their own."""
+        self._runs, self._run, self._loaders = runs, run, loaders
         #: What the verdict rests on.
         self.compared: Comparison | None = None
         self._framework = next(iter(run.of(Framework)), None)
@@ -73,13 +71,6 @@ class Split:
     def one_batch(self) -> list[Answer]:
         """Empty if there is nothing to join."""
         readings = self._readings[:2]
-        if self._run.model.splits_layers and not self._dataset:
-            answers = self._ask(self._run, readings, Experiment(_weights(self._run, readings)))
-            return [
-                each
-                for each in answers
-                if each.reference.passes[0][0].inputs == each.reading.passes[0][0].inputs
-            ]
         samples = tuple(self._samples(each, joined=True) for each in readings)
         if not all(samples) or len(samples[0]) < 2:
             return []
@@ -105,14 +96,10 @@ class Split:
             )
         answer = next(iter(self.one_batch), None)
         self.compared = answer.compared if answer else None
-        if self._run.model.splits_layers:
-            if answer is None:
-                raise Unchecked("The ranks split the layers, and the job could not be run in one process.")
-            return answer.compared.verdict() if answer.kind == "same" else _differs(answer, "in one process")
         terms = max(len(each.terms) for each in self._readings[0].passes[0])
         if answer and answer.kind == "same" and terms < 2:
             return answer.compared.verdict()
-        if self._readings[0].expected.weights.numel() == 1:
+        if len(self._loaders) * len(self._readings[0].passes[0]) == 1:
             return None
         echo = self._echo(answer)
         if echo is not None and echo.status == "fault":
@@ -198,9 +185,7 @@ class Split:
 
     def _samples(self, reading: Reading, joined: bool) -> tuple[bytes, ...]:
         """Of all ranks and micro-batches. Empty unless each is known."""
-        ranks = list(zip(self._run.ranks, reading.passes, strict=True))[
-            : 1 if self._run.model.splits_layers else None
-        ]
+        ranks = [(self._run.ranks[number], reading.passes[number]) for number in self._loaders]
         batches = [rank.batches.get(each.batch) for rank, passes in ranks for each in passes]
         known = [each.samples for each in batches if each and each.samples and (each.joinable or not joined)]
         return tuple(known) if len(known) == len(batches) or not joined else ()
@@ -212,13 +197,11 @@ class Split:
         for index, (reading, reference) in enumerate(zip(readings, references, strict=False)):
             if not reference.expected.gradient.any() or reference.expected.layout != reading.expected.layout:
                 continue
-            unit = torch.finfo(reading.passes[0][0].dtype).eps
-            compared = _compare(reading, reference, reference.expected.gradient, unit)
-            if _kind(reading, compared, unit) in ("other", "scale") and not _is_whole_factor(compared):
-                # What one rounding of each weight does to the gradient is what rounding can explain.
-                weights = tuple(_jitter(each, unit) for each in experiment.weights)
-                jittered = jittered or self._reference(replace(experiment, weights=weights, rounds=True))
-                compared = _compare(reading, reference, jittered[index].expected.gradient, unit)
+            unit, observed, truth = unit_of(reading), reading.expected.gradient, reference.expected.gradient
+            compared = compare(reading, observed, truth, truth)
+            if _kind(reading, compared, unit) in ("other", "scale") and not is_whole_factor(compared):
+                jittered = jittered or self._reference(jitter(experiment, reading))
+                compared = compare(reading, observed, truth, jittered[index].expected.gradient)
             answers.append(Answer(reading, reference, compared, _kind(reading, compared, unit)))
         return answers
 
@@ -247,28 +230,8 @@ def _near(value: float, wanted: float) -> bool:
     return math.isclose(value, wanted, rel_tol=0.02)
 
 
-def _is_whole_factor(compared: Comparison) -> bool:
-    return abs(compared.scale - 1) > 0.1 and compared.fits(compared.scale * compared.truth)
-
-
 def _weights(run: Recording, readings: Sequence[Reading]) -> tuple[Weights, ...]:
-    return tuple(run.ranks[0].of(Model)[-1].weights | each.step.weights for each in readings)
-
-
-def _jitter(weights: Weights, unit: float) -> Weights:
-    generator = torch.Generator().manual_seed(0)
-    noise: Any = lambda each: 1 + unit * (2 * torch.rand(each.shape, generator=generator).double() - 1)  # noqa: E731
-    return {name: (each * noise(each)).to(each.dtype) for name, each in weights.items()}
-
-
-def _compare(reading: Reading, reference: Reading, twin: Tensor, unit: float) -> Comparison:
-    mine, truth = reading.expected, reference.expected.gradient
-    terms = mine.weights.view(-1, 1) * mine.parts * (truth.norm() / mine.gradient.norm()).nan_to_num(posinf=0)
-    terms = terms if terms.any() else truth[None]
-    noise = measure_noise(mine.layout, truth, twin, terms, terms, max(unit / 2, _LEAST))
-    # A loss has few numbers to round, such as one ratio a sequence, so its noise may lie along the gradient.
-    along = MARGIN / 2 * float((twin - truth).norm() / truth.norm()) if unit < _LEAST else 0.0
-    return Comparison(mine.layout, mine.gradient, truth, replace(noise, scale=max(noise.scale, along)))
+    return weights_of(run, (each.step for each in readings))
 
 
 def _kind(reading: Reading, compared: Comparison, unit: float) -> str:

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from shardgate_compat.command.fit import data, deepspeed, devices, kernels, lightning, models, trainer
+from shardgate_compat.command.fit import (
+    data,
+    deepspeed,
+    devices,
+    kernels,
+    lightning,
+    meshes,
+    models,
+    pipelines,
+    trainer,
+)
 from shardgate_compat.command.pilot import Pilot
 
 
@@ -16,6 +26,8 @@ def fit(pilot: Pilot) -> None:
     kernels.keep_compiled_names(process)
     models.fit_models(process)
     data.fit_data(process)
+    meshes.fit_meshes(process)
+    pipelines.fit_pipelines(pilot)
     deepspeed.fit_deepspeed(process)
     trainer.fit_trainer(pilot)
     lightning.fit_lightning(pilot)

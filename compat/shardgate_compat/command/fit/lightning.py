@@ -62,7 +62,7 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
 
     @around(module.Trainer, "__init__")
     def build(original: Any, trainer: Any, **given: Any) -> None:
-        alone = pilot.order.purpose in ("reference", "packing")
+        alone = pilot.order.alone
         accumulate = 1 if alone else min(given.get("accumulate_grad_batches", 1), 2)
         fitted = _hardware(pilot, given) | {
             "accumulate_grad_batches": accumulate,

@@ -112,7 +112,7 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
             and any(w in name for w in ("fused", "bit", "paged", "bnb"))
         ):
             change("optim", "adamw_torch")
-    if pilot.order.purpose in ("reference", "packing"):
+    if pilot.order.alone:
         args.gradient_accumulation_steps, pilot.batch_is_step = 1, True
     if args.save_strategy != "no":
         # A job is broken off only where the real one may be: not inside an epoch, or a batch of generations.
@@ -136,7 +136,7 @@ def _steps_per_generation(pilot: Pilot, args: Any, most: int) -> int | None:
         getattr(args, "steps_per_generation", 0) or (getattr(args, "generation_batch_size", 0) or 0) / rows
     )
     real = args.gradient_accumulation_steps
-    if given in (0, real) or pilot.order.purpose in ("reference", "packing"):
+    if given in (0, real) or pilot.order.alone:
         return None
     return 1 if given < real else 2 * min(real, most)
 
@@ -179,11 +179,16 @@ def _shorten(pilot: Pilot, trainer: Any) -> None:
     args.max_steps = STEPS
     if hasattr(trainer.train_dataset, "__len__") and not hasattr(args, "num_generations"):
         batches = args.gradient_accumulation_steps + 1 + pilot.batch_is_step
-        rows = args.train_batch_size * args.world_size
+        rows = args.train_batch_size * args.world_size // _sharing(trainer)
         trainer.train_dataset = first_rows(trainer.train_dataset, batches * rows)
         steps = math.ceil(len(trainer.train_dataset) / rows / args.gradient_accumulation_steps)
         args.max_steps, args.num_train_epochs = -1, math.ceil(STEPS / max(steps, 1))
     pilot.process.changed("steps", f"{STEPS}, on the first rows of the data", "capped")
+
+
+def _sharing(trainer: Any) -> int:
+    """How many ranks load each batch."""
+    return math.prod(getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp"))
 
 
 def _watch(pilot: Pilot, trainer: Any, module: Any, by_epochs: bool) -> None:

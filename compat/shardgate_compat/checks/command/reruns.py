@@ -1,0 +1,59 @@
+"""Compares the gradients of two runs of a command, within what rounding can explain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.checks.command.reduction import Reading
+from shardgate_compat.command.order import Experiment
+from shardgate_compat.command.recording import Recording
+from shardgate_compat.observe.events import Model, Step
+from shardgate_compat.observe.weights import Weights
+from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
+
+#: Two runs in fp32 each round a few times, so no difference below this needs explaining.
+_LEAST = 2.0**-21
+
+
+def unit_of(reading: Reading) -> float:
+    return torch.finfo(reading.passes[0][0].dtype).eps
+
+
+def weights_of(run: Recording, steps: Iterable[Step]) -> tuple[Weights, ...]:
+    """What the model ran with in each step, frozen weights included."""
+    start = {name: weight for model in run.ranks[0].of(Model) for name, weight in model.weights.items()}
+    return tuple(start | step.weights for step in steps)
+
+
+def jitter(experiment: Experiment, reading: Reading) -> Experiment:
+    """What one rounding of each weight does to the gradient is what rounding can explain."""
+
+    def moved(weights: Weights) -> Weights:
+        generator = torch.Generator().manual_seed(0)
+        noise = {
+            name: 2 * torch.rand(it.shape, generator=generator).double() - 1 for name, it in weights.items()
+        }
+        return {
+            name: (it * (1 + unit_of(reading) * noise[name])).to(it.dtype) for name, it in weights.items()
+        }
+
+    return replace(experiment, weights=tuple(map(moved, experiment.weights)), rounds=True)
+
+
+def compare(reading: Reading, observed: Tensor, truth: Tensor, twin: Tensor) -> Comparison:
+    """`twin` is what became of `truth` under `jitter`, and `reading` says how large the terms of it are."""
+    mine, unit = reading.expected, unit_of(reading)
+    terms = mine.weights.view(-1, 1) * mine.parts * (truth.norm() / mine.gradient.norm()).nan_to_num(posinf=0)
+    terms = terms if terms.any() else truth[None]
+    noise = measure_noise(mine.layout, truth, twin, terms, terms, max(unit / 2, _LEAST))
+    # A loss has few numbers to round, such as one ratio a sequence, so its noise may lie along the gradient.
+    along = MARGIN / 2 * float((twin - truth).norm() / truth.norm()) if unit < _LEAST else 0.0
+    return Comparison(mine.layout, observed, truth, replace(noise, scale=max(noise.scale, along)))
+
+
+def is_whole_factor(compared: Comparison) -> bool:
+    return abs(compared.scale - 1) > 0.1 and compared.fits(compared.scale * compared.truth)

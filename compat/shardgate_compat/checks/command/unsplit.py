@@ -1,0 +1,184 @@
+"""Judges tensor, expert, context, sequence and pipeline parallelism against the same job without them.
+
+That run has the same ranks, and is given the weights and the samples of the real one. It is an ordinary
+data-parallel job, which the other questions can be asked of.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.checks.command.reduction import Reading, read_steps, unclipped
+from shardgate_compat.checks.command.reruns import compare, is_whole_factor, jitter, weights_of
+from shardgate_compat.command.order import Experiment
+from shardgate_compat.command.recording import Recording, Window
+from shardgate_compat.command.runs import Runs
+from shardgate_compat.observe.events import Dimension
+from shardgate_compat.observe.steps import RECORDED
+from shardgate_compat.oracle.locate import locate
+from shardgate_compat.oracle.tolerance import Comparison
+from shardgate_compat.protocol.verdict import Unchecked, some
+
+_SAME_SAMPLES = "Pick the samples by the rank in the data-parallel group, and not by the rank in the world."
+
+
+class Unsplit:
+    def __init__(self, runs: Runs, real: Recording) -> None:
+        self._runs, self._real = runs, real
+        self._kinds = list(dict.fromkeys(each.kind for each in real.dimensions))
+        self._words = f"{' and '.join(self._kinds)} parallelism"
+        first = [step[0].step for step in real.steps if step[0].step.optimizer == 0][:RECORDED]
+        self._experiment = Experiment(
+            weights_of(real, first), batches=tuple(map(self._batches, range(len(real.ranks))))
+        )
+
+    @cached_property
+    def run(self) -> Recording:
+        run = self._runs.again("unsplit", self._experiment)
+        left = [each for each in run.dimensions if each.kind != "pipeline"]
+        if run.trouble or left:
+            why = run.trouble or "The script sets it up in a way that shardgate cannot turn off."
+            raise Unchecked(f"The job could not be run without {self._words}, to compare with. {why}")
+        return run
+
+    @cached_property
+    def own_readings(self) -> list[Reading]:
+        return read_steps(self.run)
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        """The real steps, each with the backward passes of the run without."""
+        pairs = [(plain, self._windows(self._real, self.run, plain)) for plain in self.own_readings]
+        readings = [
+            self._judge(plain, real) for plain, real in pairs if real and self._fed_alike(plain, real)
+        ]
+        if not readings:
+            raise Unchecked(
+                f"Without {self._words} the job trains on other inputs, so there is nothing to compare with."
+            )
+        return readings
+
+    def _batches(self, number: int) -> dict[tuple[int, int], bytes]:
+        """Under Ulysses each rank of a group loads a batch, and they all train those in turn."""
+        ranks = self._real.ranks
+        group = next((it.ranks for it in ranks[number].of(Dimension) if it.kind == "sequence"), (number,))
+        return {
+            (batch.epoch, batch.index * len(group) + turn): batch.samples
+            for turn, source in enumerate(group)
+            for batch in ranks[source].batches.values()
+            if batch.samples
+        }
+
+    @staticmethod
+    def _windows(run: Recording, source: Recording, reading: Reading) -> tuple[Window, ...]:
+        """The step of `run` that has the place of `reading` in `source`. Empty if it was not recorded."""
+        index = next(index for index, step in enumerate(source.steps) if step[0].step is reading.step)
+        return next((step for step in run.steps[index : index + 1] if step[0].step.gradient), ())
+
+    def _fed_alike(self, plain: Reading, real: tuple[Window, ...]) -> bool:
+        cuts_inputs = bool({"context", "sequence", "pipeline"} & set(self._kinds))
+        for handed, own, window in zip(self._experiment.batches, plain.windows, real, strict=True):
+            if len(own.passes) != len(window.passes):
+                return False
+            for one, other in zip(own.passes, window.passes, strict=True):
+                in_turn = one.batch == other.batch or plain is self.own_readings[0]
+                loaded = one.batch is None or (one.batch in handed and in_turn)
+                if not (one.inputs == other.inputs or (cuts_inputs and loaded)):
+                    return False
+        return True
+
+    def _judge(self, plain: Reading, real: tuple[Window, ...]) -> Reading:
+        reading = replace(plain, windows=real)
+        if plain.seen is None:
+            return reading
+        seen = self._compare(plain, reading)
+        if seen.excess > 1 and "context" in self._kinds:
+            # A script may sum the parts of a sequence over ranks that now each have the whole of it.
+            mean = replace(seen, truth=plain.expected.parts.sum(0) / len(real))
+            seen = mean if mean.excess <= 1 else seen
+        if seen.excess <= 1:
+            return (
+                replace(reading, seen=seen, verdict=seen.verdict())
+                if plain.verdict.status == "pass"
+                else reading
+            )
+        if plain.verdict.status == "fault" and not self._unshared(plain):
+            return reading
+        if any(
+            one.draws and one.random != other.random
+            for one, other in zip(plain.passes[0], real[0].passes, strict=False)
+        ):
+            raise Unchecked(f"The model draws random numbers, and draws others without {self._words}.")
+        cause, reason, fix = self._diagnose(plain, real, seen)
+        verdict = replace(seen.verdict(), cause=cause, reason=reason, fix=fix, place=real[0].passes[-1].place)
+        notes = (f"It is compared with the gradient of the same job without {self._words}.",)
+        return replace(reading, seen=seen, verdict=replace(verdict, notes=notes))
+
+    def _compare(self, plain: Reading, reading: Reading) -> Comparison:
+        observed, truth = unclipped(reading), unclipped(plain)
+        seen = compare(plain, observed, truth, truth)
+        if seen.excess > 1 and not is_whole_factor(seen):
+            twins = self._jittered[[each is plain for each in self.own_readings].index(True) :]
+            seen = compare(plain, observed, truth, unclipped(twins[0])) if twins else seen
+        return seen
+
+    @cached_property
+    def _jittered(self) -> list[Reading]:
+        moved = jitter(self._experiment, self.own_readings[0])
+        return read_steps(self._runs.again("unsplit", moved))
+
+    def _unshared(self, plain: Reading) -> Dimension | None:
+        """A dimension whose ranks should have had the same batch, and had not."""
+        inputs = [[each.inputs for each in rank] for rank in plain.passes]
+        shared = (each for each in self._real.dimensions if each.kind in ("tensor", "context"))
+        return next((it for it in shared if any(inputs[rank] != inputs[0] for rank in it.ranks)), None)
+
+    def _diagnose(
+        self, plain: Reading, real: tuple[Window, ...], seen: Comparison
+    ) -> tuple[str, str, str | None]:
+        if unshared := self._unshared(plain):
+            reason = f"The {unshared.kind}-parallel ranks work on one batch together, and are given different ones."
+            return "unshared-batch", reason, _SAME_SAMPLES
+        ranks = f"the {self._culprit(plain, seen)}-parallel ranks"
+        wrong = [seen.layout.names[int(index)] for index in (seen.tensor_excess(seen.truth) > 1).nonzero()]
+        if wrong and _is_sum(seen, wrong, real):
+            fix = f"Sum these gradients over {ranks}, or make the parameters replicated DTensors."
+            return "not-summed", f"The gradient of {some(wrong)} is not summed over {ranks}.", fix
+        if seen.scale > 0 and seen.fits(seen.scale * seen.truth):
+            factor, way = (seen.scale, "large") if seen.scale > 1 else (1 / seen.scale, "small")
+            if any(math.isclose(factor, len(it.ranks), rel_tol=0.01) for it in self._real.dimensions):
+                return (
+                    "scale",
+                    f"The gradient is {factor:.2f} times too {way}, the number of {ranks[4:]}.",
+                    None,
+                )
+        cause, reason = locate(replace(plain.circumstances, stage=0), seen)
+        return cause, f"{reason} That comes from how {ranks} split the work.", None
+
+    def _culprit(self, plain: Reading, seen: Comparison) -> str:
+        """The one kind without which the gradient is right. Failing that, all of them."""
+        for kind in self._kinds if self._kinds[1:] else ():
+            run = self._runs.again("unsplit", self._experiment, frozenset(self._kinds) - {kind})
+            windows = () if run.trouble else self._windows(run, self.run, plain)
+            if windows and replace(seen, observed=unclipped(replace(plain, windows=windows))).excess <= 1:
+                return kind
+        return "- and ".join(self._kinds)
+
+
+def _is_sum(seen: Comparison, names: list[str], real: tuple[Window, ...]) -> bool:
+    """Whether the ranks' own gradients of these add up to the true one, and the optimizer got less."""
+    total: dict[str, Tensor] = {}
+    for each in (each for window in real for each in window.passes):
+        for name in set(names) & (each.gradient or {}).keys():
+            total[name] = total.get(name, 0) + (each.gradient or {})[name].double() / each.scale
+    truth, got = seen.layout.split(seen.truth), seen.layout.split(seen.observed)
+    if any(name not in total or total[name].shape != truth[name].shape for name in names):
+        return False
+    summed, true, observed = (torch.cat([it[name].flatten() for name in names]) for it in (total, truth, got))
+    left = (summed * (true.dot(summed) / summed.dot(summed)) - true).norm()
+    return bool(left < (observed - true).norm() / 20 and observed.dot(true) < true.dot(true))

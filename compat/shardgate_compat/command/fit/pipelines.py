@@ -1,0 +1,85 @@
+"""Stands in for a schedule of ``torch.distributed.pipelining``: one micro-batch at a time, by plain autograd."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.observe.watcher import stages_of
+from shardgate_compat.patches import around, when_imported
+
+
+def fit_pipelines(pilot: Pilot) -> None:
+    def step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+        if pilot.order.purpose == "packing" and not any(stage.is_first for stage in stages_of(schedule)):
+            pilot.stop()
+        schedule._step_microbatches = functools.partial(_run, schedule)
+        return original(schedule, *args, **kwargs)
+
+    def fit(module: Any) -> None:
+        for kind in (module.PipelineScheduleSingle, module.PipelineScheduleMulti):
+            around(kind, "step")(step)
+
+    if pilot.order.keeps is not None and "pipeline" not in pilot.order.keeps:
+        when_imported("torch.distributed.pipelining.schedules", fit)
+
+
+class _Post:
+    """Takes tensors from one stage to another, on this rank or not."""
+
+    def __init__(self, stage: Any) -> None:
+        self._stage, self._kept = stage, list[Any]()
+
+    def _peer(self, index: int) -> int:
+        group = self._stage.group or dist.group.WORLD
+        return dist.get_global_rank(group, self._stage.stage_index_to_group_rank[index])  # type: ignore[arg-type]
+
+    def send(self, values: list[Any], index: int) -> None:
+        self._kept = [each.detach().cpu() if isinstance(each, Tensor) else each for each in values]
+        if self._peer(index) != dist.get_rank():
+            dist.send_object_list([self._kept], self._peer(index))
+
+    def receive(self, index: int) -> list[Any]:
+        box = [self._kept]
+        if self._peer(index) != dist.get_rank():
+            dist.recv_object_list(box, self._peer(index))
+        return [each.to(self._stage.device) if isinstance(each, Tensor) else each for each in box[0]]
+
+
+def _run(
+    schedule: Any, args: Any, kwargs: Any, targets: Any, losses: Any, *_: Any, loss_kwargs: Any = None
+) -> None:
+    stages = sorted(stages_of(schedule), key=lambda stage: stage.stage_index)
+    post, count = _Post(stages[0]), schedule._n_microbatches
+    if losses is not None:
+        losses.clear()
+    for number in range(count):
+        passes = []
+        for stage in stages:
+            inputs = args[number] if stage.is_first else post.receive(stage.stage_index - 1)
+            for each in () if stage.is_first else inputs:
+                each.requires_grad_(each.is_floating_point())
+            output = stage.submod(*inputs, **kwargs[number])
+            outputs = list(output) if isinstance(output, (tuple, list)) else [output]
+            passes.append((stage, inputs, output, outputs))
+            if stage.is_last:
+                stage.output_chunks.append(output)
+            else:
+                post.send(outputs, stage.stage_index + 1)
+        for stage, inputs, output, outputs in reversed(passes) if schedule._has_backward else ():
+            if stage.is_last:
+                loss = schedule._loss_fn(output, targets[number], **(loss_kwargs or {}))
+                (loss / (count if getattr(schedule, "scale_grads", False) else 1)).backward()
+                if losses is not None:
+                    losses.append(loss.detach())
+            else:
+                given = zip(outputs, post.receive(stage.stage_index + 1), strict=True)
+                pairs = [(each, grad) for each, grad in given if grad is not None and each.requires_grad]
+                torch.autograd.backward([each for each, _ in pairs], [grad for _, grad in pairs])
+            if not stage.is_first:
+                post.send([each.grad for each in inputs], stage.stage_index - 1)
