@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -26,6 +27,8 @@ def dropout_off() -> Iterator[None]:
 
 
 def _without_dropout(attention: Callable[..., Any]) -> Callable[..., Any]:
+    # Context parallelism puts its own attention in place under this function's name.
+    @functools.wraps(attention)
     def attend(*args: Any, **kwargs: Any) -> Any:
         if len(args) > 4:
             return attention(*args[:4], 0.0, *args[5:], **kwargs)
