@@ -106,7 +106,11 @@ class Runs:
         best = self._needed, recording
         while True:
             asked = next((each.ranks for each in recording.of(Resize)), 0)
-            wants = recording.dimensions and len(recording.loaders) == 1 if recording.ranks else _NEEDS_RANKS.search(recording.trouble)
+            wants = (
+                recording.dimensions and len(recording.loaders) == 1
+                if recording.ranks
+                else _NEEDS_RANKS.search(recording.trouble)
+            )
             ranks = asked or (min(2 * self._world, most) if wants and not self.job.world else 0)
             if not ranks or ranks in tried:
                 break

@@ -59,6 +59,8 @@ def check(case: Case) -> Verdict:
         )
         fix = "Nothing, if that is meant. Otherwise pass position_ids that restart with each text."
         return Verdict("pass", reason, "unmarked", impact="design", fix=fix)
-    notes = ["Only the pipeline's first stage was tried." for it in case.run.dimensions if it.kind == "pipeline"]
+    notes = [
+        "Only the pipeline's first stage was tried." for it in case.run.dimensions if it.kind == "pipeline"
+    ]
     change = max(each.change for each in leaks)
     return Verdict("pass", error=change, tolerance=leaks[0].tolerance, notes=tuple(notes))

@@ -98,7 +98,9 @@ def fit_devices(process: Process) -> None:
     when_imported("torch.distributed.device_mesh", lambda it: around(it.DeviceMesh, "__init__")(mapped))
     for module in (dist, sys.modules["torch.distributed.device_mesh"]):
         around(module, "init_device_mesh")(mapped)
-    when_imported("torch.distributed.pipelining.stage", lambda it: around(it._PipelineStageBase, "__init__")(mapped))
+    when_imported(
+        "torch.distributed.pipelining.stage", lambda it: around(it._PipelineStageBase, "__init__")(mapped)
+    )
     around(torch.nn.Module, "to")(
         lambda to, module, *args, **kwargs: to(module, *map(on_cpu, args), **kwargs)
     )

@@ -24,7 +24,9 @@ class Model(nn.Module):
 
 
 model = Model()
-groups = split_params_into_different_moe_groups_for_optimizer({"params": list(model.parameters()), "name": "all"})
+groups = split_params_into_different_moe_groups_for_optimizer(
+    {"params": list(model.parameters()), "name": "all"}
+)
 config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": int(sys.argv[1])}}
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config)
 rows = list(zip(torch.randn(128, 8), torch.randint(3, (128,)), strict=True))

@@ -72,13 +72,19 @@ for part in parts:
         split(layer)
     if args.bf16 or data_mesh.size() * args.cp > 1:
         policy = MixedPrecisionPolicy(torch.bfloat16 if args.bf16 else None, torch.float32)
-        fully_shard(part, mesh=mesh["replicas", "fsdp"] if args.replicas > 1 else mesh["fsdp"], mp_policy=policy)
+        fully_shard(
+            part, mesh=mesh["replicas", "fsdp"] if args.replicas > 1 else mesh["fsdp"], mp_policy=policy
+        )
 weights = [weight for part in parts for weight in part.parameters()]
 optimizer = torch.optim.AdamW(weights, lr=1e-2, foreach=False)
 if args.pp > 1:
     device, group = torch.device("cuda"), mesh["pp"].get_group()
-    stages = [pipelining.PipelineStage(*pair, count, device, group=group) for pair in zip(parts, mine, strict=True)]
-    schedule = getattr(pipelining, f"Schedule{args.schedule}")(stages if stages[1:] else stages[0], 2, entropy)
+    stages = [
+        pipelining.PipelineStage(*pair, count, device, group=group) for pair in zip(parts, mine, strict=True)
+    ]
+    schedule = getattr(pipelining, f"Schedule{args.schedule}")(
+        stages if stages[1:] else stages[0], 2, entropy
+    )
 
 rows = torch.randint(24, (32, 9))
 sampler = DistributedSampler(rows, data_mesh.size(), data_mesh.get_local_rank(), seed=0)
