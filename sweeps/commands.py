@@ -59,6 +59,18 @@ def commands():
         yield f"{one} tuned.py {job} --bf16"
     for job in ("sft --experts", "sft --stage 3 --saves epoch", "trainer --stage 2 --bf16", "dpo --lora"):
         yield f"{TWO} tuned.py {job}"
+    for ranks, options in [
+        *((2, f"meshed.py --{it}") for it in ("tp 2 --sequence", "tp 2 --bf16", "cp 2", "pp 2")),
+        *((2, f"meshed.py --pp 2 --schedule {it}") for it in ("GPipe", "InterleavedZeroBubble")),
+        *((4, f"meshed.py --{it}") for it in ("replicas 2", "tp 2", "pp 2", "cp 2 --tp 2")),
+        (8, "meshed.py --pp 2 --tp 2"),
+        *((2, f"planned.py transformers {it}") for it in ("tp=2", "tp=2 ep=2")),
+        *((2, f"planned.py accelerate {it}") for it in ("tp=2", "cp=2")),
+        (4, "planned.py accelerate dp_replicate=2 dp_shard=2"),
+        *((2, f"planned.py {it}") for it in ("autotp stage=2", "ulysses stage=3")),
+        (2, "experts.py 1"),
+    ]:
+        yield f"torchrun --nproc-per-node {ranks} {options}"
 
 
 def main(wanted: str = "") -> int:

@@ -43,7 +43,8 @@ class Order:
     gpus: int
     #: "train" runs the job. "reference" is one process that accumulates nothing where a framework does the
     #: accumulating, and "echo" the job again: both end after the `Experiment`. "resume" goes on from the
-    #: checkpoint of a run, and "packing" only tries the first forward pass. "unsplit" repeats the first steps.
+    #: checkpoint of a run, and "packing" only tries the first forward pass. "unsplit" repeats the first
+    #: steps without model parallelism.
     purpose: Literal["train", "reference", "echo", "resume", "packing", "unsplit"] = "train"
     #: Whether a miniature keeps the real model's widths, for a script that has them written into it.
     wide: bool = False

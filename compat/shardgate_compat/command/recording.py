@@ -83,7 +83,7 @@ class Recording(Events):
 
     @cached_property
     def loaders(self) -> list[int]:
-        """The first of each set of ranks that share a batch. Experts' and Ulysses' may each load their own."""
+        """The first of each set of ranks that share a batch. Experts' and Ulysses' may each load one."""
 
         def shares(number: int, dimension: Dimension) -> bool:
             own, first = (

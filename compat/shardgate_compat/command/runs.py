@@ -95,7 +95,7 @@ class Runs:
         if purpose == "resume":
             return self._run(purpose, experiment, self.trained)
         recording = self._run(purpose, experiment, self._prepared, keeps)
-        if purpose in ("reference", "packing") and (self._needed or self._dimensions) and not recording.ranks:
+        if purpose in ("reference", "packing") and self._world > 1 and not recording.ranks:
             # The script insists on its ranks, so each of them does the whole of the work.
             recording = self._run(purpose, experiment, self._prepared, keeps, copies=True)
         return recording

@@ -16,6 +16,17 @@
   releases: 1.6.0
   fixed_in: 1.7.0
   links: [https://github.com/huggingface/trl/issues/6006]
+- what: >-
+    With tensor parallelism and accumulation, the gradient of norms such as Qwen3's `q_norm` is summed over the
+    ranks again in each micro-batch.
+  package: transformers
+  versions: "==5.27.*"
+  checks: [gradients]
+  subjects: [command]
+  causes: [values]
+  models: ["*qwen3*tensor*"]
+  releases: 5.27.1
+  fix: Use no gradient accumulation with tensor parallelism on such a model.
 - what: GRPO keeps the tokens of masked completions in its divisor.
   package: trl
   versions: "==1.8.*"

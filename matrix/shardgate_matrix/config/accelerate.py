@@ -19,6 +19,7 @@ from shardgate_matrix.config.overrides import Override, apply_overrides
 from shardgate_matrix.config.recognition import read_config
 from shardgate_matrix.config.schema import AUTO, validate
 
+_OWN_COMMAND = "Check the job that uses it: shardgate check -- accelerate launch --config_file FILE SCRIPT"
 _DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
 _ON_ONE_NODE = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
 _STRATEGY, _RESHARD = "fsdp_sharding_strategy", "fsdp_reshard_after_forward"
@@ -82,7 +83,7 @@ def _note_features(document: Document, remarks: Remarks) -> None:
                 and not name.endswith("dp_shard_size")
                 and str(size) not in ("1", "None")
             ):
-                remarks.gap((section, name), "A device mesh of more than one dimension")
+                remarks.gap((section, name), "A device mesh of more than one dimension", _OWN_COMMAND)
     for key in (("dynamo_config", "dynamo_backend"), ("dynamo_config", "backend"), ("dynamo_backend",)):
         if str(document.get(*key) or "no").lower() != "no":
             remarks.gap(key, "Compilation")

@@ -41,6 +41,15 @@ OWN_CLIP = (
 SCHEDULE, BUILD = "        scheduler.step()\n", "(model.parameters(), lr=1e-2)"
 INNER, LOADER = "\n                ", "loader = DataLoader(data, batch_size=2, sampler=sampler)"
 RESUME = {"resume": "--resume epoch-0.pt"}
+MESH = f"{TWO} meshed.py"
+HALVED_EXCHANGE = """from deepspeed.moe.sharded_moe import _AllToAll as exchange
+backward = exchange.backward
+exchange.backward = staticmethod(lambda context, gradient: backward(context, gradient / 2))
+model = Model()"""
+HALVED_HEADS = """from deepspeed.runtime.sequence_parallel import ulysses_sp
+exchange = ulysses_sp._dim_zero_all_to_all
+ulysses_sp._dim_zero_all_to_all = lambda group, heads: exchange(group, (heads + heads.detach()) / 2)
+trainer.train()"""
 STREAM = """
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
@@ -346,5 +355,42 @@ MISTAKES = {
             )
         ],
         *("gradients", "scale"),
+    ),
+    "tensor ranks load different samples": Mistake(
+        f"{MESH} --tp 2",
+        [("data_mesh.size(), data_mesh.get_local_rank(), seed", "seed")],
+        *("gradients", "unshared-batch", "backward"),
+    ),
+    "a norm's gradient is not summed over a split sequence": Mistake(
+        f"{MESH} --tp 2 --sequence",
+        [("parallel.SequenceParallel(use_local_output=True) if args.sequence else None", "None")],
+        *("gradients", "not-summed", "backward"),
+    ),
+    "attention sees only its own part of the context": Mistake(
+        f"{MESH} --cp 2",
+        [
+            ("mixed = nn.functional.scaled_dot_product_attention(", "mixed = attention("),
+            ("class Block(", "attention = nn.functional.scaled_dot_product_attention\n\n\nclass Block("),
+        ],
+        *("gradients", "values", "backward"),
+    ),
+    "each pipeline stage is clipped by its own norm": Mistake(
+        f"{MESH} --pp 2",
+        [("    optimizer.step()", "    nn.utils.clip_grad_norm_(weights, 0.01)\n    optimizer.step()")],
+        *("clipping", "local-norm", "clip_grad_norm_"),
+    ),
+    "transformers sums Qwen3's head norms again in each micro-batch": Mistake(
+        f"{TWO} planned.py transformers tp=2", [('"llama"', '"qwen3"')], "gradients", "values"
+    ),
+    "the exchange between experts halves the gradient": Mistake(
+        f"{TWO} experts.py 1", [("model = Model()", HALVED_EXCHANGE)], "gradients", "values"
+    ),
+    "Ulysses' exchange of heads halves the gradient": Mistake(
+        f"{TWO} planned.py ulysses stage=2", [("trainer.train()", HALVED_HEADS)], "gradients", "values"
+    ),
+    "replicas are never averaged": Mistake(
+        "torchrun --nproc-per-node 4 meshed.py --replicas 2",
+        [('mesh["replicas", "fsdp"] if args.replicas > 1 else mesh["fsdp"]', 'mesh["fsdp"]')],
+        *("gradients", "missing-rank"),
     ),
 }

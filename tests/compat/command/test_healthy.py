@@ -7,6 +7,8 @@ from tests.compat.command.running import TWO, alarms, line_at
 
 USUAL = {"gradients", "optimizer", "lr", "ownership"}
 ON_RANKS = {"agreement", "samples"}
+OWN_SUM = """        import torch.distributed.nn
+        return hidden + torch.distributed.nn.all_reduce(self.out(mixed.transpose(1, 2).flatten(2)))"""
 
 
 @pytest.mark.parametrize(
@@ -29,6 +31,9 @@ ON_RANKS = {"agreement", "samples"}
         ("python tuned.py dpo", {"loss"}),
         ("python tuned.py grpo", {"loss"}),
         (f"{TWO} tuned.py rloo", {"loss"}),
+        (f"{TWO} meshed.py --cp 2", ON_RANKS),
+        (f"{TWO} meshed.py --pp 2", ON_RANKS),
+        (f"{TWO} planned.py transformers tp=2 ep=2", {"loss", "clipping", "saved-weights"}),
     ],
 )
 def test_a_healthy_job_passes(check_command, command, checked):
@@ -85,6 +90,17 @@ def test_a_job_that_does_not_end_well_is_never_a_pass_or_a_fault(check_command, 
     assert words in found.reason
     assert not line or line in line_at(tmp_path, found)
     assert line != "1 / 0" or "so far" in found.stacks
+
+
+def test_a_model_that_the_script_splits_by_itself_is_unchecked(check_command):
+    edits = [
+        ("torch.manual_seed(0)", "torch.manual_seed(dist.get_rank())"),
+        ("for layer in part if args.tp > 1 else ():", "for layer in ():"),
+        ("        return hidden + self.out(mixed.transpose(1, 2).flatten(2))", OWN_SUM),
+    ]
+    found = check_command(f"{TWO} meshed.py --tp 2", only=["gradients"], edits=edits)["gradients"]
+    assert found.status == "unchecked"
+    assert "collectives of the script's own" in found.reason
 
 
 def test_a_job_that_hangs_is_unchecked_with_its_line(check_command, tmp_path):

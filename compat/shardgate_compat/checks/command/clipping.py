@@ -100,5 +100,5 @@ def _wrong_norm(reading: Reading, clip: Clipped, by_stage: bool) -> Verdict | No
         "DeepSpeed set gradient_clipping."
     )
     if by_stage:
-        fix = "Add up the squared norms of all stages, and pass the root to torch.nn.utils.clip_grads_with_norm_."
+        fix = "Take the norm over all stages, and pass it to torch.nn.utils.clip_grads_with_norm_."
     return _fault(reason, "local-norm", fix, clip.place, ratio)

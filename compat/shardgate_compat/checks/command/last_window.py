@@ -9,7 +9,7 @@ from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import trained_epochs
 from shardgate_compat.command.order import Planned
 from shardgate_compat.command.recording import Window
-from shardgate_compat.observe.events import Backward, EpochEnd
+from shardgate_compat.observe.events import Backward, Dimension, EpochEnd
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -28,6 +28,9 @@ def check(case: Case) -> Verdict:
     if epochs and case.framework and not promised:
         # Lightning ends an epoch by its own count, before the loader runs out.
         ended, batches = True, sum(it.batch[0] == epochs[0].number for it in rank.of(Backward) if it.batch)
+    last = (epochs[0].number, batches - 1) if epochs else None
+    # Under Ulysses the ranks of a group train each other's batches in turn.
+    batches *= next((len(each.ranks) for each in rank.of(Dimension) if each.kind == "sequence"), 1)
     counted = all(each.batch for each in windows[0].passes)
     if (
         not (ended or promised)
@@ -37,8 +40,7 @@ def check(case: Case) -> Verdict:
         or (case.framework and case.framework.generates)
     ):
         raise NotApplicable("No epoch was seen to end in a short accumulation window.")
-    last = (epochs[0].number, batches - 1)
-    window = next((each for each in windows if last in [it.batch for it in each.passes]), None)
+    window = next((each for each in windows[::-1] if last in [it.batch for it in each.passes]), None)
     if window is None or window.passes[-1].batch != last:
         fate = (
             "are not trained" if window is None else "are left over, and added to the next epoch's first step"

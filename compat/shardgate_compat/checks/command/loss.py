@@ -22,11 +22,7 @@ def check(case: Case) -> Verdict:
     if not logged or not case.readings:
         raise NotApplicable("Only what transformers' Trainer logs can be read.")
     reading = case.readings[0]
-    answers = [
-        each
-        for each in case.split.documented
-        if each.reading.passes is reading.passes and each.kind != "weights"
-    ]
+    answers = [each for each in case.split.documented if each.kind != "weights"]
     with contextlib.suppress(Unchecked):
         # A gradient that is too large by a factor comes from a loss that is.
         if (
@@ -34,7 +30,8 @@ def check(case: Case) -> Verdict:
             and (split := case.split.verdict)
             and (split.status, split.cause) == ("fault", "scale")
         ):
-            answers = [each for each in case.split.one_batch[:1] if each.kind == "scale"]
+            answers = [each for each in case.split.answers if each.kind == "scale"]
+    answers = [each for each in answers if each.reading.passes is reading.passes]
     true = _differentiated(answers[0].reference if answers else reading)
     size = max(abs(true), *(abs(each.loss) for rank in reading.passes for each in rank))
     allowed = _PRINTED + MARGIN * torch.finfo(reading.passes[0][0].dtype).eps * size

@@ -135,7 +135,7 @@ def unclipped(reading: Reading) -> Tensor:
     got, true = layout.split(flat), layout.split(reading.expected.gradient)
     left = set(got)
     for clips in map(clips_in_time, reading.windows):
-        for clip, name in ((clip, name) for clip in clips for name in left.intersection(clip.names)):
+        for clip, name in [(each, name) for each in clips for name in left.intersection(each.names)]:
             if clip.norm is None:
                 got[name].copy_(torch.where(got[name].abs() >= clip.limit * 0.99, true[name], got[name]))
             elif clip.norm > clip.limit:

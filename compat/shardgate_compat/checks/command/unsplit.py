@@ -142,7 +142,7 @@ class Unsplit:
         self, plain: Reading, real: tuple[Window, ...], seen: Comparison
     ) -> tuple[str, str, str | None]:
         if unshared := self._unshared(plain):
-            reason = f"The {unshared.kind}-parallel ranks work on one batch together, and are given different ones."
+            reason = f"The {unshared.kind}-parallel ranks share one batch, and are given different ones."
             return "unshared-batch", reason, _SAME_SAMPLES
         ranks = f"the {self._culprit(plain, seen)}-parallel ranks"
         wrong = [seen.layout.names[int(index)] for index in (seen.tensor_excess(seen.truth) > 1).nonzero()]

@@ -1,4 +1,4 @@
-"""Stands in for a schedule of ``torch.distributed.pipelining``: one micro-batch at a time, by plain autograd."""
+"""Stands in for torch's pipeline schedules: one micro-batch at a time, by plain autograd."""
 
 from __future__ import annotations
 

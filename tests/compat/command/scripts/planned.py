@@ -15,7 +15,11 @@ if library == "transformers":
     loading["distributed_config"] = DistributedConfig(**{f"{key}_size": it for key, it in sizes.items()})
 elif library == "accelerate":
     config = accelerate.ParallelismConfig(**{f"{key}_size": it for key, it in sizes.items()})
-    options |= {"parallelism_config": config, "fsdp": "full_shard", "fsdp_config": {"version": 2}}
+    options["parallelism_config"] = config
+    if config.cp_size * config.dp_shard_size > 1:
+        options |= {"fsdp": "full_shard", "fsdp_config": {"version": 2}}
+    if config.tp_size > 1:
+        loading["distributed_config"] = DistributedConfig(tp_size=config.tp_size)
 if library in ("autotp", "ulysses"):
     automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
     zero = {"stage": sizes["stage"], "stage3_gather_16bit_weights_on_model_save": True}
@@ -29,8 +33,8 @@ elif library == "ulysses":
 shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 shape |= {"num_key_value_heads": 2, "vocab_size": 24, "initializer_range": 0.1}
 if "ep" in sizes:
-    shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-config = transformers.AutoConfig.for_model("qwen3_moe" if "ep" in sizes else "llama", **shape)
+    shape |= {"num_local_experts": 4, "num_experts_per_tok": 2}
+config = transformers.AutoConfig.for_model("mixtral" if "ep" in sizes else "llama", **shape)
 transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
 arguments = transformers.TrainingArguments("out", save_strategy="no", **options)
 torch.distributed.barrier() if torch.distributed.is_initialized() else None
