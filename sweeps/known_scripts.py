@@ -29,7 +29,7 @@ ANSWERS = [
     (
         f"{TWO} zero3_empty_adapter.py",
         "trl==1.3.0 transformers==4.57.6 datasets==4.7.0",
-        "saved-weights:missing gradients:scale loss:scale",
+        "saved-weights:missing gradients:first-label loss:first-label",
     ),
     (f"{TWO} zero3_empty_adapter.py", "", ""),
     ("python grpo_truncated.py", "trl==1.8.0", "gradients:scale"),

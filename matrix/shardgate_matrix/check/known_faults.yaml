@@ -182,7 +182,7 @@
 - what: An unmasked first label is counted, though it is never predicted.
   package: transformers
   versions: ">=4.48.3"
-  checks: [first-label]
+  checks: [first-label, gradients, loss]
   causes: [first-label]
   releases: from 4.48.3; Llama is right from 5.10.1, and GPT-2 is not
   fix: Set each row's first label to -100.

@@ -382,6 +382,12 @@ MISTAKES = {
     "transformers sums Qwen3's head norms again in each micro-batch": Mistake(
         f"{TWO} planned.py transformers tp=2", [('"llama"', '"qwen3"')], "gradients", "values"
     ),
+    "Trainer counts GPT-2's first labels": Mistake(
+        "python planned.py none", [('"llama"', '"gpt2"')], "gradients", "first-label"
+    ),
+    "pieces of one input, and gradients that are never cleared": Mistake(
+        f"{TWO} pieces.py", [("    optimizer.zero_grad()\n", "")], "gradients", "stale", "step"
+    ),
     "the exchange between experts halves the gradient": Mistake(
         f"{TWO} experts.py 1", [("model = Model()", HALVED_EXCHANGE)], "gradients", "values"
     ),

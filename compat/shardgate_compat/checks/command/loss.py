@@ -8,6 +8,7 @@ import torch
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.reduction import Reading
+from shardgate_compat.checks.command.split import counts_first_labels
 from shardgate_compat.command.order import Logged
 from shardgate_compat.oracle.diagnosis import describe_scale
 from shardgate_compat.oracle.tolerance import MARGIN
@@ -25,11 +26,7 @@ def check(case: Case) -> Verdict:
     answers = [each for each in case.split.documented if each.kind != "weights"]
     with contextlib.suppress(Unchecked):
         # A gradient that is too large by a factor comes from a loss that is.
-        if (
-            not answers
-            and (split := case.split.verdict)
-            and (split.status, split.cause) == ("fault", "scale")
-        ):
+        if not answers and (split := case.split.verdict) and split.status == "fault":
             answers = [each for each in case.split.answers if each.kind == "scale"]
     answers = [each for each in answers if each.reading.passes is reading.passes]
     true = _differentiated(answers[0].reference if answers else reading)
@@ -40,8 +37,9 @@ def check(case: Case) -> Verdict:
     if error <= allowed:
         return Verdict("pass", "", "", *figures)
     how = describe_scale(seen / true, reading.circumstances) if true else f"{seen:g}, and should be 0"
+    cause = "first-label" if answers and counts_first_labels(answers[0]) else "scale"
     return Verdict(
-        "fault", f"The loss is {how}.", "scale", *figures, "It changes the numbers that are reported."
+        "fault", f"The loss is {how}.", cause, *figures, "It changes the numbers that are reported."
     )
 
 

@@ -64,12 +64,12 @@ def _read(
     passes: tuple[list[Backward], ...],
     previous: Comparison | None,
 ) -> Reading:
-    reading = _judge(_expect(run, windows, passes), previous)
+    reading = judge_step(_expect(run, windows, passes), previous)
     # A pass from another line may be cleared on purpose, as the generator's is from a discriminator.
     for cleared in reversed(range(1, len(passes[0]))):
         places = [each.place for each in passes[0]]
         if reading.verdict.status == "fault" and not set(places[:cleared]) & set(places[cleared:]):
-            fewer = _judge(_expect(run, windows, tuple(rank[cleared:] for rank in passes)), previous)
+            fewer = judge_step(_expect(run, windows, tuple(rank[cleared:] for rank in passes)), previous)
             reading = fewer if fewer.verdict.status == "pass" else reading
     return reading
 
@@ -96,7 +96,7 @@ def _expect(run: Recording, windows: tuple[Window, ...], passes: tuple[list[Back
     return Reading(windows, passes, Expectation(layout, rows, rows, weights, arithmetic), circumstances)
 
 
-def _judge(reading: Reading, previous: Comparison | None) -> Reading:
+def judge_step(reading: Reading, previous: Comparison | None) -> Reading:
     expected, step, run = reading.expected, reading.step, reading.circumstances
     if not expected.gradient.any() or not expected.gradient.isfinite().all():
         return reading
@@ -152,7 +152,7 @@ def clips_in_time(window: Window) -> list[Clipped]:
 
 def _with_advice(reading: Reading, verdict: Verdict, still_scaled: bool) -> Verdict:
     window, backward = reading.windows[0], reading.passes[0][-1].place
-    first = next(index for index, event in enumerate(window.events) if event is reading.passes[0][0])
+    first = next((index for index, event in enumerate(window.events) if event is reading.passes[0][0]), 0)
     cleared = [event.place for event in window.events[first:] if isinstance(event, Cleared)]
     if still_scaled:
         place, fix = window.step.place, "Call scaler.step(optimizer) in the place of optimizer.step()."

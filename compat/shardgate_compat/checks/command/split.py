@@ -114,7 +114,11 @@ class Split:
             self._framework.documented if self.documented and self._framework else "same samples in one batch"
         )
         if answer.kind == "scale":
-            return _differs(answer, f"of the {name}")
+            verdict = _differs(answer, f"of the {name}")
+            if not counts_first_labels(answer):
+                return verdict
+            reason = f"{verdict.reason} The first label of each row is counted, but never predicted."
+            return replace(verdict, cause="first-label", reason=reason)
         reason = f"The gradient is a mean of means: its micro-batches count otherwise than in the {name}."
         return replace(answer.compared.verdict(), status="fault", cause="mean-of-means", reason=reason)
 
@@ -215,6 +219,13 @@ class Split:
             )
             raise Unchecked(reason)
         return [each for each in read_steps(run) if each.step.optimizer == 0]
+
+
+def counts_first_labels(answer: Answer) -> bool:
+    inputs = (each.inputs for window in answer.reading.windows for each in window.of(LossInputs))
+    labelled = [each["labels"] != -100 for each in inputs if "labels" in each and each["labels"].ndim == 2]
+    first, total = sum(int(each[:, 0].sum()) for each in labelled), sum(int(each.sum()) for each in labelled)
+    return first > 0 and math.isclose(1 - answer.compared.scale, first / total, rel_tol=0.05)
 
 
 def _undrawn(seed: int) -> str:

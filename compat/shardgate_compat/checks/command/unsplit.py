@@ -13,7 +13,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from shardgate_compat.checks.command.reduction import Reading, read_steps, unclipped
+from shardgate_compat.checks.command.reduction import Reading, judge_step, read_steps, unclipped
 from shardgate_compat.checks.command.reruns import compare, is_whole_factor, jitter, weights_of
 from shardgate_compat.command.order import Experiment
 from shardgate_compat.command.recording import Recording, Window
@@ -54,14 +54,23 @@ class Unsplit:
     def readings(self) -> list[Reading]:
         """The real steps, each with the backward passes of the run without."""
         pairs = [(plain, self._windows(self._real, self.run, plain)) for plain in self.own_readings]
-        readings = [
-            self._judge(plain, real) for plain, real in pairs if real and self._fed_alike(plain, real)
-        ]
-        if not readings:
+        pairs = [(plain, real) for plain, real in pairs if real and self._fed_alike(plain, real)]
+        if not pairs:
             raise Unchecked(
                 f"Without {self._words} the job trains on other inputs, so there is nothing to compare with."
             )
-        return readings
+        return self._in_pieces(pairs) or [self._judge(plain, real) for plain, real in pairs]
+
+    def _in_pieces(self, pairs: list[tuple[Reading, tuple[Window, ...]]]) -> list[Reading]:
+        """Ranks may each have a piece of one input. The first step then gets the sum of their gradients."""
+        if not (dimension := self._unshared(pairs[0][0])):
+            return []
+        readings: list[Reading] = []
+        for plain, real in pairs:
+            summed = replace(plain.expected, weights=plain.expected.weights * len(dimension.ranks))
+            previous = readings[-1].seen if readings else None
+            readings.append(judge_step(replace(plain, windows=real, expected=summed), previous))
+        return readings if readings[0].verdict.status == "pass" else []
 
     def _batches(self, number: int) -> dict[tuple[int, int], bytes]:
         """Under Ulysses each rank of a group loads a batch, and they all train those in turn."""

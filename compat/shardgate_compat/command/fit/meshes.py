@@ -88,8 +88,10 @@ class _Meshes:
 
 def fit_meshes(process: Process) -> None:
     meshes = _Meshes(process)
-    for owner in (dist, sys.modules["torch.distributed.device_mesh"]):
-        around(owner, "init_device_mesh")(meshes.build)
+    # torch offers the function from several modules.
+    for name, owner in list(sys.modules.items()):
+        if name.startswith("torch.distributed") and "init_device_mesh" in vars(owner):
+            around(owner, "init_device_mesh")(meshes.build)
 
     def accelerate(module: Any) -> None:
         @around(module.ParallelismConfig, "__post_init__")
