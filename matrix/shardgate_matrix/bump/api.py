@@ -117,7 +117,16 @@ def _compare(old: _Modules, new: _Modules) -> Iterator[tuple[str, str]]:
             yield name, "package was removed"
             continue
         for breakage in griffe.find_breaking_changes(module, new[name]):
-            if breakage.kind not in _HARMLESS:
+            if breakage.kind not in _HARMLESS and not _still_inherited(breakage):
                 values = (breakage.old_value, breakage.new_value)
                 parameter = next((f" ({v.name})" for v in values if isinstance(v, griffe.Parameter)), "")
                 yield breakage.obj.path, breakage.kind.value.lower() + parameter
+
+
+def _still_inherited(breakage: griffe.Breakage) -> bool:
+    """Whether a base class only moved further up, behind a new one."""
+    new = breakage.obj
+    if breakage.kind is not griffe.BreakageKind.CLASS_REMOVED_BASE or not isinstance(new, griffe.Class):
+        return False
+    ancestors = {getattr(base, "canonical_path", base) for each in (new, *new.mro()) for base in each.bases}
+    return all(getattr(base, "canonical_path", base) in ancestors for base in breakage.old_value)

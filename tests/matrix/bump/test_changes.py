@@ -35,6 +35,8 @@ def declaring(project="", rest=""):
         ("def f(a): ...", "def f(a, b=1): ...\ndef h(): ...", None),
         ("import os\ndef _f(): ...\nLIMIT = 1", "LIMIT = 2", None),
         ("def g(): ...", "from ._core import g", None),
+        ("class C(dict, Exception): ...", "class _B(dict, Exception): ...\nclass C(_B): ...", None),
+        ("class C(dict): ...", "class C: ...", "my_lib.C: base class was removed"),
         ("__all__ = ['f']\ndef f(): ...\ndef h(): ...", "__all__ = ['f']\ndef f(): ...", None),
     ],
 )
