@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from shardgate_compat.patches import around
@@ -15,6 +16,15 @@ def _numbered_cpu(serialization: Any, used: Used) -> None:
             used()
             location = "cpu"
         return original(storage, location)
+
+
+def _offload_on_cpu(flat: Any, used: Used) -> None:
+    @around(flat.FlatParamHandle, "to_cpu")
+    def to_cpu(original: Any, handle: Any) -> Any:
+        if handle.device.type != "cpu":
+            return original(handle)
+        used()
+        return contextlib.nullcontext()
 
 
 def _ring_kernel(ring: Any, used: Used) -> None:
@@ -44,6 +54,11 @@ SHIMS = {
         "Gives the ring of torch's context parallelism the CPU's attention kernel, in the place of a GPU's.",
         "torch.distributed.tensor.experimental._context_parallel._attention",
         _ring_kernel,
+    ),
+    "fsdp1-offload-on-cpu": Shim(
+        "Skips FSDP1's move of gathered weights to the CPU where they are on it, which would free them.",
+        "torch.distributed.fsdp._flat_param",
+        _offload_on_cpu,
     ),
     "numbered-cpu": Shim(
         "Lets torch load a checkpoint to `cpu:0`, as accelerate calls the device of a CPU rank.",

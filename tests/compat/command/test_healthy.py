@@ -69,6 +69,12 @@ def test_grpo_keeps_a_batch_of_generations_that_is_not_a_step(check_command, lau
     assert not alarms(check_command(command, only=["gradients", "resume"], edits=edits))
 
 
+def test_fsdp1_saves_its_weights_through_the_cpu(check_command):
+    edits = [("full_state_dict=True", "full_state_dict=True, cpu_offload=True")]
+    results = check_command(f"{TWO} loop.py --wrap fsdp1", only=["saved-weights"], edits=edits)
+    assert results["saved-weights"].status == "pass"
+
+
 def test_a_loop_that_restores_everything_resumes(check_command):
     assert check_command("python loop.py --loss noisy", only=["resume"], **RESUME)["resume"].status == "pass"
 
