@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from typing import Any
 
 from shardgate_compat.patches import around
@@ -25,6 +26,16 @@ def _offload_on_cpu(flat: Any, used: Used) -> None:
             return original(handle)
         used()
         return contextlib.nullcontext()
+
+
+def _optimizer_state_on_cpu(utils: Any, used: Used) -> None:
+    @around(utils, "_unflatten_orig_param_states")
+    def unflatten(original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if given.get("cpu_offload") and given["fsdp_param_info"].handle.device.type == "cpu":
+            used()
+            given["cpu_offload"] = False
+        return original(**given)
 
 
 def _ring_kernel(ring: Any, used: Used) -> None:
@@ -59,6 +70,11 @@ SHIMS = {
         "Skips FSDP1's move of gathered weights to the CPU where they are on it, which would free them.",
         "torch.distributed.fsdp._flat_param",
         _offload_on_cpu,
+    ),
+    "fsdp1-optimizer-state-on-cpu": Shim(
+        "Has FSDP1 copy gathered optimizer state out of its buffer, as the move from a GPU would.",
+        "torch.distributed.fsdp._optim_utils",
+        _optimizer_state_on_cpu,
     ),
     "numbered-cpu": Shim(
         "Lets torch load a checkpoint to `cpu:0`, as accelerate calls the device of a CPU rank.",

@@ -69,10 +69,13 @@ def test_grpo_keeps_a_batch_of_generations_that_is_not_a_step(check_command, lau
     assert not alarms(check_command(command, only=["gradients", "resume"], edits=edits))
 
 
-def test_fsdp1_saves_its_weights_through_the_cpu(check_command):
-    edits = [("full_state_dict=True", "full_state_dict=True, cpu_offload=True")]
-    results = check_command(f"{TWO} loop.py --wrap fsdp1", only=["saved-weights"], edits=edits)
-    assert results["saved-weights"].status == "pass"
+def test_fsdp1_saves_and_resumes_through_a_full_state_dict(check_command):
+    fsdp = '{"version": 1, "state_dict_type": "FULL_STATE_DICT", "use_orig_params": True}'
+    edits = [('"learning_rate"', f'"fsdp": "full_shard", "fsdp_config": {fsdp}, "learning_rate"')]
+    edits += [('save_strategy="no"', 'save_strategy="epoch"')]
+    results = check_command(f"{TWO} planned.py none", only=["saved-weights", "resume"], edits=edits)
+    assert [each.status for each in results.values()] == ["pass", "pass"]
+    assert {"fsdp1-offload-on-cpu", "fsdp1-optimizer-state-on-cpu"} <= set(results["resume"].shims)
 
 
 def test_a_loop_that_restores_everything_resumes(check_command):
