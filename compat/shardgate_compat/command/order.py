@@ -16,6 +16,8 @@ RANK_MACRO = "${local_rank}"
 WORLD = 2
 #: The most that it gets for a mesh of several dimensions.
 MAX_WORLD = 8
+#: The purposes for which each process trains as if it were the only one.
+ALONE = ("reference", "packing")
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,7 @@ class Order:
 
     @property
     def alone(self) -> bool:
-        """Whether each process is to train as if it were the only one."""
-        return self.purpose in ("reference", "packing")
+        return self.purpose in ALONE
 
     @property
     def mirror(self) -> Path:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from shardgate_compat.observe.events import Backward, Batch, Dimension, Model, Overflow, Step
+from shardgate_compat.observe.events import Backward, Batch, Dimension, Kind, Model, Overflow, Step
 
 T = TypeVar("T")
 
@@ -81,19 +81,34 @@ class Recording(Events):
         """Rank 0's."""
         return self.ranks[0].of(Dimension) if self.ranks else []
 
+    @property
+    def kinds(self) -> list[Kind]:
+        return list(dict.fromkeys(each.kind for each in self.dimensions))
+
+    @property
+    def apart(self) -> bool:
+        """Whether ranks hold stages or experts of their own."""
+        return any(each.apart for each in self.dimensions)
+
+    def group(self, kind: Kind, rank: int = 0) -> tuple[int, ...]:
+        """The ranks that split the work with `rank` in this way, itself included."""
+        return next((each.ranks for each in self.ranks[rank].of(Dimension) if each.kind == kind), (rank,))
+
     @cached_property
     def loaders(self) -> list[int]:
         """The first of each set of ranks that share a batch. Experts' and Ulysses' may each load one."""
 
         def shares(number: int, dimension: Dimension) -> bool:
+            if number == dimension.ranks[0]:
+                return False
+            if dimension.kind not in ("expert", "sequence"):
+                return True
             own, first = (
                 [each.digest for each in self.ranks[it].of(Batch)]
                 or [each.inputs for each in self.ranks[it].of(Backward)]
                 for it in (number, dimension.ranks[0])
             )
-            return number != dimension.ranks[0] and (
-                dimension.kind not in ("expert", "sequence") or own == first
-            )
+            return own == first
 
         return [
             number

@@ -14,6 +14,7 @@ from typing import Any
 
 from shardgate_compat.command import guard
 from shardgate_compat.command.order import (
+    ALONE,
     MAX_WORLD,
     WORLD,
     Experiment,
@@ -95,7 +96,7 @@ class Runs:
         if purpose == "resume":
             return self._run(purpose, experiment, self.trained)
         recording = self._run(purpose, experiment, self._prepared, keeps)
-        if purpose in ("reference", "packing") and self._world > 1 and not recording.ranks:
+        if purpose in ALONE and self._world > 1 and not recording.ranks:
             # The script insists on its ranks, so each of them does the whole of the work.
             recording = self._run(purpose, experiment, self._prepared, keeps, copies=True)
         return recording
@@ -119,11 +120,10 @@ class Runs:
             recording = self._run("train", None, self._prepared)
             if not recording.trouble or (best[1].trouble and (recording.ranks or best[1].of(Resize))):
                 best = self._needed, recording
-        if best[1] is recording or best[1].trouble:
-            self._needed = best[0]
-            return best[1]
-        self._needed = best[0]  # The files that it left are needed too.
-        return self._run("train", None, self._prepared)
+        self._needed, chosen = best
+        if chosen is recording or chosen.trouble:
+            return chosen
+        return self._run("train", None, self._prepared)  # The files that it left are needed too.
 
     def place(self, place: str) -> str:
         """As the user knows it."""
@@ -151,7 +151,7 @@ class Runs:
         folder = self.scratch / f"run-{next(self._numbers)}"
         folder.mkdir()
         (folder / "experiment").write_bytes(pickle.dumps(experiment))
-        alone = purpose in ("reference", "packing") and not copies
+        alone = purpose in ALONE and not copies
         program = self._program
         if purpose == "resume":
             program = replace(program, words=(*program.words, *self.job.resume))

@@ -12,7 +12,7 @@ from shardgate_compat.observe.events import Dimension, Kind
 from shardgate_compat.patches import around, when_imported
 
 #: Where torch has kept its context parallelism.
-RING_MODULES = (
+_RING_MODULES = (
     "torch.distributed.tensor.experimental._context_parallel._attention",
     "torch.distributed.tensor.experimental._attention",
 )
@@ -33,7 +33,7 @@ def watch_sequences(tell: Callable[[Dimension], None]) -> None:
         tell(along("sequence", getattr(attention, "process_group", None) or attention.spg))
         return original(attention, *args, **kwargs)
 
-    for name in RING_MODULES:
+    for name in _RING_MODULES:
         when_imported(name, lambda it: around(it, "_context_parallel_buffers")(ring))
     when_imported("deepspeed.sequence.layer", lambda it: around(it.DistributedAttention, "forward")(ulysses))
     when_imported(

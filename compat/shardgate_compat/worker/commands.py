@@ -106,7 +106,7 @@ def _label(case: Any, check: str, verdict: Verdict) -> Result:
         passes, model = run.steps[0][0].passes, run.model
         precision = _PRECISIONS.get(str(passes[0].dtype), "fp32") if passes else "fp32"
         how = [model.title, case.framework.name if case.framework else "", model.wrapper]
-        how += dict.fromkeys(f"{each.kind} parallelism" for each in run.dimensions)
+        how += [f"{kind} parallelism" for kind in run.kinds]
         ran = f"{', '.join(filter(None, how))} on {world} rank{'s' * (world > 1)} in {precision}"
         ran += f": {len(run.steps)} steps, the first of {len(passes)} micro-batch{'es' * (len(passes) != 1)}"
     return Result(

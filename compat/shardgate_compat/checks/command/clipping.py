@@ -23,10 +23,9 @@ def check(case: Case) -> Verdict:
         raise NotApplicable("The script does not clip with torch's or DeepSpeed's means.")
     if any(each.verdict.status == "fault" for each in readings):
         raise Unchecked("The gradient is wrong already before it is clipped.")
-    by_stage = any(each.apart for each in case.run.dimensions)
     for reading in readings:
         for clip in [] if reading.step.engine_clip else clips_in_time(reading.windows[0]):
-            if verdict := _wrong_norm(reading, clip, by_stage):
+            if verdict := _wrong_norm(reading, clip, case.run.apart):
                 return verdict
     return Verdict("pass")
 

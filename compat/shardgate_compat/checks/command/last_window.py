@@ -9,7 +9,7 @@ from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import trained_epochs
 from shardgate_compat.command.order import Planned
 from shardgate_compat.command.recording import Window
-from shardgate_compat.observe.events import Backward, Dimension, EpochEnd
+from shardgate_compat.observe.events import Backward, EpochEnd
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -30,7 +30,7 @@ def check(case: Case) -> Verdict:
         ended, batches = True, sum(it.batch[0] == epochs[0].number for it in rank.of(Backward) if it.batch)
     last = (epochs[0].number, batches - 1) if epochs else None
     # Under Ulysses the ranks of a group train each other's batches in turn.
-    batches *= next((len(each.ranks) for each in rank.of(Dimension) if each.kind == "sequence"), 1)
+    batches *= len(case.run.group("sequence"))
     counted = all(each.batch for each in windows[0].passes)
     if (
         not (ended or promised)

@@ -43,7 +43,7 @@ def check(case: Case) -> Verdict:
         for name in held & steps[0].before.keys()
     }
     models = [[name for name in model.trainable if name in history] for model in case.run.ranks[0].of(Model)]
-    if _is_apart(case):
+    if case.run.apart:  # Each rank saves its own part, and the parts may have the same names.
         models = [[name for names in models for name in names]]
     findings: list[tuple[Saved, dict[str, str]]] = []
     for saved in everything:
@@ -74,11 +74,6 @@ def check(case: Case) -> Verdict:
     return _verdict(case, findings, notes)
 
 
-def _is_apart(case: Case) -> bool:
-    """Whether each rank has stages or experts of its own to save. They may have the same names."""
-    return any(each.apart for each in case.run.dimensions)
-
-
 def _badness(states: dict[str, str]) -> tuple[float, float]:
     """To tell which of several models a file is of."""
     values = list(states.values())
@@ -100,7 +95,7 @@ def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]], notes: li
             continue
         for problem, (words, fix) in _PROBLEMS.items():
             # A script may save each part of a model to a file of its own.
-            elsewhere = right if _is_apart(case) or (problem == "missing" and not saved.is_model) else ()
+            elsewhere = right if case.run.apart or (problem == "missing" and not saved.is_model) else ()
             if names := [
                 name for name, state in states.items() if state == problem and name not in elsewhere
             ]:

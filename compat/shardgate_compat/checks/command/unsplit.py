@@ -30,7 +30,7 @@ _SAME_SAMPLES = "Pick the samples by the rank in the data-parallel group, and no
 class Unsplit:
     def __init__(self, runs: Runs, real: Recording) -> None:
         self._runs, self._real = runs, real
-        self._kinds = list(dict.fromkeys(each.kind for each in real.dimensions))
+        self._kinds = real.kinds
         self._words = f"{' and '.join(self._kinds)} parallelism"
         first = [step[0].step for step in real.steps if step[0].step.optimizer == 0][:RECORDED]
         self._experiment = Experiment(
@@ -74,8 +74,7 @@ class Unsplit:
 
     def _batches(self, number: int) -> dict[tuple[int, int], bytes]:
         """Under Ulysses each rank of a group loads a batch, and they all train those in turn."""
-        ranks = self._real.ranks
-        group = next((it.ranks for it in ranks[number].of(Dimension) if it.kind == "sequence"), (number,))
+        ranks, group = self._real.ranks, self._real.group("sequence", number)
         return {
             (batch.epoch, batch.index * len(group) + turn): batch.samples
             for turn, source in enumerate(group)
