@@ -16,11 +16,17 @@ from shardgate_compat.worker.preload import cell_environment
 
 @contextmanager
 def launcher(device, modules, variables=()):
-    """Gives a function that runs ``body(*arguments, device)`` on two ranks of one thread each."""
+    """Gives a function that runs ``body(*arguments, device)`` on two ranks of one thread each.
+
+    On a machine with one GPU it is one rank.
+    """
+    world = min(2, torch.cuda.device_count()) if device == "cuda" else 2
     with ExitStack() as stack:
         with mock.patch.dict(os.environ, cell_environment(device) | dict(variables)):
             ranks = stack.enter_context(Launcher(preload=("torch._dynamo", *modules)))
-        yield lambda *call: ranks.run(as_under_torchrun, *call, device, device=device, deadline=3600)
+        yield lambda *call: ranks.run(
+            as_under_torchrun, *call, device, world=world, device=device, deadline=3600
+        )
 
 
 def as_under_torchrun(body, *arguments):

@@ -66,3 +66,14 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, kind(wrapped) if kind else wrapped)
 
     return install
+
+
+def around_aliases(package: str, name: str) -> Callable[[Callable[..., Any]], None]:
+    """`around`, in each module of `package` that has been imported and has the name."""
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        for module, owner in list(sys.modules.items()):
+            if f"{module}.".startswith(f"{package}.") and name in getattr(owner, "__dict__", ()):
+                around(owner, name)(wrapper)
+
+    return install

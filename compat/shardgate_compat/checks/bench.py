@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, cast
 
+import torch
+
 from shardgate_compat.checks.advice import advised
 from shardgate_compat.checks.blame import blame, confirm
 from shardgate_compat.checks.readings import rehearse
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.models.truth import Truth
+from shardgate_compat.observe.products import TF32_EPS, product_eps
 from shardgate_compat.protocol import BadInput, Job, Plan, Result
 from shardgate_compat.protocol.catalog import SUBJECTS, SubjectEntry
 from shardgate_compat.protocol.verdict import DROPPED, Unchecked, Verdict
@@ -144,7 +147,7 @@ class Bench:
         # A model that fails in one process must not be blamed on the subject.
         rehearse(self.truth, trial)
         try:
-            ranks = self._on_ranks(run_trial, trial)
+            ranks = self._on_ranks(_run_trial, trial)
         except RanksFailed as failed:
             self._rule_out_arguments(trial, failed)
             raise
@@ -182,6 +185,15 @@ class Bench:
             if isinstance(value, (Unchecked, BadInput)):
                 raise value
         return cast(list[T], returned)
+
+
+def _run_trial(trial: Trial) -> Observation:
+    seen = run_trial(trial)
+    # Asked last, because the model's code or a library may have turned TF32 on.
+    if trial.dtype == torch.float32 and (eps := product_eps(trial.job.device, trial.specimen.template)):
+        note = f"Matrix products ran in {'TF32' if eps == TF32_EPS else 'bf16'}. The tolerance allows for it."
+        return dataclasses.replace(seen, product_eps=eps, notes=(*seen.notes, note))
+    return seen
 
 
 def _or_declined(body: Callable[..., T], *arguments: Any) -> T | Unchecked | BadInput:

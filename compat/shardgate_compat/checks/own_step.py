@@ -16,6 +16,7 @@ from shardgate_compat.models.dropout import dropout_off
 from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, loss_of, make_checkable
 from shardgate_compat.models.tasks import Batch, Task, place
 from shardgate_compat.models.truth import Truth, gradients_of
+from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.readers import reader_of, wrapper_of
 from shardgate_compat.observe.weights import Snapshot
 from shardgate_compat.oracle.diagnosis import judge_gradient
@@ -83,6 +84,7 @@ def assert_step_matches_truth(
     if others := stepped - {"SGD"}:
         raise Unchecked(f"The step must use plain SGD, and {min(others)} stepped. Adam hides a wrong scale.")
     arithmetic = arithmetic_of(Setup(precision=precision, deepspeed=config), backend, device.type)
+    arithmetic = dataclasses.replace(arithmetic, product_eps=product_eps(device, template))
     everything = [batch for rank in fed for batch in rank]
     labels = torch.tensor(numbers, dtype=torch.float64)
     expected = Expectation(

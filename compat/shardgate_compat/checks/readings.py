@@ -99,7 +99,8 @@ def expectations(truth: Truth, trial: Trial, ranks: Sequence[Observation]) -> li
 
     A step that fp16 skipped is left out only if it came near to overflowing.
     """
-    samples, arithmetic, promise = trial.samples(), trial.arithmetic, promises(trial)[0]
+    samples, promise = trial.samples(), promises(trial)[0]
+    arithmetic = dataclasses.replace(trial.arithmetic, product_eps=max(rank.product_eps for rank in ranks))
     if len({tuple(len(step.rows) for step in rank.steps) for rank in ranks}) > 1:
         raise Unchecked("The ranks were not fed the same number of micro-batches.")
     found = []

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from shardgate_compat.command.order import Leak
 from shardgate_compat.observe.fingerprints import tensors_in
+from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.torch_weights import plain_name
 from shardgate_compat.observe.weights import whole
 
@@ -103,7 +104,8 @@ def _states(model: nn.Module, shape: torch.Size, run: Callable[[], Any]) -> Stat
 def _compare(plain: States, changed: States, watched: Tensor) -> tuple[float, float, str]:
     watched = watched.cpu()
     # Experts see other groups of tokens, so sums may round otherwise. A leak is far larger than that.
-    tolerance = max(torch.finfo(state.dtype).eps for _, state in plain) ** 0.75
+    eps = max(product_eps(watched.device), *(torch.finfo(state.dtype).eps for _, state in plain))
+    tolerance = eps**0.75
     changes = [
         (
             name,

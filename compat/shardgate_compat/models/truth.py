@@ -21,6 +21,7 @@ from shardgate_compat.models.float64 import InFloat64
 from shardgate_compat.models.routing import repeating_choices
 from shardgate_compat.models.specimen import Specimen, enter_step, loss_of
 from shardgate_compat.models.tasks import TARGETS, Batch, place
+from shardgate_compat.observe.products import CoarseProducts
 from shardgate_compat.oracle.expectation import Arithmetic
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.protocol.verdict import Unchecked
@@ -157,7 +158,9 @@ class Truth:
         self, model: nn.Module, batch: Batch, arithmetic: Arithmetic | None, choices: Sequence[Tensor]
     ) -> Evaluation:
         def differentiate(own: bool) -> Evaluation:
-            with dropout_off(), repeating_choices(choices):
+            eps = arithmetic.product_eps if arithmetic else 0.0
+            products: Any = CoarseProducts(eps) if eps else contextlib.nullcontext()
+            with dropout_off(), repeating_choices(choices), products:
                 return self._differentiate(model, batch, arithmetic, own)
 
         # The rounded run must round as the subject does, and the subject is handed the model's own loss.

@@ -93,6 +93,13 @@ class Backward:
     causal: bool
     #: Whether the forward pass gathered activations from other ranks.
     gathers: bool
+    #: The precision of fp32 matrix products if they keep fewer bits, as with TF32.
+    product_eps: float = 0.0
+
+    @property
+    def eps(self) -> float:
+        """The precision in which the pass was computed."""
+        return max(torch.finfo(self.dtype).eps, self.product_eps)
 
 
 @dataclass(frozen=True)

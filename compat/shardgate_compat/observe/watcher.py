@@ -22,6 +22,7 @@ from shardgate_compat.observe.loaders import Loaders
 from shardgate_compat.observe.losses import Terms
 from shardgate_compat.observe.models import Found, Models
 from shardgate_compat.observe.places import caller, is_users, users_line
+from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.readers import wrapper_of
 from shardgate_compat.observe.steps import Steps
 from shardgate_compat.observe.weights import local
@@ -233,6 +234,7 @@ class Watcher:
             forward.tokens is not None,
             _predicts_next(forward.tokens, terms.targets),
             forward.gathers,
+            product_eps(loss.device, *(each.top for each in self.models.found)) if recording else 0.0,
         )
         self._tell(event)
 

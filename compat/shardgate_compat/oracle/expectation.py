@@ -27,11 +27,13 @@ class Arithmetic:
     sums: tuple[torch.dtype, ...] = (torch.float32,)
     loss_scale: float = 1.0
     device: str = "cpu"
+    #: The precision of fp32 matrix products if they keep fewer bits, as with TF32.
+    product_eps: float = 0.0
 
     @property
     def roundoff(self) -> float:
         """The largest relative error of one rounding, in the coarsest of the dtypes."""
-        return max(torch.finfo(dtype).eps for dtype in (self.compute, *self.sums)) / 2
+        return max(self.product_eps, *(torch.finfo(dtype).eps for dtype in (self.compute, *self.sums))) / 2
 
 
 @dataclass(frozen=True)

@@ -200,3 +200,5 @@ class Observation:
     shims: tuple[str, ...]
     adjustments: tuple[Adjustment, ...]
     notes: tuple[str, ...]
+    #: The precision of fp32 matrix products if they kept fewer bits, as with TF32.
+    product_eps: float = 0.0

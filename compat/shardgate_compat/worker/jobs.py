@@ -56,7 +56,7 @@ def _run_check(bench: Bench, check: str) -> Iterator[Result]:
 
 
 def missing_device(job: Job, plan: Plan) -> Verdict | None:
-    here = int(os.environ["LOCAL_WORLD_SIZE"]) if plan.torchrun else job.world or 1
+    here = 1 if job.command else int(os.environ["LOCAL_WORLD_SIZE"]) if plan.torchrun else job.world or 1
     if job.device == "cuda" and (found := torch.cuda.device_count()) < here:
         return Verdict("unchecked", f"This needs {here} CUDA GPU{'s' * (here > 1)}, and torch finds {found}.")
     return None

@@ -1,4 +1,4 @@
-"""More ranks than GPUs: the ranks share them, with gloo in between, because NCCL allows one rank a GPU."""
+"""Launches the ranks of a config's check on fewer GPUs than there are ranks."""
 
 from __future__ import annotations
 
@@ -15,12 +15,9 @@ import torch.distributed as dist
 from shardgate_compat.checks.bench import Launches
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.shims import install_shims
+from shardgate_compat.shims.sharing import describe_sharing, share_gpus
 
 T = TypeVar("T")
-
-#: What DeepSpeed needs on gloo, whatever the device.
-_SHIMS = ("deepspeed-no-shm", "deepspeed-gloo-gather", "deepspeed-ordered-gathers")
 
 
 @dataclass(frozen=True)
@@ -38,9 +35,7 @@ class SharedGpus:
 
     def qualify(self, result: Result) -> Result:
         """gloo lacks some collectives for CUDA tensors, so a crash or a hang on it proves nothing."""
-        gpus = "one GPU" if self.gpus == 1 else f"{self.gpus} GPUs"
-        note = f"The ranks shared {gpus}, with gloo between them. NCCL was not used."
-        result = dataclasses.replace(result, notes=(*result.notes, note))
+        result = dataclasses.replace(result, notes=(*result.notes, describe_sharing(self.gpus)))
         if result.status != "fault" or result.cause not in ("crash", "hang"):
             return result
         reason = f"This may need NCCL, and so a GPU for each rank. {result.reason}"
@@ -48,11 +43,8 @@ class SharedGpus:
 
 
 def _share(gpus: int, device: str, deadline: float, fn: Callable[..., T], *args: Any) -> T:
-    # Libraries take LOCAL_RANK for the number of their GPU.
-    index = int(os.environ["RANK"]) % gpus
-    os.environ["LOCAL_RANK"] = str(index)
     if device == "cuda":
-        torch.cuda.set_device(index)
-        install_shims(set(), _SHIMS)
+        share_gpus(gpus)
+        torch.cuda.set_device(int(os.environ["RANK"]))
     dist.init_process_group("gloo", timeout=timedelta(seconds=deadline + 60))
     return fn(*args)

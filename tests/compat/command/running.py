@@ -22,7 +22,9 @@ PRELOAD = (
 TWO = "torchrun --nproc-per-node 2"
 
 
-def check_command(launcher, folder, command, *, only=(), edits=(), resume="", deadline=120, world=0):
+def check_command(
+    launcher, folder, command, *, only=(), edits=(), resume="", deadline=120, world=0, device="cpu"
+):
     """The results by check. Scripts of `SCRIPTS` that the command names are copied, with `edits` made."""
     words = tuple(shlex.split(command))
     for name in (word for word in words if (SCRIPTS / word).is_file() and "/" not in word):
@@ -33,7 +35,9 @@ def check_command(launcher, folder, command, *, only=(), edits=(), resume="", de
         (folder / name).write_text(text)
         shutil.copy(SCRIPTS / "toys.py", folder)
     checks = tuple(only or COMMAND_CHECKS)
-    job = Job(COMMAND, command, world, checks, command=words, resume=tuple(shlex.split(resume)))
+    job = Job(
+        COMMAND, command, world, checks, command=words, resume=tuple(shlex.split(resume)), device=device
+    )
     events = run_command(0, job, Plan((job,), str(folder), deadline), launcher)
     return {event.result.check: event.result for event in events if isinstance(event, Judged)}
 

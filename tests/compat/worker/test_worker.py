@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from shardgate_compat import protocol
 from shardgate_compat.checks.blame import blame
 from shardgate_compat.protocol import Job, Plan
 from shardgate_compat.ranks import Launcher, RanksFailed
+from shardgate_compat.shims.sharing import share_gpus
 from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.preload import preload
 from shardgate_compat.worker.sharing import SharedGpus
@@ -149,7 +151,9 @@ def test_the_engine_reads_the_backend_of_a_group_that_names_none(launcher):
 
 
 def own_device():
-    return os.environ["LOCAL_RANK"], dist.get_rank(), dist.get_backend()
+    share_gpus(1)
+    named = torch.device("cuda", dist.get_rank()), torch.cuda._utils._get_device_index(dist.get_rank())
+    return *named, dist.get_backend(dist.new_group(backend="nccl"))
 
 
 def crash():
@@ -161,7 +165,10 @@ def crash():
 def test_ranks_that_share_a_device_train_together_over_gloo(libraries):
     """The CPU stands in for the GPU."""
     shared = SharedGpus(libraries, 1)
-    assert shared.run(own_device, world=2, deadline=60, device="cpu") == [("0", 0, "gloo"), ("0", 1, "gloo")]
+    assert (
+        shared.run(own_device, world=2, deadline=60, device="cpu")
+        == [(torch.device("cuda:0"), 0, "gloo")] * 2
+    )
     asked = job("ddp", "together", model="mlp")
     assert_passes(found := results(shared, asked))
     assert shared.qualify(found[0]).notes[-1].endswith("NCCL was not used.")

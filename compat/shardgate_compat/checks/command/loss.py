@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 
-import torch
-
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.reduction import Reading
 from shardgate_compat.checks.command.split import counts_first_labels
@@ -31,7 +29,7 @@ def check(case: Case) -> Verdict:
     answers = [each for each in answers if each.reading.passes is reading.passes]
     true = _differentiated(answers[0].reference if answers else reading)
     size = max(abs(true), *(abs(each.loss) for rank in reading.passes for each in rank))
-    allowed = _PRINTED + MARGIN * torch.finfo(reading.passes[0][0].dtype).eps * size
+    allowed = _PRINTED + MARGIN * reading.passes[0][0].eps * size
     error, seen = abs(logged[0].loss - true), logged[0].loss
     figures = (error / (size or 1), allowed / (size or 1), seen / true if true else None)
     if error <= allowed:

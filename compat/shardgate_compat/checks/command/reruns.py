@@ -20,7 +20,7 @@ _LEAST = 2.0**-21
 
 
 def unit_of(reading: Reading) -> float:
-    return torch.finfo(reading.passes[0][0].dtype).eps
+    return reading.passes[0][0].eps
 
 
 def weights_of(run: Recording, steps: Iterable[Step]) -> tuple[Weights, ...]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command.recording import Recording, Window
 from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
+from shardgate_compat.oracle.repeats import Update, judge_repeat
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
 _LOST = {
@@ -48,27 +50,77 @@ def check(case: Case) -> Verdict:
             f" of {some(names)}" + ", which start from their initial values again" * fresh,
             first[0],
         )
+    updates, stepped = _Updates(case), set()
+    passed = [Verdict("pass", error=0.0, tolerance=0.0)]
     for one, other in later:
-        if lost := [
-            what for what in _LOST if any(_differs(what, *pair) for pair in zip(one, other, strict=True))
-        ]:
+        lost = [what for what in _LOST if any(_differs(what, *pair) for pair in zip(one, other, strict=True))]
+        # The state that is loaded is a copy. After a step it is only as repeatable as the kernels are.
+        if "optimizer" in lost and one[0].step.optimizer in stepped and updates.second_run:
+            lost.remove("optimizer")
+        stepped.add(one[0].step.optimizer)
+        if lost:
             if "data" in lost and _samples(case.run, one) == _samples(resumed, other) != []:
                 # The same samples gave other inputs, so it is their random changes that differ.
                 lost = list(dict.fromkeys("random" if what == "data" else what for what in lost))
-            moved = any(
-                differing(a.step.after, b.step.after) for x, y in later for a, b in zip(x, y, strict=True)
-            )
             verdict = _lost(lost, "", other[0])
             # Lightning says that it keeps neither. Without dropout or noise, no result hangs on random state.
             if set(lost) <= {"data", "random"} and (
-                (framework and framework.name == "Lightning") or not moved
+                (framework and framework.name == "Lightning")
+                or all(updates.judge(*pair).status == "pass" for pair in later)
             ):
                 return replace(verdict, status="pass", impact="design", effect="")
             return verdict
-        if names := differing(one[0].step.after, other[0].step.after):
-            reason = f"A resumed step gives other weights than the unbroken run's, in {some(names)}."
-            return Verdict("fault", reason, "values", effect=CHANGES_THE_MODEL, place=other[0].step.place)
-    return Verdict("pass", error=0.0, tolerance=0.0)
+        if (verdict := updates.judge(one, other)).status == "fault":
+            return verdict
+        passed.append(verdict)
+    return max(passed, key=lambda verdict: verdict.error or 0.0)
+
+
+class _Updates:
+    """Holds a resumed step to the unbroken run's bits, unless a second unbroken run has other bits too."""
+
+    def __init__(self, case: Case) -> None:
+        self._runs, self._steps = case.runs, case.run.steps
+
+    @cached_property
+    def second_run(self) -> list[tuple[Window, ...]]:
+        """Its steps. Empty if it repeats the first exactly."""
+        run = self._runs.again("train")
+        if run.trouble or len(run.steps) != len(self._steps):
+            raise Unchecked(
+                "The resumed run gives other weights, and the job could not be repeated to see whether it "
+                f"is deterministic. {run.trouble}".strip()
+            )
+        pairs = [
+            pair for both in zip(run.steps, self._steps, strict=True) for pair in zip(*both, strict=True)
+        ]
+        same = not any(
+            differing(a.step.after, b.step.after) or a.step.state != b.step.state for a, b in pairs
+        )
+        return [] if same else run.steps
+
+    def judge(self, unbroken: tuple[Window, ...], resumed: tuple[Window, ...]) -> Verdict:
+        verdicts = [Verdict("pass", error=0.0, tolerance=0.0)]
+        for rank, (one, other) in enumerate(zip(unbroken, resumed, strict=True)):
+            if not (names := differing(one.step.after, other.step.after)):
+                continue
+            verdict = Verdict("fault")
+            if self.second_run:
+                again = self.second_run[[each is unbroken for each in self._steps].index(True)][rank]
+                verdict = judge_repeat(_update(other), _update(one), _update(again))
+            if verdict.status == "fault":
+                names = [each.name for each in verdict.tensors[:1]] or names
+                reason = f"A resumed step gives other weights than the unbroken run's, in {some(names)}."
+                return replace(
+                    verdict, reason=reason, cause="values", effect=CHANGES_THE_MODEL, place=other.step.place
+                )
+            verdicts.append(verdict)
+        return max(verdicts, key=lambda verdict: verdict.error or 0.0)
+
+
+def _update(window: Window) -> Update:
+    before, after = window.step.before, window.step.after
+    return {name: before[name].sample for name in after}, {name: after[name].sample for name in after}
 
 
 def _differs(what: str, one: Window, other: Window) -> bool:

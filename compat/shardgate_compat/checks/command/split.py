@@ -267,7 +267,7 @@ def _kind(reading: Reading, compared: Comparison, unit: float) -> str:
 
 def _alike(reading: Reading) -> bool:
     parts = reading.expected.parts
-    allowed = max(_NOTEWORTHY, MARGIN * torch.finfo(reading.passes[0][0].dtype).eps / 2)
+    allowed = max(_NOTEWORTHY, MARGIN * unit_of(reading) / 2)
     return bool(((parts - parts[0]).norm(dim=1) <= allowed * parts[0].norm()).all())
 
 

@@ -1,15 +1,19 @@
-"""A run resumed inside its second epoch trains the same samples to the same weights, bit for bit."""
+"""A run resumed inside its second epoch trains the same samples to the same weights.
+
+Bit for bit, unless two unbroken runs differ too.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 from shardgate_compat.checks.bench import Bench, Ranks
 from shardgate_compat.checks.training import trials
 from shardgate_compat.oracle.identity import difference
+from shardgate_compat.oracle.repeats import judge_repeat
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import MINIATURES
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
@@ -36,7 +40,14 @@ def check(bench: Bench) -> Iterator[Result]:
         resumed = dataclasses.replace(
             run, variant=f"resuming{on}", checkpoint=Break(folder, _SAVED_AFTER, resume=True)
         )
-        yield bench.judge("resume", resumed, lambda _, __, ranks: _compare(bench.observe(unbroken), ranks))
+
+        def again() -> Ranks:
+            # It saves too, so that a save which changes the run cannot pass for noise.
+            with tempfile.TemporaryDirectory() as other:
+                saving = Break(other, _SAVED_AFTER, resume=False)
+                return bench.observe(dataclasses.replace(unbroken, checkpoint=saving), attempt=1)
+
+        yield bench.judge("resume", resumed, lambda _, __, got: _compare(bench.observe(unbroken), got, again))
 
 
 def _reached_the_end(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
@@ -45,7 +56,8 @@ def _reached_the_end(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     return Verdict("pass")
 
 
-def _compare(unbroken: Ranks, resumed: Ranks) -> Verdict:
+def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks]) -> Verdict:
+    passed = [Verdict("pass", error=0.0, tolerance=0.0)]
     for rank, (whole, rest) in enumerate(zip(unbroken, resumed, strict=True)):
         wanted = whole.steps[_SAVED_AFTER:]
         if len(rest.steps) != len(wanted):
@@ -67,7 +79,16 @@ def _compare(unbroken: Ranks, resumed: Ranks) -> Verdict:
                 )
                 return Verdict("fault", reason, "resume-schedule")
             if found := difference(step.after.master, right.after.master):
-                return found.fault(
+                fault = found.fault(
                     "resume-state", f"{where} made another update from the same weights and samples"
                 )
-    return Verdict("pass", error=0.0, tolerance=0.0)
+                repeated = again()[rank].steps
+                pairs = zip(repeated, whole.steps, strict=True)
+                if not any(difference(one.after.master, other.after.master) for one, other in pairs):
+                    return fault
+                updates = ((it.before.master, it.after.master) for it in (step, right, repeated[number - 1]))
+                verdict = judge_repeat(*updates)
+                if verdict.status == "fault":
+                    return dataclasses.replace(verdict, reason=fault.reason, cause=fault.cause)
+                passed.append(verdict)
+    return max(passed, key=lambda verdict: verdict.error or 0.0)

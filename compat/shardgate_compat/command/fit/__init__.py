@@ -23,6 +23,8 @@ def fit(pilot: Pilot) -> None:
     if pilot.order.device == "cpu":
         devices.fit_devices(process)
         kernels.fit_kernels(process)
+    else:
+        devices.fit_gpus(process)
     kernels.keep_compiled_names(process)
     models.fit_models(process)
     data.fit_data(process)

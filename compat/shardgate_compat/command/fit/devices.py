@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardgate_compat.command.process import Process
 from shardgate_compat.observe.places import caller, is_users
-from shardgate_compat.patches import around, when_imported
+from shardgate_compat.patches import around, around_aliases, when_imported
+from shardgate_compat.shims.sharing import describe_sharing, share_gpus, use_gloo
 
 _MEMORY = 80 << 30
 _IDLE = (
@@ -88,6 +89,7 @@ def fit_devices(process: Process) -> None:
 
     _OnCpu(used).__enter__()  # type: ignore[no-untyped-call]
     _answer_as_gpus(process.order.gpus, used)
+    use_gloo()
     for owner, name in (
         (torch.nn.Module, "to"),
         (torch, "set_default_device"),
@@ -96,8 +98,7 @@ def fit_devices(process: Process) -> None:
     ):
         around(owner, name)(mapped)
     when_imported("torch.distributed.device_mesh", lambda it: around(it.DeviceMesh, "__init__")(mapped))
-    for module in (dist, sys.modules["torch.distributed.device_mesh"]):
-        around(module, "init_device_mesh")(mapped)
+    around_aliases("torch.distributed", "init_device_mesh")(mapped)
     when_imported(
         "torch.distributed.pipelining.stage", lambda it: around(it._PipelineStageBase, "__init__")(mapped)
     )
@@ -151,14 +152,6 @@ def fit_devices(process: Process) -> None:
     when_imported("torch.distributed.fsdp", shard)
     when_imported("accelerate.utils.dataclasses", configure)
 
-    @around(dist, "barrier")
-    def barrier(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(*args[:2], **{key: value for key, value in kwargs.items() if key != "device_ids"})
-
-    @around(dist, "new_group")
-    def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(*args[:2], **(kwargs | {"backend": "gloo"}))
-
     @around(torch.nn.SyncBatchNorm, "convert_sync_batchnorm")
     def unsynchronised(original: Any, kind: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         process.changed("SyncBatchNorm", "each rank normalises by itself: it needs a GPU", "not exercised")
@@ -207,19 +200,29 @@ def _answer_as_gpus(count: int, used: Callable[[], None]) -> None:
         around(kind, "__new__")(answering(_Timer))
 
 
+def fit_gpus(process: Process) -> None:
+    """On a machine with GPUs, the script sees as many as it has ranks."""
+    found, wanted = torch.cuda.device_count(), process.order.gpus
+    around(torch.cuda, "device_count")(lambda count: wanted if is_users(caller()) else count())
+    if found < wanted:
+        share_gpus(found)
+
+        @around(dist, "init_process_group")
+        def join(original: Any, *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if dist.get_world_size() > found:
+                process.changed("device", describe_sharing(found))
+
+
 def fit_ranks(process: Process) -> None:
     """Ranks meet on a port of ours, so that a fixed one is no obstacle, and spawned ones are forked."""
     cpu = process.order.device == "cpu"
 
     def join(original: Any, backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any) -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["SHARDGATE_PORT"])
-        if cpu:
-            backend = "gloo"
-            kwargs.pop("device_id", None)
         original(backend, None if str(init_method).startswith("tcp:") else init_method, *args, **kwargs)
 
-    for owner in (dist, dist.distributed_c10d):
-        around(owner, "init_process_group")(join)
+    around_aliases("torch.distributed", "init_process_group")(join)
 
     @around(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker")
     def start_scale(original: Any, scaler: Any, *args: Any) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import math
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from shardgate_compat.command.order import MAX_WORLD, Resize
 from shardgate_compat.command.process import Process
 from shardgate_compat.observe.watcher import rank_and_world
-from shardgate_compat.patches import around, when_imported
+from shardgate_compat.patches import around, around_aliases, when_imported
 
 _ACCELERATE = {
     "dp_replicate_size": "",
@@ -88,10 +87,7 @@ class _Meshes:
 
 def fit_meshes(process: Process) -> None:
     meshes = _Meshes(process)
-    # torch offers the function from several modules.
-    for name, owner in list(sys.modules.items()):
-        if name.startswith("torch.distributed") and "init_device_mesh" in vars(owner):
-            around(owner, "init_device_mesh")(meshes.build)
+    around_aliases("torch.distributed", "init_device_mesh")(meshes.build)
 
     def accelerate(module: Any) -> None:
         @around(module.ParallelismConfig, "__post_init__")

@@ -25,6 +25,6 @@ engine = importlib.import_module(name).initialize(
 )[0]
 data = toys.rows(24)
 for ids, labels in torch.utils.data.DataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data)):
-    engine.backward(toys.entropy(engine(ids), labels))
+    engine.backward(toys.entropy(engine(ids.to(engine.device)), labels.to(engine.device)))
     engine.step()
 engine.save_checkpoint("checkpoints")

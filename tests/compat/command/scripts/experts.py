@@ -31,5 +31,5 @@ config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": in
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config)
 rows = list(zip(torch.randn(128, 8), torch.randint(3, (128,)), strict=True))
 for features, labels in DataLoader(rows, batch_size=8, sampler=DistributedSampler(rows)):
-    engine.backward(nn.functional.cross_entropy(engine(features), labels))
+    engine.backward(nn.functional.cross_entropy(engine(features.cuda()), labels.cuda()))
     engine.step()

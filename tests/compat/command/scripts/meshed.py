@@ -65,7 +65,7 @@ torch.manual_seed(0)
 layers = [nn.Embedding(24, 16), Block(), Block(), nn.Linear(16, 24)]
 count = args.pp * (2 if "Interleaved" in args.schedule else 1)
 mine = range(mesh["pp"].get_local_rank(), count, args.pp)
-parts = [nn.Sequential(*layers[index * 4 // count : (index + 1) * 4 // count]) for index in mine]
+parts = [nn.Sequential(*layers[index * 4 // count : (index + 1) * 4 // count]).cuda() for index in mine]
 for part in parts:
     for layer in part if args.tp > 1 else ():
         split(layer)
@@ -88,7 +88,7 @@ if args.pp > 1:
 rows = torch.randint(24, (32, 9))
 sampler = DistributedSampler(rows, data_mesh.size(), data_mesh.get_local_rank(), seed=0)
 for batch in DataLoader(rows, batch_size=2, sampler=sampler):
-    ids, labels = batch[:, :-1].clone(), batch[:, 1:].clone()
+    ids, labels = batch[:, :-1].clone().cuda(), batch[:, 1:].clone().cuda()
     context = context_parallel(mesh["cp"], buffers=[ids, labels], buffer_seq_dims=[1, 1])
     with context if args.cp > 1 else contextlib.nullcontext():
         if args.pp > 1:

@@ -17,6 +17,6 @@ parallel.parallelize_module(model, mesh, plan)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 torch.manual_seed(dist.get_rank())
 for _ in range(4):
-    model(torch.rand(6, 4)).square().sum().backward()
+    model(torch.rand(6, 4, device="cuda")).square().sum().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -15,6 +15,7 @@ parser.add_argument("job", choices=["trainer", "packed", "sft", "dpo", "kto", "r
 parser.add_argument("--experts", action="store_true")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--tf32", action="store_true")
 parser.add_argument("--stage", type=int)
 parser.add_argument("--saves", default="no")
 args = parser.parse_args()
@@ -45,7 +46,7 @@ config = transformers.AutoConfig.for_model(
 )
 model = transformers.AutoModelForCausalLM.from_config(config)
 options = {"output_dir": "out", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-options |= {"learning_rate": 1e-2, "bf16": args.bf16, "save_strategy": args.saves}
+options |= {"learning_rate": 1e-2, "bf16": args.bf16, "tf32": args.tf32 or None, "save_strategy": args.saves}
 if args.stage is not None:
     automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
     options["deepspeed"] = {

@@ -1,0 +1,35 @@
+"""Compares two runs that should be the same, of a job whose kernels do not give the same bits twice."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.oracle.layout import Layout
+from shardgate_compat.oracle.tolerance import MARGIN, WORST_FLOOR, Comparison, measure_noise
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+
+#: The weights before a step, and after it.
+Update = tuple[Mapping[str, Tensor], Mapping[str, Tensor]]
+
+
+def judge_repeat(seen: Update, wanted: Update, again: Update) -> Verdict:
+    """Whether `seen` is as close to `wanted` as `again` is, the same step in a second run of that job."""
+    weights = wanted[1]
+    layout = Layout(tuple(weights), tuple(each.shape for each in weights.values()))
+    observed, truth, twin = (layout.flatten(b) - layout.flatten(a) for a, b in (seen, wanted, again))
+    if not (truth.any() or observed.any()):
+        return Verdict("pass", error=0.0, tolerance=0.0)
+    spread = float((twin - truth).norm() / truth.norm())
+    why = f"The job is not deterministic: the updates of two unbroken runs differ by {percent(spread)}"
+    if spread > WORST_FLOOR:
+        raise Unchecked(f"{why}, which could hide a fault. Seed it, or turn on deterministic algorithms.")
+    # The second run may agree in this step by luck. A weight can always end up one rounding away.
+    eps = max(torch.finfo(each.dtype).eps for each in weights.values())
+    rounding = float(eps / MARGIN * layout.flatten(weights).norm() / truth.norm())
+    noise = measure_noise(layout, truth, twin, truth[None], twin[None], max(spread, rounding))
+    verdict = Comparison(layout, observed, truth, noise).verdict()
+    return replace(verdict, notes=(f"{why}. So equal bits were not demanded.",))
