@@ -290,6 +290,20 @@ MISTAKES = {
         "saved-weights",
         "untrained",
     ),
+    "a stage saves a stale copy beside a good one": Mistake(
+        f"{TWO} meshed.py --pp 2",
+        [
+            (
+                "\nweights = [",
+                "\nold = {k: v.clone() for k, v in parts[0].state_dict().items()}\nweights = [",
+            ),
+            (
+                'stage{dist.get_rank()}.pt")',
+                'stage{dist.get_rank()}.pt")\n    torch.save(old, f"final{mine[0]}.pt")',
+            ),
+        ],
+        *("saved-weights", "untrained"),
+    ),
     "saves an empty adapter": Mistake(
         "python tuned.py sft --lora",
         [("trainer.save_model()", 'trainer.model.save_pretrained("out", state_dict={})')],

@@ -32,7 +32,7 @@ OWN_SUM = """        import torch.distributed.nn
         ("python tuned.py grpo", {"loss"}),
         (f"{TWO} tuned.py rloo", {"loss"}),
         (f"{TWO} meshed.py --cp 2", ON_RANKS),
-        (f"{TWO} meshed.py --pp 2", ON_RANKS),
+        (f"{TWO} meshed.py --pp 2", {*ON_RANKS, "saved-weights"}),
         (f"{TWO} pieces.py", set()),
         (f"{TWO} planned.py transformers tp=2 ep=2", {"loss", "clipping", "saved-weights"}),
     ],

@@ -17,7 +17,7 @@ def test_tf32_widens_the_tolerance(check_command):
     results = check_command(ONE, only=["gradients", "packing"], edits=[(START, TF32 + START)])
     assert not alarms(results)
     assert results["gradients"].impact is None
-    assert 1e-3 < results["gradients"].tolerance < 0.05
+    assert 1e-3 < results["packing"].tolerance < 0.05
 
 
 def test_resume_is_exact_only_where_the_kernels_are(check_command):

@@ -98,3 +98,5 @@ for batch in DataLoader(rows, batch_size=2, sampler=sampler):
             loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+if args.pp > 1 and others == args.pp == dist.get_world_size():
+    torch.save(nn.ModuleList(parts).state_dict(), f"stage{dist.get_rank()}.pt")
