@@ -9,7 +9,7 @@ import torch
 from shardgate_compat.models import generated, miniatures, tasks, user
 from shardgate_compat.models.specimen import Specimen, make_checkable
 from shardgate_compat.protocol import BadInput, shapes
-from shardgate_compat.protocol.catalog import MINIATURES
+from shardgate_compat.protocol.catalog import LORA, MINIATURES
 
 
 # Ranks that are forked after the first call inherit the cache, and so neither download nor build.
@@ -24,6 +24,10 @@ def load_specimen(name: str, seed: int, directory: str) -> Specimen:
 
 
 def _specimen(name: str, directory: str) -> Specimen:
+    if name.endswith(LORA):
+        from shardgate_compat.models.lora import with_lora
+
+        return with_lora(_specimen(name.removesuffix(LORA), directory))
     if name == "mlp":
         return user.from_module(miniatures.perceptron(), name)
     if name in MINIATURES:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -15,20 +16,35 @@ import transformers
 from torch import nn
 from transformers.models.auto import configuration_auto, modeling_auto
 
-from shardgate_compat.models import shrink, tasks
-from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, UnknownModel
+from shardgate_compat.models import media, shrink, tasks
+from shardgate_compat.models.roles import Role
+from shardgate_compat.models.specimen import MAX_PARAMETERS, Specimen, UnknownModel, loss_of, make_checkable
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.catalog import MINIATURES
 from shardgate_compat.protocol.verdict import Unchecked
 
 _CLASSES = 3
 _MAX_CONFIG_BYTES = 4 << 20
+#: Some architectures tie their numbers together in ways of their own. Then more of them stay as they are.
+_KEPT = [
+    frozenset(roles)
+    for roles in (
+        (),
+        shrink.DEPTHS,
+        (Role.TABLE, Role.TOKEN),
+        (Role.HEAD_WIDTH, Role.SHARED_HEADS),
+        (Role.IMAGE, Role.PER_IMAGE),
+        (Role.POSITIONS,),
+    )
+]
 
 #: The heads that we have samples and a loss for. A bare model_type gets the first that it has.
 _HEADS: dict[str, Callable[[Any], tasks.Task]] = {
     "SEQ_TO_SEQ_CAUSAL_LM": lambda c: tasks.sequence_to_sequence(c.vocab_size),
+    "SPEECH_SEQ_2_SEQ": lambda c: tasks.sequence_to_sequence(c.vocab_size),
     "MASKED_LM": lambda c: tasks.token_labelling("masked language model", c.vocab_size, c.vocab_size),
     "CAUSAL_LM": lambda c: tasks.causal_lm(c.vocab_size),
+    "IMAGE_TEXT_TO_TEXT": lambda c: tasks.causal_lm(c.vocab_size),
     "IMAGE_CLASSIFICATION": lambda c: tasks.image_classification(
         (c.num_channels, *[getattr(c, "image_size", 32)] * 2), c.num_labels
     ),
@@ -62,10 +78,17 @@ def from_instance(model: nn.Module) -> Specimen | None:
     if known is None:
         return None
     config: Any = inner.config
-    text = config.get_text_config() if hasattr(config, "text_config") else config
+    text = config if hasattr(config, "vocab_size") else config.get_text_config()
     hidden = getattr(text, "hidden_size", shrink.WIDTH)
     theirs = type(inner).forward.__module__.startswith("transformers.")
-    return Specimen(model, _HEADS[heads[known][1]](text), hidden, from_transformers=theirs)
+    task = _HEADS[head := heads[known][1]](text)
+    try:
+        task = media.with_media(inner, task)
+    except Unchecked:
+        # It also trains on text alone. Results name the parts that got no gradient.
+        if head != "CAUSAL_LM":
+            raise
+    return Specimen(model, task, hidden, from_transformers=theirs)
 
 
 def _heads() -> dict[str, tuple[str, str]]:
@@ -90,15 +113,24 @@ def _miniature(name: str, saved: dict[str, Any], class_name: str | None) -> Spec
         raise UnknownModel(
             f"--model {name} has no head with a loss that shardgate knows. Use module:factory."
         )
-    try:
-        model = _build(getattr(transformers, class_name), model_type, saved)
-    except Exception as error:
-        raise Unchecked(
-            f"{class_name} could not be shrunk to a miniature ({type(error).__name__}: {error}). "
-            "Build a small one yourself and name it as module:factory."
-        ) from None
-    specimen = from_instance(model)
+    failures = []
+    for keep, fill in itertools.product(_KEPT, (False, True)):
+        try:
+            return _tried(_build(getattr(transformers, class_name), model_type, saved, keep, fill))
+        except Exception as error:
+            failures.append(error)
+    if refusals := [each for each in failures if isinstance(each, Unchecked)]:
+        raise refusals[0]
+    raise Unchecked(
+        f"{class_name} could not be shrunk to a miniature ({type(failures[0]).__name__}: {failures[0]}). "
+        "Build a small one yourself and name it as module:factory."
+    )
+
+
+def _tried(model: nn.Module) -> Specimen:
+    specimen = from_instance(make_checkable(model))
     assert specimen is not None
+    loss_of(specimen.build()(**specimen.task.sample(2, torch.Generator().manual_seed(0), True)))
     return specimen
 
 
@@ -109,14 +141,18 @@ def _default_head(model_type: str) -> str | None:
     return None
 
 
-def _build(model_class: Any, model_type: str, saved: dict[str, Any]) -> nn.Module:
+def _build(
+    model_class: Any, model_type: str, saved: dict[str, Any], keep: frozenset[Role], fill: bool
+) -> nn.Module:
     config_class = configuration_auto.CONFIG_MAPPING[model_type]
-    small = shrink.shrink(config_class.from_dict(dict(saved)).to_dict())
+    real = config_class.from_dict(dict(saved)).to_dict()
+    small = shrink.shrink(shrink.filled(real) if fill else real, keep)
     # A span head's two outputs are its start and its end.
     classes = 2 if "QuestionAnswering" in model_class.__name__ else _CLASSES
     config = config_class.from_dict({**small, "num_labels": classes})
     if hasattr(config, "text_config") and model_class.config_class is type(config.text_config):
         config = config.text_config
+    config.use_cache = config.get_text_config(decoder=True).use_cache = False
     # The grouped kernels for experts have no float64.
     with contextlib.suppress(AttributeError):
         config._experts_implementation = "eager"

@@ -1,73 +1,174 @@
-"""Shrinks a transformers config to a miniature of the same architecture."""
+"""Shrinks a transformers config to a miniature of the same architecture.
+
+No model is known by name. Each number gets a size for its role, and numbers that were tied to each other, as
+sums, multiples or entries for each layer, stay tied.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardgate_compat.models.layers import fewer_layers
+from shardgate_compat.models.roles import Role, role_of
+
 WIDTH = 32
-HEADS = 4
-LAYERS = 2
-EXPERTS = 3
-_VOCABULARY = 67
-_INNER = 40
-
-#: Each size under the names that the model families give it.
-_SIZES = {
-    WIDTH: "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim word_embed_proj_dim "
-    "pooler_hidden_size pooler_output_size",
-    HEADS: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
-    "decoder_attention_heads linear_num_key_heads linear_num_value_heads",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers",
-    _INNER: "intermediate_size n_inner d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim "
-    "ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp dff",
-    WIDTH // HEADS: "head_dim d_kv d_head attention_head_size v_head_dim qk_nope_head_dim qk_rope_head_dim "
-    "kv_lora_rank q_lora_rank rotary_dim linear_key_head_dim linear_value_head_dim patch_size",
-    _VOCABULARY: "vocab_size decoder_vocab_size",
-    64: "max_position_embeddings n_positions n_ctx max_seq_len",
-    16: "image_size",
-    EXPERTS: "num_local_experts num_experts n_routed_experts",
-    1: "n_group topk_group first_k_dense_replace",
+VOCABULARY = 67
+_HEADS = 4
+_HEAD = WIDTH // _HEADS
+#: The most that a number may be. Fewer experts are chosen than there are: with every token at every expert,
+#: a balancing loss is constant and hides its faults.
+_LIMITS = {
+    Role.PER_IMAGE: 4,
+    Role.SLIDING: 8,
+    Role.POSITIONS: 64,
+    Role.TABLE: VOCABULARY,
+    Role.HEADS: _HEADS,
+    Role.CHOSEN: 2,
+    Role.GROUPS: 1,
+    Role.EXPERTS: 3,
 }
-_SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
-_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 0}
-_RANDOM = ("dropout", "pdrop", "layerdrop", "drop_path", "jitter")
-#: Derived from the sizes, tied to the published weights, or in need of a GPU.
-_DROPPED = ("quantization_config", "torch_dtype", "dtype", "id2label", "label2id", "qk_head_dim", "auto_map")
+_INNER = 40
+#: How many patches an image has along each side.
+_PATCHES = 4
+#: What a tokenizer, a processor and the lengths of real samples count on.
+INTERFACE = frozenset({Role.TOKEN, Role.TABLE, Role.POSITIONS, Role.SLIDING, Role.IMAGE, Role.PER_IMAGE})
+WIDTHS = frozenset({Role.WIDTH, Role.INNER, Role.HEAD_WIDTH, Role.HEADS, Role.SHARED_HEADS, Role.GROUPS})
+DEPTHS = frozenset({Role.DEPTH, Role.LAYER, Role.PERIOD, Role.SOME_LAYERS})
+_OPEN = {
+    Role.HEAD_WIDTH: _HEAD,
+    Role.SHARED_HEADS: _HEADS,
+    Role.HEADS: _HEADS,
+    Role.CHOSEN: 2,
+    Role.EXPERTS: 3,
+}
+_OPEN |= {Role.INNER: _INNER, Role.WIDTH: WIDTH, Role.SLIDING: 8}
+#: No tokenizer has this many tokens, so a larger table holds hashes.
+_HASHED = 400_000
+_USUAL_TOKENS = {"pad": 0, "bos": 1, "eos": 2, "decoder": 0}
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "embed_dim", "emb_dim", "dim")
+
+Section = dict[str, Any]
 
 
-def shrink(config: dict[str, Any]) -> dict[str, Any]:
-    depths = {config[name] for name in _SIZES[LAYERS].split() if isinstance(config.get(name), int)}
-    small = {key: _shrink(key, value, depths) for key, value in config.items() if key not in _DROPPED}
-    if config.get("num_key_value_heads"):
-        grouped = config["num_key_value_heads"] != config.get("num_attention_heads")
-        small["num_key_value_heads"] = HEADS // 2 if grouped else HEADS
-    if "vocab_size" in config:
-        small["pad_token_id"] = 0
-    if "qk_rope_head_dim" not in config and config.get("head_dim", 0) is None:
-        del small["head_dim"]
+def shrink(config: Section, keep: frozenset[Role] = frozenset()) -> Section:
+    """`config` is as ``to_dict`` gives it. Numbers with a role in `keep` stay as they are."""
+    hidden = {width for section in sections(config) if (width := _hidden(section))}
+    small = _Shrinker(keep, hidden).section(config)
+    if "image_grid_pinpoints" in small and Role.IMAGE not in keep:  # The ways to tile an image: one tile.
+        small["image_grid_pinpoints"] = [[small["vision_config"]["image_size"]] * 2]
     return small
 
 
-def _shrink(key: str, value: Any, depths: set[int]) -> Any:
-    if isinstance(value, bool) or value is None:
-        return False if key == "use_cache" else value
-    if key.endswith("_token_id"):
-        return _SPECIAL_TOKENS.get(key, 3)
-    if isinstance(value, int) and key in ("num_experts_per_tok", "moe_topk"):
-        # Fewer than all: with every token at every expert, a balancing loss is constant and hides its faults.
-        return min(value, EXPERTS - 1)
-    if isinstance(value, int) and key in _SIZE_OF:
-        return _SIZE_OF[key]
-    if isinstance(value, (int, float)) and any(word in key for word in _RANDOM):
-        return 0.0
-    if isinstance(value, dict) and key.endswith("_config"):
-        return shrink(value)
-    if isinstance(value, list) and key == "hidden_sizes":
-        return [WIDTH] * len(value)
-    if isinstance(value, list) and key == "depths":
-        return [1] * len(value)
-    if isinstance(value, list) and len(value) in depths and "layer" in key:
-        # A setting for each layer: keep two that differ, if any do.
-        return [value[0], next((item for item in value if item != value[0]), value[0])]
-    return value
+def filled(config: Section) -> Section:
+    """With what a config class leaves open, because every checkpoint gives it."""
+
+    def fill(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return filled(value) | ({"mrope_section": [1, 1, 1]} | value if "rope_type" in value else {})
+        if key == "is_decoder":
+            return True
+        if value is None and key.startswith(("image_token", "audio_token")):
+            return _HASHED + key.startswith("image")
+        return (
+            _OPEN.get(role_of(key), 1 if key.startswith(("n_", "num_")) else None) if value is None else value
+        )
+
+    return {key: fill(str(key), value) for key, value in config.items()}
+
+
+def sections(config: Section) -> Iterator[Section]:
+    """The config, and those of its parts."""
+    yield config
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from sections(value)
+
+
+@dataclass(frozen=True)
+class _Shrinker:
+    keep: frozenset[Role]
+    #: The real width of each part of the model.
+    hidden: set[int]
+    #: The new id of each special token.
+    tokens: dict[Any, int] = field(default_factory=dict)
+
+    def section(self, real: Section) -> Section:
+        cut = real if Role.DEPTH in self.keep else real | fewer_layers(real)
+        small = {key: self._value(str(key), value, real) for key, value in cut.items()}
+        return small if Role.HEAD_WIDTH in self.keep else _with_rotations(small, real)
+
+    def _value(self, key: str, value: Any, real: Section) -> Any:
+        role = role_of(key)
+        if isinstance(value, dict):
+            return value if "label" in key else self.section({str(k): v for k, v in value.items()})
+        if role is Role.CHANCE and type(value) in (int, float):
+            return type(value)(0)
+        if role in self.keep and not (role is Role.TABLE and type(value) is int and value > _HASHED):
+            return value
+        if isinstance(value, (list, tuple)):
+            if role is Role.TOKEN and key.endswith("_id"):
+                return self._token(key, 0)
+            return [self._value(key, each, real) for each in value]
+        if role is Role.TOKEN and (value is None or type(value) is int):
+            return self._token(key, value)
+        return self._number(role, key, value, real) if type(value) is int and value > 0 else value
+
+    def _token(self, key: str, value: int | None) -> int | None:
+        """Tokens that stand for images and the like get ids of their own, from the last one down."""
+        if (usual := _USUAL_TOKENS.get(key.split("_")[0])) is not None:
+            return usual
+        return None if value is None else self.tokens.setdefault(value, VOCABULARY - 1 - len(self.tokens))
+
+    def _number(self, role: Role, key: str, value: int, real: Section) -> int:
+        if role is Role.IMAGE:
+            patch = real.get("patch_size")
+            patch = patch[0] if isinstance(patch, (list, tuple)) else patch
+            return min(value, _PATCHES * patch if patch else 32)
+        if role is Role.SHARED_HEADS:
+            grouped = value < max(_numbers(real, Role.HEADS), default=0) and value not in _numbers(
+                real, Role.HEADS
+            )
+            return min(value, _HEADS // 2 if grouped else _HEADS)
+        if role is Role.HEAD_WIDTH:
+            return _head_width(key, value, real)
+        if role in (Role.WIDTH, Role.INNER) and value > WIDTH:
+            hidden = _hidden(real)
+            if hidden and value % hidden == 0 and value <= 4 * hidden and value not in self.hidden:
+                return WIDTH * value // hidden
+            return _INNER if role is Role.INNER else WIDTH
+        return min(value, _LIMITS.get(role, value))
+
+
+def _hidden(section: Section) -> int | None:
+    return next((section[key] for key in _HIDDEN if type(section.get(key)) is int), None)
+
+
+def _numbers(section: Section, role: Role) -> list[int]:
+    return [value for key, value in section.items() if role_of(str(key)) is role and type(value) is int]
+
+
+def _head_width(key: str, value: int, real: Section) -> int:
+    parts = [v for k, v in real.items() if "ope_head" in k and type(v) is int]
+    if len(parts) == 2 and all(parts) and value == sum(parts):
+        return 2 * _HEAD  # It has a rotated part and a plain one.
+    expansion = next((v for k, v in real.items() if k.endswith("expand") and type(v) is int), 0)
+    if any(value * heads == expansion * (_hidden(real) or 0) for heads in _numbers(real, Role.HEADS)):
+        return expansion * _HEAD
+    return min(value, _HEAD)
+
+
+def _with_rotations(small: Section, real: Section) -> Section:
+    """Cuts the lists that have an entry, or a share, for each frequency of a head's rotation."""
+    for rope in (each for key in small if "rope" in key for each in sections({"": small[key]})):
+        share = rope.get("partial_rotary_factor") or small.get("partial_rotary_factor") or 1
+        count = math.ceil(int((small.get("head_dim") or _HEAD) * share) / 2)
+        for key, value in rope.items():
+            if isinstance(value, list) and key.endswith("_factor"):
+                rope[key] = value[:count]
+            elif isinstance(value, list) and key.endswith("_section"):
+                each = count // len(value)
+                rope[key] = [each] * (len(value) - 1) + [count - each * (len(value) - 1)]
+    return small

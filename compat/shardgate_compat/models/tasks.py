@@ -96,7 +96,7 @@ def multiple_choice(vocabulary: int) -> Task:
 
 
 def image_classification(shape: tuple[int, ...], classes: int) -> Task:
-    return _classification("image classifier", "pixel_values", partial(_floats, shape), classes)
+    return _classification("image classifier", "pixel_values", partial(floats, shape), classes)
 
 
 def question_answering(vocabulary: int) -> Task:
@@ -114,7 +114,7 @@ def question_answering(vocabulary: int) -> Task:
 
 def regression(inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Task:
     def sample(count: int, generator: Generator, ragged: bool) -> Batch:
-        return {"inputs": _floats(inputs, count, generator), "labels": _floats(outputs, count, generator)}
+        return {"inputs": floats(inputs, count, generator), "labels": floats(outputs, count, generator)}
 
     def loss(output: Mapping[str, Any], batch: Batch, smoothing: float) -> Tensor:
         return functional.mse_loss(output["logits"], batch["labels"].to(output["logits"].dtype))
@@ -134,7 +134,7 @@ def _tokens(vocabulary: int, shape: tuple[int, ...], generator: Generator) -> Te
     return torch.randint(min(FIRST_TOKEN, vocabulary // 2), vocabulary, shape, generator=generator)
 
 
-def _floats(shape: tuple[int, ...], count: int, generator: Generator) -> Tensor:
+def floats(shape: tuple[int, ...], count: int, generator: Generator) -> Tensor:
     """Values that every precision holds exactly."""
     return torch.randn(count, *shape, generator=generator).bfloat16().half().float()
 
@@ -160,4 +160,6 @@ def _label_loss(output: Mapping[str, Any], batch: Batch, smoothing: float) -> Te
 
 
 def _next_token_loss(output: Mapping[str, Any], batch: Batch, smoothing: float) -> Tensor:
-    return _label_loss({"logits": output["logits"][:, :-1]}, {"labels": batch["labels"][:, 1:]}, smoothing)
+    labels = batch["labels"]
+    logits = output["logits"][:, -labels.shape[1] :]  # Those of an image may come first.
+    return _label_loss({"logits": logits[:, :-1]}, {"labels": labels[:, 1:]}, smoothing)

@@ -9,6 +9,8 @@ from shardgate_compat.protocol import Backend, Setup, extensions
 
 #: The built-in models, which need torch alone.
 MINIATURES = ("miniature", "idle-layer", "with-logits", "mlp")
+#: What ends the name of a model that is wrapped in LoRA.
+LORA = "+lora"
 #: The libraries under test, each after those that it builds on.
 LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
 
@@ -357,6 +359,8 @@ def packages_needed(
     needed = ["torch", *entry.packages, *(name for check in checks for name in CHECKS[check].packages)]
     if entry.follows_backend and backend == "deepspeed":
         needed.append("deepspeed")
-    if model not in MINIATURES and ":" not in model:
+    if model.endswith(LORA):
+        needed += ["transformers", "peft"]
+    elif model not in MINIATURES and ":" not in model:
         needed.append("transformers")
     return tuple(dict.fromkeys(needed))

@@ -26,6 +26,7 @@ _CONFIGS = (".json", ".hjson", ".yaml", ".yml")
 _OF_A_CONFIG = {
     "via": "--via",
     "models": "--model",
+    "lora": "--lora",
     "settings": "--set",
     "precision": "--precision",
     "accumulate": "--accumulate",

@@ -37,3 +37,5 @@ class Options:
     #: The user's own command, which is checked in place of a config, and the arguments that make it resume.
     command: tuple[str, ...] = ()
     resume: tuple[str, ...] = ()
+    #: Whether each model is wrapped in LoRA.
+    lora: bool = False

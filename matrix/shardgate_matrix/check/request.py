@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardgate_compat.protocol import BadInput, Device, Precision, Result
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LORA, SUBJECTS
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import Lock, read_lock
 from shardgate_matrix.check.command import command_errors, normalised
@@ -69,6 +69,8 @@ def make_request(options: Options) -> Request:
             kind = "a config, and not of a command" if options.command else "a command. Put one after --"
             errors.append(f"--only: {name} is a check of {kind}.")
     models = _split("--model", options.models, errors)
+    if options.lora:
+        models = tuple(dict.fromkeys(name.removesuffix(LORA) + LORA for name in models or ["llama"]))
     worlds = []
     for word in _split("--world", options.worlds, errors):
         if re.fullmatch("[0-9]{1,9}", word) and 1 <= int(word) <= MAX_WORLD:
@@ -173,7 +175,7 @@ def _command(options: Options) -> str:
         if value != getattr(default, name):
             for each in value if isinstance(value, tuple) else (value,):
                 words += [flag, str(each)]
-    words += ["--strict"] * options.strict
+    words += ["--strict"] * options.strict + ["--lora"] * options.lora
     if options.resume:
         words += ["--resume-args", shlex.join(options.resume)]
     return shlex.join([*words, "--", *options.command] if options.command else words)

@@ -106,6 +106,7 @@ Markdown = Annotated[
     Option("--markdown", metavar="FILE", help="Write Markdown for a pull request or a job summary."),
 ]
 Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.")]
+Lora = Annotated[bool, Option("--lora", help="Wrap each --model, or llama, in LoRA. Needs peft.")]
 Strict = Annotated[bool, Option("--strict", help="Count warnings as faults.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show all that ran and was changed, and whole stacks.")]
 
@@ -115,6 +116,7 @@ STDOUT = Path("-")
 _CHECK_OPTIONS: dict[str, Any] = {
     "via": Via,
     "models": Models,
+    "lora": Lora,
     "worlds": Worlds,
     "accumulate": Accumulate,
     "precision": Precision,

@@ -11,7 +11,7 @@ from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command import guard
 from shardgate_compat.command.order import Stopped
 from shardgate_compat.command.saved import Saved, load_saved
-from shardgate_compat.observe.events import Model, Step
+from shardgate_compat.observe.events import Model
 from shardgate_compat.observe.fingerprints import Fingerprint
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
@@ -29,10 +29,6 @@ _PROBLEMS = {
     "untrained": ("holds the untrained values of", "Save the model that was trained, after it has been."),
     "wrong": ("holds values that training never had in", _GATHER),
 }
-_BEST_FIRST = ("right", "average", "untrained", "wrong", "partial", "missing")
-
-#: Each trained tensor's initial value, and its value after each step.
-History = dict[str, list[Fingerprint]]
 
 
 def check(case: Case) -> Verdict:
@@ -41,9 +37,12 @@ def check(case: Case) -> Verdict:
     everything = (
         runs.launcher.run(load_saved, files, world=1, join=False, deadline=runs.deadline)[0] if files else []
     )
-    owners = case.run.ranks if case.run.apart else case.run.ranks[:1]
-    histories = [_history([window.step for window in rank.windows]) for rank in owners]
-    models = [[name for name in model.trainable if name in histories[0]] for model in owners[0].of(Model)]
+    held = {name for step in steps for name in step.options}
+    history = {
+        name: [steps[0].before[name]] + [step.after[name] for step in steps]
+        for name in held & steps[0].before.keys()
+    }
+    models = [[name for name in model.trainable if name in history] for model in case.run.ranks[0].of(Model)]
     if case.run.apart:  # Each rank saves its own part, and the parts may have the same names.
         models = [[name for names in models for name in names]]
     findings: list[tuple[Saved, dict[str, str]]] = []
@@ -55,9 +54,11 @@ def check(case: Case) -> Verdict:
             )
         late = saved.path.stat().st_mtime > steps[-1].time
         states = [
-            {name: _best_state(name, histories, saved, late) for name in names} for names in models if names
+            {name: _state(name, history[name], saved, late) for name in names} for names in models if names
         ]
-        best = min(states, key=lambda each: _badness(each), default={})
+        best = min(states, key=_badness, default={})
+        if case.run.apart:
+            best = _without_namesakes(best, saved)
         if saved.is_model or set(best.values()) - {"missing"}:
             findings.append((saved, best))
     notes = [
@@ -75,14 +76,13 @@ def check(case: Case) -> Verdict:
     return _verdict(case, findings, notes)
 
 
-def _history(steps: list[Step]) -> History:
-    held = {name for step in steps for name in step.options} & steps[0].before.keys()
-    return {name: [steps[0].before[name], *(step.after[name] for step in steps)] for name in held}
-
-
-def _best_state(name: str, histories: list[History], saved: Saved, late: bool) -> str:
-    states = (_state(name, history[name], saved, late) for history in histories if name in history)
-    return min(states, key=_BEST_FIRST.index)
+def _without_namesakes(states: dict[str, str], saved: Saved) -> dict[str, str]:
+    """A tensor of the file that is rightly one part's says nothing of another part's with the same name."""
+    taken = {id(each) for name, state in states.items() if state == "right" for each in _named(name, saved)}
+    return {
+        name: state if state == "right" or {*map(id, _named(name, saved))} - taken else "missing"
+        for name, state in states.items()
+    }
 
 
 def _badness(states: dict[str, str]) -> tuple[float, float]:

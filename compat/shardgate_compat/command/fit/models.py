@@ -14,24 +14,13 @@ from torch import Tensor, nn
 
 from shardgate_compat.command.process import Process
 from shardgate_compat.models.dropout import dropout_off
-from shardgate_compat.models.shrink import LAYERS, shrink
+from shardgate_compat.models.shrink import INTERFACE, WIDTHS, shrink
 from shardgate_compat.patches import around, when_imported
 
 #: How many parameters a script may build, in all of its models.
 MAX_BUILT = 200_000_000
 #: A model in a folder whose weights take no more than this is used as it is.
 _SMALL_BYTES = 16 << 20
-#: What the tokenizer, the image processor and the script count on.
-_INTERFACE: tuple[str, ...] = (
-    "vocab_size",
-    "_token_id",
-    "_token_index",
-    "position_embeddings",
-    "n_positions",
-    "n_ctx",
-    "max_seq_len",
-)
-_INTERFACE += ("image_size", "patch_size", "id2label", "label2id", "use_cache", "dtype", "auto_map")
 _NOT_FOR_A_MINIATURE = ("quantization_config", "load_in_8bit", "load_in_4bit", "device_map", "max_memory")
 _MARK = "shardgate_miniature"
 _ABOUT_FILES = ("subfolder", "variant", "revision", "use_safetensors", "from_tf", "gguf_file")
@@ -70,18 +59,6 @@ def _is_small(name: Any) -> bool:
     return size > 0 and (size <= _SMALL_BYTES or (config.is_file() and _MARK.encode() in config.read_bytes()))
 
 
-def _miniature(real: dict[str, Any], wide: bool) -> dict[str, Any]:
-    small = shrink(real)
-    for key, value in real.items():
-        if isinstance(value, dict) and key.endswith("_config") and key in small:
-            small[key] = _miniature(value, wide)
-        elif key.endswith(_INTERFACE) or (
-            wide and "layer" not in key and isinstance(value, int) and value > 3
-        ):
-            small[key] = value
-    return small
-
-
 def _fit_configs(process: Process, configuration: Any) -> None:
     base = getattr(configuration, "PreTrainedConfig", None) or configuration.PretrainedConfig
 
@@ -97,8 +74,9 @@ def _fit_configs(process: Process, configuration: Any) -> None:
         if saved.get("model_type") in CONFIG_MAPPING:  # The file leaves out sizes that are the default.
             saved = CONFIG_MAPPING[saved["model_type"]].from_dict(dict(saved)).to_dict()
         widths = "its real widths" if process.order.wide else "narrow"
-        process.changed(str(name), f"a miniature with random weights: {LAYERS} layers, {widths}")
-        return _miniature(saved, process.order.wide) | {_MARK: True}, rest
+        process.changed(str(name), f"a miniature with random weights: one layer of each kind, {widths}")
+        keep = INTERFACE | WIDTHS if process.order.wide else INTERFACE
+        return shrink(saved, keep) | {_MARK: True}, rest
 
 
 def _fit_pretrained(process: Process, modeling: Any) -> None:
