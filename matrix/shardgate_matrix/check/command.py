@@ -86,7 +86,7 @@ def command_errors(options: Options) -> Iterator[str]:
     if options.config is not None:
         yield f"{options.config}: give a config or a command, not both. A command names its own config."
     for name, flag in _OF_A_CONFIG.items():
-        if getattr(options, name) not in (None, ()):
+        if getattr(options, name) != getattr(Options, name):
             yield f"{flag}: is for a config. A command runs with its own model and settings."
     words = options.command[_start(options.command) :]
     if not words or not words[0]:
