@@ -329,6 +329,8 @@ CHECKS = {
 # Only Trainer can be taken after: the others have checks that call their library, and not their loop.
 #: The subject of a user's own command, and what must hold for it. Each runs wherever it applies.
 COMMAND = "command"
+#: The subject that starts a Trainer script with a config, and checks that command.
+LAUNCH = "launch"
 COMMAND_CHECKS = {
     "gradients": "The optimizer gets the gradient of the step's samples, however they are split.",
     "loss": "The loss that Trainer logs is the one that it trains on.",

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.protocol import Event, Job, Judged, Plan, Progress, Result, Skipped
+from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.imports import footprint
 from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
 
@@ -114,7 +115,7 @@ def _label(case: Any, check: str, verdict: Verdict) -> Result:
         job.subject,
         job.model,
         world,
-        **vars(replace(verdict, place=case.runs.place(verdict.place))),
+        **vars(replace(verdict, place=case.runs.place(verdict.place) * (job.subject == COMMAND))),
         adjustments=tuple(dict.fromkeys(case.runs.adjustments)),
         shims=tuple(sorted({shim.name for shim in run.of(Shim)})),
         engagement=ran,

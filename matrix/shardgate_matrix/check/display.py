@@ -153,7 +153,7 @@ def _folded(report: Report) -> list[str]:
 
 
 def _more_checks(report: Report) -> list[str]:
-    jobs = [job for job in report.planned.plan.jobs if job.subject != COMMAND]
+    jobs = [job for job in report.planned.plan.jobs if not job.command]
     rest = [
         n for n, entry in CHECKS.items() if any(entry.covers(j.subject) and n not in j.checks for j in jobs)
     ]

@@ -12,10 +12,12 @@ from shardgate_compat.protocol.catalog import (
     CHECKS,
     COMMAND,
     COMMAND_CHECKS,
+    LAUNCH,
     MINIATURES,
     SUBJECTS,
     packages_needed,
 )
+from shardgate_matrix.check.launch import launch_jobs
 from shardgate_matrix.check.needs import frameworks_in
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.scale import scaled_setup, worlds_of
@@ -72,10 +74,14 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
             runnable.append(replace(job, checks=able))
     results += _uncovered(request, subjects)
     gaps = [*request.config.gaps, *_gaps_in_subjects(request, subjects)]
+    if any(job.subject == LAUNCH for job in jobs):
+        adjustments += [replace(each, kind="changed") for each in request.config.for_launch]
+    else:
+        gaps += request.config.for_launch
     if any(SUBJECTS[name].follows_backend for name in subjects):
         gaps += request.config.accelerate_gaps
     results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
-    if not subjects:
+    if not subjects and not request.subjects:
         results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
     adjustments += [*_misfits(request, subjects), *request.config.adjustments, *gaps]
     return Planned(
@@ -116,7 +122,7 @@ def unchecked(job: Job, reason: str) -> list[Result]:
 
 def _subjects(request: Request, installed: Collection[str]) -> tuple[list[str], list[LeftOut]]:
     if request.subjects:
-        return list(request.subjects), []
+        return [name for name in request.subjects if name != LAUNCH], []
     config = request.config
     chosen, left_out = [], []
     for name, entry in SUBJECTS.items():
@@ -140,6 +146,8 @@ def _jobs(request: Request, subjects: list[str]) -> tuple[list[Job], list[Adjust
         for world, (setup, _) in scaled.items()
         if (checks := _checks(request, subject, setup))
     ]
+    if LAUNCH in request.subjects or (request.config.for_launch and not request.subjects):
+        jobs += launch_jobs(request)
     return jobs, [change for _, changes in scaled.values() for change in changes]
 
 
@@ -162,6 +170,8 @@ def _uncovered(request: Request, subjects: list[str]) -> list[Result]:
 
 
 def _needed(job: Job) -> tuple[str, ...]:
+    if job.subject == LAUNCH:
+        return packages_needed("trainer", job.setup.backend, job.model)
     return packages_needed(job.subject, job.setup.backend, job.model, job.checks)
 
 

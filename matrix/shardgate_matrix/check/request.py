@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardgate_compat.protocol import BadInput, Device, Precision, Result
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LORA, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, LORA, SUBJECTS
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import Lock, read_lock
 from shardgate_matrix.check.command import command_errors, normalised
@@ -59,7 +59,7 @@ def make_request(options: Options) -> Request:
         if value is not None and not least <= value <= most:
             errors.append(f"{option}: {shortened(str(value))} is not from {least} to {most}.")
 
-    subjects = choose("--via", options.via, SUBJECTS)
+    subjects = choose("--via", options.via, {**SUBJECTS, LAUNCH: None})
     own, other = (COMMAND_CHECKS, CHECKS) if options.command else (CHECKS, COMMAND_CHECKS)
     checks = choose("--only", options.only, {**own, **other, "all": None})
     if options.command and "all" in checks:

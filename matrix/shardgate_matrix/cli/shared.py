@@ -14,7 +14,7 @@ from typing import Annotated, Any, TextIO
 from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput, Plan
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, MINIATURES, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, MINIATURES, SUBJECTS
 from shardgate_matrix.check.command import is_script, words_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
 from shardgate_matrix.common.files import require_writable, write_atomic
@@ -50,7 +50,9 @@ Until = Annotated[
 ]
 Via = Annotated[
     _Many,
-    _option("--via", "SUBJECT,..", f"{', '.join(SUBJECTS)}. Default: all that fit and are installed."),
+    _option(
+        "--via", "SUBJECT,..", f"{', '.join(SUBJECTS)}, {LAUNCH}. Default: all that fit and are installed."
+    ),
 ]
 Models = Annotated[
     _Many,

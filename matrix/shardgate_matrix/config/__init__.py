@@ -39,6 +39,8 @@ def load_config(path: Path | None, settings: Sequence[str] = ()) -> TrainingConf
         warnings=in_order(remarks.warnings),
         adjustments=tuple(remarks.adjustments),
         gaps=tuple(remarks.gaps),
+        for_launch=tuple(remarks.for_launch),
+        launched=remarks.launched,
         accelerate_gaps=tuple(remarks.accelerate_gaps),
     )
 
@@ -60,6 +62,6 @@ def _interpret(document: Document, overrides: list[Override], remarks: Remarks) 
     if names & set(_ACCELERATE_MARKS) or (names & _ACCELERATE_ONLY and not is_deepspeed):
         inner = [each for each in overrides if each.key[0] in deepspeed_keys.SCHEMA.keys]
         apply_overrides(document, [each for each in overrides if each not in inner])
-        return read_accelerate(document, inner, remarks)
+        return replace(read_accelerate(document, inner, remarks), accelerate=document.data)
     apply_overrides(document, overrides)
     return read_deepspeed(document, remarks)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardgate_compat.protocol import Adjustment, BadInput, Precision
+from shardgate_compat.protocol import BadInput, Precision
 from shardgate_matrix.common.wording import describe
 from shardgate_matrix.config import accelerate_keys as keys
 from shardgate_matrix.config.deepspeed import BATCH_KEYS, read_deepspeed
@@ -19,7 +19,6 @@ from shardgate_matrix.config.overrides import Override, apply_overrides
 from shardgate_matrix.config.recognition import read_config
 from shardgate_matrix.config.schema import AUTO, validate
 
-_OWN_COMMAND = "Check the job that uses it: shardgate check -- accelerate launch --config_file FILE SCRIPT"
 _DEEPSPEED, _FSDP = "deepspeed_config", "fsdp_config"
 _ON_ONE_NODE = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
 _STRATEGY, _RESHARD = "fsdp_sharding_strategy", "fsdp_reshard_after_forward"
@@ -83,7 +82,7 @@ def _note_features(document: Document, remarks: Remarks) -> None:
                 and not name.endswith("dp_shard_size")
                 and str(size) not in ("1", "None")
             ):
-                remarks.gap((section, name), "A device mesh of more than one dimension", _OWN_COMMAND)
+                remarks.leave_to_launch((section, name), "A device mesh of more than one dimension")
     for key in (("dynamo_config", "dynamo_backend"), ("dynamo_config", "backend"), ("dynamo_backend",)):
         if str(document.get(*key) or "no").lower() != "no":
             remarks.gap(key, "Compilation")
@@ -133,9 +132,8 @@ def _deepspeed_document(document: Document, remarks: Remarks) -> Document:
     for name, key in keys.TO_DEEPSPEED.items():
         if settings.get(name, "none") != "none" and (not follows_file or inner.get(*key) == AUTO):
             inner.put(key, settings[name], document.place((_DEEPSPEED, name)))
-    if settings.get("zero3_init_flag", inner.get(ZERO, "stage") == 3):
-        detail = "It only bears on how the model is loaded."
-        remarks.adjustments.append(Adjustment(f"{_DEEPSPEED}.zero3_init_flag", "not exercised", detail))
+    if settings.get("zero3_init_flag") and inner.get(ZERO, "stage") == 3:
+        remarks.leave_to_launch((_DEEPSPEED, "zero3_init_flag"), "Sharding the model while it loads")
     if settings.get("deepspeed_moe_layer_cls_names"):
         remarks.gap((_DEEPSPEED, "deepspeed_moe_layer_cls_names"), "Gathering expert layers whole")
     return inner
@@ -172,7 +170,7 @@ def _fsdp(document: Document, remarks: Remarks) -> dict[str, Any]:
             remarks.warn(document, (_FSDP, _STRATEGY), f"has no effect with fsdp_version 2. Use {_RESHARD}.")
     for name in (_STRATEGY, _RESHARD):
         if nearest := _ON_ONE_NODE.get(section.get(name, "")):
-            remarks.gap((_FSDP, name), section[name], f"The run used {nearest} in its place.")
+            remarks.leave_to_launch((_FSDP, name), section[name])
             section[name] = nearest
     if section["fsdp_version"] == 1:
         # Left in, NO_SHARD here would excuse a run that does shard from proving it.

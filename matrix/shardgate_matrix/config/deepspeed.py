@@ -111,7 +111,18 @@ def _read_optimizer(document: Document, remarks: Remarks) -> None:
         return
     params = document.get("optimizer", "params") or {}
     if nearest := keys.OTHER_OPTIMIZERS.get(name):
-        remarks.gap(("optimizer", "type"), name, f"The run used {nearest} in its place.")
+        if name == "Muon":
+            remarks.leave_to_launch(
+                ("optimizer", "type"),
+                name,
+                optimizer={
+                    "type": name,
+                    "params": params
+                    | dict.fromkeys(params.keys() & {"lr", "betas", "eps", "weight_decay"}, AUTO),
+                },
+            )
+        else:
+            remarks.gap(("optimizer", "type"), name, f"The run used {nearest} in its place.")
         shared = ("lr", "weight_decay", *(("momentum",) if nearest == "SGD" else ("betas", "eps")))
         params = {key: value for key, value in params.items() if key in shared}
         if isinstance(params.get("eps"), list):
@@ -181,6 +192,10 @@ def _take_out_features(document: Document, remarks: Remarks) -> None:
         value = document.get(*key)
         return value is not None and feature.is_on(value) and document.pop(*key) is not None
 
+    for path, feature in keys.LAUNCHED.items():
+        section = {path: document.get(path)}
+        if take_out((path,), feature):
+            remarks.leave_to_launch((path,), feature.name, **section)
     for path, feature in keys.BEYOND_REACH.items():
         if take_out(key := tuple(path.split(".")), feature):
             remarks.gap(key, feature.name)

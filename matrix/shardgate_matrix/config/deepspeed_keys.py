@@ -55,10 +55,16 @@ class Feature:
     is_on: Callable[[Any], bool] = bool
 
 
+#: These show only when the job is really started, which the `launch` subject does.
+LAUNCHED = {
+    "torch_autocast": Feature("DeepSpeed's autocast mode", _is_enabled),
+    "tensor_parallel": Feature(
+        "Tensor parallelism", lambda on: _above_one(on.get("autotp_size")) or _above_one(on.get("tp_size"))
+    ),
+}
 #: These change what is computed or where state lives. A config that turns one on never passes.
 BEYOND_REACH = {
     "amp": Feature("Apex mixed precision", _is_enabled),
-    "torch_autocast": Feature("DeepSpeed's autocast mode", _is_enabled),
     "compression_training": Feature("Compression", _holds_enabled),
     "quantize_training": Feature("Quantised training", _is_enabled),
     "quantization": Feature("Quantised training", _holds_enabled),
@@ -72,9 +78,6 @@ BEYOND_REACH = {
     "progressive_layer_drop": Feature("Layer dropping", _is_enabled),
     "hybrid_engine": Feature("The hybrid engine", _is_enabled),
     "compile": Feature("Compilation", lambda on: bool(on.get("deepcompile") or on.get("enabled"))),
-    "tensor_parallel": Feature(
-        "Tensor parallelism", lambda on: _above_one(on.get("autotp_size")) or _above_one(on.get("tp_size"))
-    ),
     "expert_parallel": Feature("Expert parallelism", _is_enabled),
     "sequence_parallel_size": Feature("Sequence parallelism", _above_one),
     "gradient_allreduce_op": Feature("Summing gradients over ranks", lambda op: op != "mean"),

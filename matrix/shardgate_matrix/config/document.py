@@ -77,6 +77,8 @@ class Remarks:
     gaps: list[Adjustment] = field(default_factory=list)
     #: The same, for the subjects that run on accelerate alone.
     accelerate_gaps: list[Adjustment] = field(default_factory=list)
+    for_launch: list[Adjustment] = field(default_factory=list)
+    launched: dict[str, Any] = field(default_factory=dict)
 
     def error(self, document: Document, key: Key, problem: str) -> None:
         self.errors.append((document.place(key), f"{dotted(key)} {problem}"))
@@ -86,6 +88,13 @@ class Remarks:
 
     def gap(self, key: Key, feature: str, instead: str = "The run went without it.") -> None:
         self.gaps.append(Adjustment(dotted(key), "not exercised", f"{feature} cannot be checked. {instead}"))
+
+    def leave_to_launch(self, key: Key, feature: str, **sections: Any) -> None:
+        """`sections` are what that subject needs of a DeepSpeed config, and the others must not get."""
+        self.for_launch.append(
+            Adjustment(dotted(key), "not exercised", f"{feature} is run by the launch subject alone.")
+        )
+        self.launched.update(sections)
 
     def refused_by_accelerate(self, document: Document, key: Key, problem: str) -> None:
         """For a key that stops a real job, and that the run mends before accelerate can see it."""

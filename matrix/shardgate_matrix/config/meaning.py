@@ -38,3 +38,8 @@ class TrainingConfig:
     gaps: tuple[Adjustment, ...] = ()
     #: The same, for the subjects that run on accelerate alone.
     accelerate_gaps: tuple[Adjustment, ...] = ()
+    #: Keys that only the `launch` subject runs. Without it they are gaps.
+    for_launch: tuple[Adjustment, ...] = ()
+    #: For that subject: the sections that were taken out of `deepspeed`, and the accelerate config.
+    launched: dict[str, Any] = field(default_factory=dict)
+    accelerate: dict[str, Any] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, LAUNCH, SUBJECTS
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import (
     FLAG,
@@ -73,7 +73,7 @@ def _range(value: Any) -> str:
 _NEEDED = {
     # The project's own tests are left out: pytest has xfail, which names the very test.
     "check": _some(one_of(*CHECKS | COMMAND_CHECKS), "the name of one of shardgate's checks"),
-    "subject": one_of(*SUBJECTS, COMMAND),
+    "subject": one_of(*SUBJECTS, LAUNCH, COMMAND),
     "model": matching("the name of a model, or a command", r".*\S.*"),
     "versions": _some(Kind('a package and a range, such as "transformers>=5.0,<5.28"', _range)),
     "reason": _words("a sentence that says why a release may go out with this fault"),

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from packaging.specifiers import SpecifierSet
 
 from shardgate_compat.protocol import Result
-from shardgate_compat.protocol.catalog import COMMAND
+from shardgate_compat.protocol.catalog import COMMAND, LAUNCH
 from shardgate_compat.protocol.verdict import DROPPED
 from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.check.identity import stopped
@@ -140,8 +140,12 @@ def _holes(demand: Demand, evidence: Evidence, remedy: str) -> Iterator[Gap]:
         yield Gap(reason or "No reason was given.", f"Fix that, or take it out of [tool.shardgate]. {remedy}")
     # A command is asked for on 0 ranks where it decides their number itself.
     settled = {(r.check, r.subject, r.model, world) for r in results for world in (r.world, 0)}
-    settled |= {(each.check, COMMAND, evidence.unit.task, each.world) for each in evidence.not_applicable}
-    absent = demand.runs - settled
+    idle = {(each.check, each.world) for each in evidence.not_applicable}
+    absent = {
+        run
+        for run in demand.runs - settled
+        if run[1] not in (COMMAND, LAUNCH) or (run[0], run[3]) not in idle
+    }
     if absent or not results:
         checks = listed(sorted(check for check, *_ in absent)) or "any check"
         yield Gap(f"The evidence lacks a result of {checks}.", remedy)

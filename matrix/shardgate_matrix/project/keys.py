@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, SUBJECTS
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD
 from shardgate_matrix.config.schema import (
     ANY_SECTION,
@@ -45,7 +45,7 @@ ITEMS = {
     "with": REQUIREMENT,
     "configs": _PATH,
     "commands": matching("a command, such as torchrun --nproc-per-node 8 train.py", r".*\S.*"),
-    "via": one_of(*SUBJECTS),
+    "via": one_of(*SUBJECTS, LAUNCH),
     "models": matching("the name of one model", r"[^,]*[^,\s][^,]*"),
     "worlds": whole(1, MAX_WORLD),
     "only": one_of(*CHECKS | COMMAND_CHECKS, "all"),
