@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 
@@ -19,15 +20,18 @@ def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
 
 
 def loading() -> dict[str, Any]:
-    """accelerate expects a model that transformers has already split over the tensor-parallel ranks."""
+    """accelerate expects a model with Ulysses' attention, or one that is split over the tensor ranks."""
+    if int(os.environ.get("PARALLELISM_CONFIG_SP_SIZE", 1)) > 1:
+        return {"attn_implementation": os.environ.get("PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION", "sdpa")}
     if int(os.environ.get("PARALLELISM_CONFIG_TP_SIZE", 1)) == 1:
         return {}
-    from accelerate import ParallelismConfig
-
-    size = ParallelismConfig().tp_size
+    mesh = accelerate.ParallelismConfig().build_device_mesh(accelerate.PartialState().device.type)
     if hasattr(transformers, "DistributedConfig"):
-        return {"distributed_config": transformers.DistributedConfig(tp_size=size)}
-    return {"tp_plan": "auto", "tp_size": size}
+        return {
+            "distributed_config": transformers.DistributedConfig(tp_size=mesh["tp"].size()),
+            "device_mesh": mesh,
+        }
+    return {"tp_plan": "auto", "device_mesh": mesh}
 
 
 def main(folder: Path) -> None:

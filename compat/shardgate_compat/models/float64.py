@@ -26,7 +26,7 @@ class InFloat64(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("_grouped_mm", "grouped_mm") and args[1].dim() > args[0].dim():
             func = _by_group
         if self._widen:
-            if func in (torch.full, torch.tensor) and type(args[-1]) is float:
+            if func in (torch.full, torch.tensor) and args and type(args[-1]) is float:
                 kwargs = {"dtype": torch.float64} | kwargs
             func = Tensor.double if func is Tensor.float else func
             args = [torch.float64 if arg is torch.float32 else arg for arg in args]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
 from shardgate_compat.models.layers import fewer_layers
@@ -70,6 +71,10 @@ def filled(config: Section) -> Section:
             return filled(value) | ({"mrope_section": [1, 1, 1]} | value if "rope_type" in value else {})
         if key == "is_decoder":
             return True
+        if value is None and key == "layer_types":
+            return ["full_attention"] * config["num_hidden_layers"]
+        if value is None and (choices := config.get(f"{key.removeprefix('default_')}s")) and "default" in key:
+            return choices[0]
         if value is None and key.startswith(("image_token", "audio_token")):
             return _HASHED + key.startswith("image")
         return (
@@ -111,6 +116,12 @@ class _Shrinker:
         if isinstance(value, (list, tuple)):
             if role is Role.TOKEN and key.endswith("_id"):
                 return self._token(key, 0)
+            if (
+                role is Role.WIDTH
+                and all(type(each) is int for each in value)
+                and sum(value) == _hidden(real)
+            ):
+                return [WIDTH // len(value)] * len(value)
             return [self._value(key, each, real) for each in value]
         if role is Role.TOKEN and (value is None or type(value) is int):
             return self._token(key, value)
@@ -152,7 +163,7 @@ def _numbers(section: Section, role: Role) -> list[int]:
 
 def _head_width(key: str, value: int, real: Section) -> int:
     parts = [v for k, v in real.items() if "ope_head" in k and type(v) is int]
-    if len(parts) == 2 and all(parts) and value == sum(parts):
+    if "ope_head" not in key and value in map(sum, combinations(filter(None, parts), 2)):
         return 2 * _HEAD  # It has a rotated part and a plain one.
     expansion = next((v for k, v in real.items() if k.endswith("expand") and type(v) is int), 0)
     if any(value * heads == expansion * (_hidden(real) or 0) for heads in _numbers(real, Role.HEADS)):

@@ -6,7 +6,8 @@ import inspect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from shardgate_compat.observe.events import Cleared, Clipped, Scheduler
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.models import Models
 from shardgate_compat.observe.places import caller, users_line
+from shardgate_compat.observe.steps import Steps
 from shardgate_compat.observe.weights import whole
 from shardgate_compat.patches import around, when_imported
 
 
-def watch_controls(journal: Journal, models: Models, stepped: Collection[Any]) -> None:
+def watch_controls(journal: Journal, models: Models, steps: Steps) -> None:
     def clear(original: Any, *args: Any, **kwargs: Any) -> Any:
         journal.write(Cleared(users_line()))
         return original(*args, **kwargs)
@@ -28,7 +30,7 @@ def watch_controls(journal: Journal, models: Models, stepped: Collection[Any]) -
     for owner in (torch.optim.Optimizer, nn.Module):
         around(owner, "zero_grad")(clear)
     _watch_clipping(journal, models)
-    _watch_schedulers(journal, models, stepped)
+    _watch_schedulers(journal, models, steps)
 
 
 def _watch_clipping(journal: Journal, models: Models) -> None:
@@ -57,7 +59,7 @@ def _watch_clipping(journal: Journal, models: Models) -> None:
     )
 
 
-def _watch_schedulers(journal: Journal, models: Models, stepped: Collection[Any]) -> None:
+def _watch_schedulers(journal: Journal, models: Models, steps: Steps) -> None:
     numbers, depth = itertools.count(), [0]
 
     def outermost(then: Callable[[Any], None]) -> Callable[..., Any]:
@@ -85,16 +87,19 @@ def _watch_schedulers(journal: Journal, models: Models, stepped: Collection[Any]
         optimizer = scheduler.optimizer
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
-        attached = optimizer in stepped or not any(
+        attached = optimizer in steps.counts or not any(
             set(models.names_of(tensors_of(optimizer))) & set(models.names_of(tensors_of(other)))
-            for other in stepped
+            for other in steps.counts
         )
         number = known.get(id(scheduler), -1)
         journal.write(Scheduler(users_line(), number, True, attached, "accelerate/" in caller()))
 
     for kind in vars(torch.optim.lr_scheduler).values():
         if isinstance(kind, type) and issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
-            for name, then in (("__init__", built), ("step", advanced)):
+            for name, then in (
+                ("__init__", built),
+                ("step", lambda it: steps.afterwards(partial(advanced, it))),
+            ):
                 if name in vars(kind):
                     around(kind, name)(outermost(then))
 

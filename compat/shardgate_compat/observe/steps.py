@@ -15,12 +15,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from shardgate_compat.observe.events import Step
 from shardgate_compat.observe.fingerprints import fingerprints, tensors_in
 from shardgate_compat.observe.models import Models
+from shardgate_compat.observe.muon import Muon
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.observe.shadow import Options, Shadow, State
 from shardgate_compat.observe.weights import Snapshot, Weights, local
 from shardgate_compat.oracle.identity import difference
 from shardgate_compat.oracle.updates import judge_update
-from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.verdict import Verdict, some
 
 #: How many steps of each optimizer are recorded whole.
 RECORDED = 3
@@ -32,11 +33,13 @@ class _Pending:
 
     before: Snapshot
     place: str
+    loss_scale: float = 1.0
     optimizer: Any = None
     gradients: dict[Tensor, Tensor | None] = field(default_factory=dict)
     options: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
     state: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
     losses: list[Any] = field(default_factory=list)
+    waiting: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Steps:
@@ -51,6 +54,7 @@ class Steps:
         self._pending: _Pending | None = None
         self._open: list[Any] = []
         self._busy = False
+        self._muon = Muon()
         register_optimizer_step_pre_hook(self._enter)
         register_optimizer_step_post_hook(self._leave)
 
@@ -59,11 +63,18 @@ class Steps:
         return min(self.counts.values(), default=0) < RECORDED and len(self.counts) <= 2 * RECORDED
 
     @contextlib.contextmanager
-    def of_engine(self, clip: float) -> Iterator[None]:
+    def of_engine(self, clip: float, loss_scale: float) -> Iterator[None]:
         self._open.append(None)
-        self._pending = _Pending(self._models.read(), users_line())
+        self._pending = _Pending(self._models.read(), users_line(), loss_scale)
         yield
         self._close(clip)
+
+    def afterwards(self, tell: Callable[[], None]) -> None:
+        """An engine does more once its optimizer has stepped. That is told after the step, as it happened."""
+        if self._pending and self._pending.optimizer:
+            self._pending.waiting.append(tell)
+        else:
+            tell()
 
     def _enter(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self._busy:
@@ -118,6 +129,8 @@ class Steps:
         finally:
             self._busy = False
         self._taken(step)
+        for tell in pending.waiting:
+            tell()
 
     def _describe(self, pending: _Pending, engine_clip: float | None) -> Step:
         optimizer, after, recording = pending.optimizer, self._models.read(), self.recording
@@ -147,7 +160,25 @@ class Steps:
             if difference(unedited, gradient):
                 factor = _norm(pending.gradients) / (_norm(left) or 1.0)
                 step = replace(step, unedited=unedited, factor=factor)
+        matrices = [name for name, group in options.items() if group.get("use_muon")]
+        if engine_clip is not None and matrices and not any(each.dim() > 1 for each in pending.options):
+            return self._with_muon(step, pending, matrices, options, after.master)
         return replace(step, update=self._judge(pending, gradient, options, after.master))
+
+    def _with_muon(
+        self, step: Step, pending: _Pending, matrices: list[str], options: Options, after: Weights
+    ) -> Step:
+        """ZeRO's optimizer only adds the updates to flat weights, so its copy gets flat ones too."""
+        got = step.gradient or {}
+        for state in pending.state.values():
+            state.pop("momentum_buffer", None)
+        flat = replace(pending, before=replace(pending.before, master=_flat(pending.before.master)))
+        update = self._judge(flat, _flat(got), options, _flat(after))
+        gradient = self._muon.gradients(got, matrices, pending.loss_scale)
+        if names := self._muon.forgotten:
+            reason = f"Muon does not carry its momentum from one step to the next in {some(names)}."
+            update = Verdict("fault", reason, "update")
+        return replace(step, gradient=gradient, engine_clip=0.0, update=update)
 
     def _options(self, pending: _Pending, weights: Weights) -> Options:
         """Gathers each group's number as if it were a gradient. What does not change is not held."""
@@ -199,6 +230,10 @@ class Steps:
             for name, each in gathered.items():
                 state[name][key] = each
         return state
+
+
+def _flat(weights: Weights) -> Weights:
+    return {name: each.flatten() for name, each in weights.items()}
 
 
 def _norm(values: dict[Tensor, Tensor | None]) -> float:

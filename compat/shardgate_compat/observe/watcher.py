@@ -71,7 +71,7 @@ class Watcher:
         nn.modules.module.register_module_forward_hook(self._after_layer)
         around(torch.autograd, "backward")(self._backward)
         around(torch.optim.Optimizer, "add_param_group")(self._add_group)
-        watch_controls(journal, self.models, self.steps.counts)
+        watch_controls(journal, self.models, self.steps)
         self._watch_scalers()
         for name in ("all_gather", "all_gather_into_tensor"):
             around(dist, name)(self._gather)
@@ -290,7 +290,9 @@ class Watcher:
             if not self.models.found or not engine.is_gradient_accumulation_boundary():
                 return original(engine, *args, **kwargs)
             skipped = engine.skipped_steps
-            with self.steps.of_engine(float(engine.gradient_clipping())):
+            with self.steps.of_engine(
+                float(engine.gradient_clipping()), float(getattr(engine.optimizer, "loss_scale", None) or 1)
+            ):
                 value = original(engine, *args, **kwargs)
             if engine.skipped_steps > skipped:
                 self.journal.write(Overflow())
@@ -301,6 +303,7 @@ def _sums(top: Any) -> tuple[torch.dtype, ...]:
     """Only those that may be coarser than the layers' own."""
     named = [getattr(top, "communication_data_type", None)]
     named.append(getattr(getattr(top, "mixed_precision", None), "reduce_dtype", None))
+    named += {getattr(each, "comm_dtype", None) for each in top.parameters()}  # DeepSpeed's autocast
     if hasattr(top, "_get_fsdp_state"):
         named.append(top._get_fsdp_state()._mp_policy.reduce_dtype)
     if any("16_compress" in getattr(hook, "__name__", "") for hook, _ in getattr(top, "_comm_hooks", ())):

@@ -44,7 +44,8 @@ class _Meshes:
         if math.prod(sizes.values()) > MAX_WORLD:
             sizes[next(iter(kinds))] = 1
         if self._order.keeps is None:
-            if (ranks := math.prod(sizes.values())) != world:
+            # A second config describes a part of the first one's mesh.
+            if (ranks := math.prod(sizes.values())) != world and not self._configured:
                 self._process.stop(Resize(ranks))
             for key in (key for key in sizes if sizes[key] != written[key]):
                 self._process.changed(key.strip("_"), f"{sizes[key]}, from {written[key]}", "capped")
