@@ -25,13 +25,10 @@ def loading() -> dict[str, Any]:
         return {"attn_implementation": os.environ.get("PARALLELISM_CONFIG_SP_ATTN_IMPLEMENTATION", "sdpa")}
     if int(os.environ.get("PARALLELISM_CONFIG_TP_SIZE", 1)) == 1:
         return {}
-    mesh = accelerate.ParallelismConfig().build_device_mesh(accelerate.PartialState().device.type)
+    config = accelerate.ParallelismConfig()
     if hasattr(transformers, "DistributedConfig"):
-        return {
-            "distributed_config": transformers.DistributedConfig(tp_size=mesh["tp"].size()),
-            "device_mesh": mesh,
-        }
-    return {"tp_plan": "auto", "device_mesh": mesh}
+        return {"distributed_config": transformers.DistributedConfig(tp_size=config.tp_size)}
+    return {"tp_plan": "auto", "device_mesh": config.build_device_mesh(accelerate.PartialState().device.type)}
 
 
 def main(folder: Path) -> None:

@@ -23,10 +23,8 @@ class Shadow:
         self._parameters = {
             name: nn.Parameter(w.to(dtype or w.dtype, copy=True)) for name, w in weights.items()
         }
-        self._optimizer: Any = object.__new__(type(optimizer))
-        # Without what schedulers and scalers have put on the instance, which would step the real one.
-        own = {key: value for key, value in vars(optimizer).items() if not callable(value)}
-        vars(self._optimizer).update(own, state=collections.defaultdict(dict))
+        self._groups: list[dict[str, Any]] = []
+        self._optimizer = _copy_onto(optimizer, self._groups, collections.defaultdict(dict))
         for name, entries in state.items():
             self._optimizer.state[self._parameters[name]] = {
                 key: value.to(self._parameters[name].dtype, copy=True)
@@ -46,9 +44,21 @@ class Shadow:
                 parameter.grad = gradient[name].to(parameter.dtype).to_sparse(1)
             group = groups.setdefault(id(options[name]), {**options[name], "params": []})
             group["params"].append(parameter)
-        self._optimizer.param_groups = list(groups.values())
+        self._groups[:] = groups.values()
         self._optimizer.step(*([closure] if closure else []))
         return {name: parameter.detach() for name, parameter in self._parameters.items()}
+
+
+def _copy_onto(optimizer: Any, groups: list[dict[str, Any]], state: dict[Any, Any]) -> Any:
+    """Nothing in it may step the real weights: not an inner optimizer, nor what a scheduler has put on it."""
+    copied = object.__new__(type(optimizer))
+    for key, value in vars(optimizer).items():
+        if isinstance(value, torch.optim.Optimizer):
+            vars(copied)[key] = _copy_onto(value, groups, state)
+        elif not callable(value):
+            vars(copied)[key] = value
+    vars(copied).update(param_groups=groups, state=state)
+    return copied
 
 
 def _is_moment(value: Any) -> bool:
