@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from shardgate_compat.protocol import Job, Result, Started
 
@@ -17,11 +18,16 @@ HUNTED = {
 
 #: The named pipe, beside the plan, through which examples come.
 ORDERS = "orders"
+JOB_SCRIPT = Path(__file__).with_name("job.py")
+
+
+def launch_words(world: int, script: str) -> tuple[str, ...]:
+    return ("torchrun", "--nproc-per-node", str(world), script)
 
 
 @dataclass(frozen=True)
 class Example:
-    """One probe. Its job has one check."""
+    """One probe, whose job has one check, or one run of `JOB_SCRIPT`."""
 
     job: Job
     calls: Literal["direct", "boundaries", "prescaled"] = "direct"
@@ -29,6 +35,8 @@ class Example:
     loose: bool = False
     #: For a pipeline, whether its first and last layer are one.
     tied: bool = False
+    #: For `JOB_SCRIPT`.
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,3 +66,5 @@ class Script:
 class Answer:
     result: Result
     script: Script = field(default_factory=Script)
+    #: The faults that a job has in other checks.
+    others: tuple[Result, ...] = ()

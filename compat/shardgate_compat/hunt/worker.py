@@ -21,12 +21,13 @@ def serve(plan: Plan, orders: Path) -> Iterator[Ready | Answer]:
     started, obstacles, modules = import_libraries(plan)
     from shardgate_compat.checks.bench import label
     from shardgate_compat.hunt.examples import run_example
+    from shardgate_compat.hunt.jobs import run_job
     from shardgate_compat.models import load_specimen
     from shardgate_compat.worker.jobs import missing_device
 
     sizes = tuple(
         ()
-        if index in obstacles
+        if index in obstacles or job.command
         else tuple(load_specimen(job.model, job.seed, plan.directory).trainable_sizes())
         for index, job in enumerate(plan.jobs)
     )
@@ -38,7 +39,7 @@ def serve(plan: Plan, orders: Path) -> Iterator[Ready | Answer]:
             if verdict := missing_device(example.job, plan):
                 yield Answer(label(example.job, example.job.checks[0], verdict))
             else:
-                yield run_example(example, plan, launcher)
+                yield (run_job if example.job.command else run_example)(example, plan, launcher)
 
 
 def main(plan_path: str, answers_path: str) -> None:

@@ -13,6 +13,7 @@ _Examples = Annotated[
     int | None,
     Option("--examples", metavar="N", help="Stop sooner, after this many.", show_default=False),
 ]
+_Jobs = Annotated[bool, Option("--jobs", help="Search fine-tuning jobs of Trainer, TRL and PEFT.")]
 _Scripts = Annotated[Path, Option("--scripts", metavar="FOLDER", help="Where the scripts are written.")]
 
 
@@ -24,25 +25,28 @@ def command(
     examples: _Examples = None,
     scripts: _Scripts = Path("shardgate-hunt"),
     json_file: shared.JsonFile = None,
+    jobs: _Jobs = False,
 ) -> int:
     """Search configs, models and world sizes, shrink what fails, and write a script for each cause.
 
     What an option names is held still, and the rest is varied. --only takes gradients, clipping, pipeline
-    and pipeline-clipping. --deadline is 30 here.
+    and pipeline-clipping. --deadline is 30 here. With --jobs, both are as for a command.
 
     Exit status: 0 nothing found, 1 a fault, 2 bad input, 3 something could not be searched.
     """
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import progress_line, width_of
+    from shardgate_matrix.hunt.jobs import job_request
     from shardgate_matrix.hunt.report import hunt_data, render_hunt
     from shardgate_matrix.hunt.run import Budget, run_hunt
     from shardgate_matrix.hunt.scripts import require_folder
 
-    request, budget = make_request(options), Budget(seconds, examples)
+    request, pins = job_request(options) if jobs else (make_request(options), {})
+    budget = Budget(seconds, examples)
     require_folder(scripts)
     stream = shared.prepare_json(json_file, config)
     with progress_line() as progress:
-        hunt = run_hunt(request, budget, scripts, progress)
+        hunt = run_hunt(request, budget, scripts, progress, pins)
     shared.deliver(render_hunt(hunt, width_of(stream)), stream, json_file, hunt_data(hunt))
     return EXIT_STATUS[hunt.status]

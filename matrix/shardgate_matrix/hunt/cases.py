@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from shardgate_compat import strategies
 from shardgate_compat.hunt.settings import BUCKET, STAGE
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
+from shardgate_matrix.hunt.jobs import JobSpace
 from shardgate_matrix.hunt.space import (
     CALLS,
     CLIPPING,
@@ -38,6 +39,9 @@ def cases(space: Space, start: int) -> Iterator[Case]:
     With no config to stay near, the next is always on the path through the library that was tried least.
     """
     order = random.Random(start)
+    if isinstance(space, JobSpace):
+        yield from space.draw(order)
+        return
     first = [case for case in map(space.tidy, _as_written(space)) if case is not None]
     yield from first
     seen = set(map(key_of, first))

@@ -10,6 +10,7 @@ from typing import Any
 
 from more_itertools import map_reduce
 
+from shardgate_compat.hunt.messages import launch_words
 from shardgate_compat.hunt.settings import STAGE
 from shardgate_compat.protocol import Result, to_data
 from shardgate_matrix.check.display import finding_blocks, finding_body
@@ -30,6 +31,7 @@ def render_hunt(hunt: Hunt, width: int) -> list[Line]:
     versions = {**report.versions, "Python": report.python} if report.python else {}
     config, options = report.request.config, report.request.options
     start = f"around {options.config}" if options.config else "with no config file"
+    start = "among fine-tuning jobs" if options.command else start
     header = wrapped(f"Hunt {start}, on {report.request.device}, seed {options.seed}", width, style="heading")
     unjudged = [result for result in results if result.status == "unchecked"]
     return stacked(
@@ -57,7 +59,7 @@ def hunt_data(hunt: Hunt) -> dict[str, Any]:
     causes = [
         to_data(group.smallest.answer.result)
         | {
-            "repeat": _repeat(hunt, group.smallest),
+            "repeat": _repeat(hunt, group.smallest, saved),
             "case": dict(group.smallest.case),
             "shrunk": group.smallest.shrunk,
             "examples": group.count,
@@ -94,10 +96,11 @@ def _tallies(hunt: Hunt) -> Iterator[str]:
     for subject in dict.fromkeys(result.subject for result in results):
         own = [result for result in results if result.subject == subject]
         outcomes, checks = Counter(map(_outcome, own)), Counter(result.check for result in own)
+        by_check = f" ({', '.join(f'{check} {count}' for check, count in checks.most_common())})"
         yield (
             f"{subject}: {counted(len(own), 'example')}: "
             + ", ".join(f"{outcomes[name]} {word}" for name, word in words.items() if outcomes[name])
-            + f" ({', '.join(f'{check} {count}' for check, count in checks.most_common())})"
+            + by_check * (not hunt.report.request.options.command)
         )
     if hunt.found.shrinks:
         yield f"Shrinking ran {hunt.found.shrinks} more."
@@ -113,9 +116,13 @@ def _reasons(results: list[Result]) -> list[str]:
     return [f"{own[0].subject}, {counted(len(own), 'example')}: {own[0].reason}" for own in alike.values()]
 
 
-def _repeat(hunt: Hunt, failure: Failure) -> str:
+def _repeat(hunt: Hunt, failure: Failure, saved: SavedScript) -> str:
     """The ``shardgate check`` that has this failure's case as its options."""
     request, space = hunt.report.request, failure.space
+    if request.options.command:
+        words = launch_words(world := failure.answer.result.world, str(saved.path))
+        options = dataclasses.replace(request.options, command=words, worlds=(str(world),))
+        return repeat_command(options, [failure.answer.result])
     setup = space.example(failure.case).job.setup
     keys: dict[str, Any] = {}
     if space.on_deepspeed:
@@ -148,7 +155,7 @@ def _cause(hunt: Hunt, group: FailureGroup, saved: SavedScript, width: int) -> l
     return [
         *wrapped(title, width, rest="  ", style="fault"),
         *(line for text in facts for line in wrapped(text, width, "  ", "    ")),
-        *finding_body([result], _repeat(hunt, failure), width),
+        *finding_body([result], _repeat(hunt, failure, saved), width),
         script,
         *wrapped(saved.detail, width, "    ", "    ", "" if saved.confirmed else "unchecked"),
     ]

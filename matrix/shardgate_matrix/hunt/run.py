@@ -19,10 +19,11 @@ from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import cell_for, needs_for, not_run
 from shardgate_matrix.common.wording import listed
+from shardgate_matrix.hunt.jobs import JobSpace
 from shardgate_matrix.hunt.scripts import SavedScript, confirm_script, save_script
 from shardgate_matrix.hunt.search import Failure, FailureGroup, Found, Search
 from shardgate_matrix.hunt.session import WorkerLost, open_session
-from shardgate_matrix.hunt.space import PRECISION, Space
+from shardgate_matrix.hunt.space import PRECISION, Case, Space
 
 MAX_SECONDS = 86_400
 #: A hang is run twice, so the deadline of ``check`` would spend four minutes on each.
@@ -62,7 +63,8 @@ class Hunt:
         subjects = [job.subject for job in self.report.planned.plan.jobs]
         asked = self.report.request.checks if self.report.request.options.only else ()
         blank = [name for name in subjects if all(result.subject != name for result in judged)]
-        blank += [name for name in asked if all(result.check != name for result in judged)]
+        if not self.report.request.options.command:  # A job that passes has one result for all its checks.
+            blank += [name for name in asked if all(result.check != name for result in judged)]
         if not self.report.results and not self.found.lost and (blank or not judged):
             reasons.append(f"No example of {listed(blank) or 'anything'} got a verdict.")
         return list(dict.fromkeys(reasons))
@@ -74,8 +76,11 @@ class Hunt:
         return "unchecked" if self.gaps else "pass"
 
 
-def run_hunt(request: Request, budget: Budget, folder: Path, progress: Callable[[str], None]) -> Hunt:
-    request = _narrowed(request)
+def run_hunt(
+    request: Request, budget: Budget, folder: Path, progress: Callable[[str], None], pins: Case
+) -> Hunt:
+    """A `request` for a command is one from `job_request`, and `pins` are then its settings."""
+    request = request if request.options.command else _narrowed(request)
     options = request.options
     # Without a model, `trainer` would load its default one.
     loading = dataclasses.replace(request, models=request.models or (Shape().name,))
@@ -92,7 +97,10 @@ def run_hunt(request: Request, budget: Budget, folder: Path, progress: Callable[
         with open_session(cell, planned.plan) as session:
             ready = session.ready
             search = Search(session.run, budget.seconds, progress)
-            found = search.hunt(list(_spaces(request, planned.plan, ready)), options.seed, budget.examples)
+            spaces = list(_spaces(request, planned.plan, ready))
+            if options.command:
+                spaces = [JobSpace(planned.plan.jobs[0], False, request.worlds, {}, frozenset(pins), pins)]
+            found = search.hunt(spaces, options.seed, budget.examples)
     except WorkerLost as error:
         return Hunt(report, budget, Found((), (), 0, str(error)))
     except OSError as error:
@@ -128,7 +136,8 @@ def _planned(request: Request, cell: Cell) -> Planned:
     planned = make_plan(request, cell.versions)
     # Subjects without a pipeline are no gap, unless its checks were asked for.
     results = tuple(r for r in planned.results if request.options.only or r.variant not in request.checks)
-    plan = dataclasses.replace(planned.plan, deadline=request.options.deadline or DEADLINE)
+    usual = Plan.deadline if request.options.command else DEADLINE
+    plan = dataclasses.replace(planned.plan, deadline=request.options.deadline or usual)
     return dataclasses.replace(planned, plan=plan, results=results)
 
 
@@ -176,6 +185,8 @@ def _scripts(
     for failure, path in zip(failures, paths, strict=True):
         if path is None:
             yield SavedScript(None, False, failure.answer.script.missing)
+        elif report.request.options.command:
+            yield SavedScript(path, True, "It is the script that was checked.")
         else:
             progress(f"Running {path}")
             yield confirm_script(cell, path, failure.answer, report.planned.plan.deadline)

@@ -13,10 +13,12 @@ from pathlib import Path
 
 from shardgate_compat.hunt.messages import Answer
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_matrix.cells import Cell, run_python
 from shardgate_matrix.cells.worker import IMPORT_SECONDS
 from shardgate_matrix.common.files import require_writable, write_atomic
 from shardgate_matrix.common.terminal import safe
+from shardgate_matrix.common.wording import counted
 from shardgate_matrix.hunt.search import Failure
 
 _PRINTED = re.compile(r"WRONG: error (\S+), scale (\S+)")
@@ -49,8 +51,10 @@ def save_script(failure: Failure, trigger: str, versions: Mapping[str, str], fol
     paragraphs = [
         f"{result.subject}: {result.reason}",
         f"Needs: {trigger}. Found with {found}.",
-        "Run it with python. It compares one step of SGD with plain torch in float64, and fails while the "
-        "fault is there.",
+        f"It is an ordinary training job for {counted(result.world, 'rank')}, and holds no checking code."
+        if result.subject == COMMAND
+        else "Run it with python. It compares one step of SGD with plain torch in float64, and fails while "
+        "the fault is there.",
     ]
     # A library's message goes into a docstring, where it must stay text.
     escaped = (safe(text).replace("\\", "\\\\").replace('"', "'") for text in paragraphs)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from shardgate_compat.hunt.messages import Answer, Example
 from shardgate_compat.hunt.settings import SETTINGS
 from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.hunt.cases import cases
 from shardgate_matrix.hunt.session import OutOfTime, WorkerLost
@@ -40,9 +41,9 @@ class Failure:
     def identity(self) -> tuple[object, ...]:
         """Failures that have the same are taken to have one cause."""
         subject, kind = self.space.job.subject, symptom(self.answer.result)
-        if kind not in (WRONG_VALUES, "hang"):
+        if self.answer.result.cause == "crash":
             return subject, kind
-        return subject, kind, *(self.case.get(knob) for knob in PATHS), _features(self.case)
+        return subject, kind, *(self.case.get(knob) for knob in PATHS), self.space.features(self.case)
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,6 @@ class Found:
     lost: str = ""
 
 
-def _features(case: Case) -> frozenset[str]:
-    """Its knobs, less the sizes of its model, which two ways of shrinking seldom leave alike."""
-    return frozenset(case) - {"model.width", "model.depth", "model.vocabulary"}
-
-
 class Search:
     def __init__(
         self, run: Callable[[Example, float | None], Answer], seconds: float, progress: Callable[[str], None]
@@ -74,7 +70,7 @@ class Search:
         """`run(example, until)` raises `OutOfTime` once the monotonic clock is past `until`, if given."""
         self._run, self._seconds, self._progress = run, seconds, progress
         self._end = time.monotonic() + seconds
-        self._answers: dict[tuple[str, str], Answer] = {}
+        self._answers: dict[tuple[object, ...], Answer] = {}
         self._drawn: list[Answer] = []
         self._groups: dict[tuple[object, ...], FailureGroup] = {}
         self._shrinks = 0
@@ -87,8 +83,11 @@ class Search:
                 if len(self._drawn) == most or time.monotonic() > self._end:
                     break
                 self._drawn.append(answer := self._answer(space, case))
-                if answer.result.status == "fault":
-                    self._settle(Failure(space, case, answer))
+                for result in (answer.result, *answer.others):
+                    if result.status == "fault":
+                        self._settle(
+                            Failure(space.narrowed(result.check), case, Answer(result, answer.script))
+                        )
                 if answer.result.status == "fault" or len(self._drawn) % 10 == 0:
                     left = max(0, self._end - time.monotonic())
                     causes = counted(len(self._groups), "cause")
@@ -102,7 +101,7 @@ class Search:
         return Found(tuple(self._groups.values()), tuple(self._drawn), self._shrinks, lost)
 
     def _answer(self, space: Space, case: Case, *, shrinking: bool = False) -> Answer:
-        key = (space.job.subject, key_of(case))
+        key = (space.job.subject, space.job.checks, key_of(case))
         if key not in self._answers:
             # A drawn example may finish late. Dropping it would hide a hang that outlasts the budget.
             answer = self._run(space.example(case), self._end if shrinking else None)
@@ -131,7 +130,8 @@ class Search:
     def _related(self, failure: Failure) -> Iterator[FailureGroup]:
         """The groups with its subject and symptom whose every knob it has turned too."""
         for identity, group in self._groups.items():
-            if identity[:2] == failure.identity[:2] and _features(group.smallest.case) <= set(failure.case):
+            theirs, own = map(failure.space.features, (group.smallest.case, failure.case))
+            if identity[:2] == failure.identity[:2] and theirs <= own:
                 yield group
 
     def _likely(self, failure: Failure) -> FailureGroup | None:
@@ -177,7 +177,7 @@ def _edits(space: Space, case: Case) -> Iterator[Case]:
     """Ways to make a case simpler, the boldest first, since most of its knobs have nothing to do with it."""
     minor = [knob for knob in case if knob not in PATHS]
     of_model = [knob for knob in minor if knob.startswith(MODEL)]
-    of_config = [knob for knob in minor if knob in SETTINGS]
+    of_config = [knob for knob in minor if knob in SETTINGS or ("." in knob and knob not in of_model)]
     half = len(of_config) // 2
     singles = ([knob] for knob in (*minor, *PATHS) if knob in case)
     for knobs in (of_model, of_config, of_config[:half], of_config[half:], *singles):
@@ -195,8 +195,10 @@ def symptom(result: Result) -> str:
     """A crash is known by its exception and the function that raised it.
 
     All wrong values are one symptom, because one fault reads as a scale, a missing rank or noise as the
-    case around it changes. Their smallest cases tell them apart.
+    case around it changes. Their smallest cases tell them apart. A job's has its check and its cause.
     """
+    if result.subject == COMMAND:
+        return f"{result.check} {result.cause}"
     if result.cause != "crash":
         return "hang" if result.cause == "hang" else WRONG_VALUES
     crash = result.crash

@@ -68,6 +68,14 @@ class Space:
     def value(self, case: Case, knob: str) -> Any:
         return case.get(knob, self.plainest(knob))
 
+    def features(self, case: Case) -> frozenset[str]:
+        """Its knobs, less the sizes of its model, which two ways of shrinking seldom leave alike."""
+        return frozenset(case) - {"model.width", "model.depth", "model.vocabulary"}
+
+    def narrowed(self, check: str) -> Space:
+        """Where a failure of this check is shrunk."""
+        return self
+
     def simpler(self, case: Case, knob: str) -> list[Any]:
         """Values to try in place of the case's, short of leaving the knob out."""
         value = case[knob]
