@@ -16,8 +16,12 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 Update = tuple[Mapping[str, Tensor], Mapping[str, Tensor]]
 
 
-def judge_repeat(seen: Update, wanted: Update, again: Update) -> Verdict:
-    """Whether `seen` is as close to `wanted` as `again` is, the same step in a second run of that job."""
+def judge_repeat(seen: Update, wanted: Update, again: Update, reordered: float = 0.0) -> Verdict:
+    """Whether `seen` is as close to `wanted` as `again` is, the same step in a second run of that job.
+
+    `reordered` is the precision of sums that a resumed run may add up in another order. That takes three
+    ranks: DDP lays its buckets out anew after its first step, which decides whose terms are added first.
+    """
     weights = wanted[1]
     layout = Layout(tuple(weights), tuple(each.shape for each in weights.values()))
     observed, truth, twin = (layout.flatten(b) - layout.flatten(a) for a, b in (seen, wanted, again))
@@ -30,6 +34,7 @@ def judge_repeat(seen: Update, wanted: Update, again: Update) -> Verdict:
     # The second run may agree in this step by luck. A weight can always end up one rounding away.
     eps = max(torch.finfo(each.dtype).eps for each in weights.values())
     rounding = float(eps / MARGIN * layout.flatten(weights).norm() / truth.norm())
-    noise = measure_noise(layout, truth, twin, truth[None], twin[None], max(spread, rounding))
+    noise = measure_noise(layout, truth, twin, truth[None], twin[None], max(spread, rounding, reordered))
     verdict = Comparison(layout, observed, truth, noise).verdict()
+    why = why if spread else "After a resume, three ranks or more may add up their gradients in another order"
     return replace(verdict, notes=(f"{why}. So equal bits were not demanded.",))

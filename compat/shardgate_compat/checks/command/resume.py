@@ -55,7 +55,11 @@ def check(case: Case) -> Verdict:
     for one, other in later:
         lost = [what for what in _LOST if any(_differs(what, *pair) for pair in zip(one, other, strict=True))]
         # The state that is loaded is a copy. After a step it is only as repeatable as the kernels are.
-        if "optimizer" in lost and one[0].step.optimizer in stepped and updates.second_run:
+        if (
+            "optimizer" in lost
+            and one[0].step.optimizer in stepped
+            and (updates.reordered or updates.second_run)
+        ):
             lost.remove("optimizer")
         stepped.add(one[0].step.optimizer)
         if lost:
@@ -81,6 +85,8 @@ class _Updates:
 
     def __init__(self, case: Case) -> None:
         self._runs, self._steps = case.runs, case.run.steps
+        passes = self._steps[0][0].passes
+        self.reordered = passes[0].eps if passes and len(case.run.ranks) > 2 else 0.0
 
     @cached_property
     def second_run(self) -> list[tuple[Window, ...]]:
@@ -105,9 +111,11 @@ class _Updates:
             if not (names := differing(one.step.after, other.step.after)):
                 continue
             verdict = Verdict("fault")
-            if self.second_run:
-                again = self.second_run[[each is unbroken for each in self._steps].index(True)][rank]
-                verdict = judge_repeat(_update(other), _update(one), _update(again))
+            if self.second_run or self.reordered:
+                again = (self.second_run or self._steps)[
+                    [each is unbroken for each in self._steps].index(True)
+                ]
+                verdict = judge_repeat(_update(other), _update(one), _update(again[rank]), self.reordered)
             if verdict.status == "fault":
                 names = [each.name for each in verdict.tensors[:1]] or names
                 reason = f"A resumed step gives other weights than the unbroken run's, in {some(names)}."

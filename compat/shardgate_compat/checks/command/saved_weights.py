@@ -18,6 +18,8 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 _WRAPPING = re.compile(
     r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|default|modules_to_save)\.|^\w+#\d+\."
 )
+#: Seconds by which the time of a file may lag the clock.
+_TICK = 0.01
 _GATHER = "Gather the whole state dict on all ranks before one of them saves it."
 _PROBLEMS = {
     "missing": (
@@ -33,7 +35,10 @@ _PROBLEMS = {
 
 def check(case: Case) -> Verdict:
     runs, steps = case.runs, [window.step for window in case.run.ranks[0].windows]
-    files = sorted(guard.written(runs.trained))
+    # What was saved before any training, such as a base model, is none of its results.
+    files = sorted(
+        each for each in guard.written(runs.trained) if each.stat().st_mtime > steps[0].time - _TICK
+    )
     everything = (
         runs.launcher.run(load_saved, files, world=1, join=False, deadline=runs.deadline)[0] if files else []
     )

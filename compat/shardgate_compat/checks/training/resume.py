@@ -41,13 +41,17 @@ def check(bench: Bench) -> Iterator[Result]:
             run, variant=f"resuming{on}", checkpoint=Break(folder, _SAVED_AFTER, resume=True)
         )
 
+        reordered = 2 * run.arithmetic.roundoff if bench.job.world > 2 else 0.0
+
         def again() -> Ranks:
             # It saves too, so that a save which changes the run cannot pass for noise.
             with tempfile.TemporaryDirectory() as other:
                 saving = Break(other, _SAVED_AFTER, resume=False)
                 return bench.observe(dataclasses.replace(unbroken, checkpoint=saving), attempt=1)
 
-        yield bench.judge("resume", resumed, lambda _, __, got: _compare(bench.observe(unbroken), got, again))
+        yield bench.judge(
+            "resume", resumed, lambda _, __, got: _compare(bench.observe(unbroken), got, again, reordered)
+        )
 
 
 def _reached_the_end(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
@@ -56,7 +60,7 @@ def _reached_the_end(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     return Verdict("pass")
 
 
-def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks]) -> Verdict:
+def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks], reordered: float) -> Verdict:
     passed = [Verdict("pass", error=0.0, tolerance=0.0)]
     for rank, (whole, rest) in enumerate(zip(unbroken, resumed, strict=True)):
         wanted = whole.steps[_SAVED_AFTER:]
@@ -84,10 +88,12 @@ def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks]) -> Ver
                 )
                 repeated = again()[rank].steps
                 pairs = zip(repeated, whole.steps, strict=True)
-                if not any(difference(one.after.master, other.after.master) for one, other in pairs):
+                if not reordered and not any(
+                    difference(one.after.master, other.after.master) for one, other in pairs
+                ):
                     return fault
                 updates = ((it.before.master, it.after.master) for it in (step, right, repeated[number - 1]))
-                verdict = judge_repeat(*updates)
+                verdict = judge_repeat(*updates, reordered=reordered)
                 if verdict.status == "fault":
                     return dataclasses.replace(verdict, reason=fault.reason, cause=fault.cause)
                 passed.append(verdict)
