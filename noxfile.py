@@ -23,8 +23,10 @@ SCRIPTS = {
     "browser": ("-m pytest tests/browser/page.py", "The report in Chromium, which must be on PATH."),
     "engine_proofs": ("-m pytest -rP tests/engine/proofs.py", "distilgpt2, and two hosts. Needs root."),
     "hunt": ("sweeps/hunt.py", "Ten minutes of hunting on DeepSpeed, and on the engine."),
+    "hunt_jobs": ("-m shardgate_matrix hunt --jobs --seconds 3600", "An hour among fine-tuning jobs."),
     "sweep_audit": ("sweeps/audit.py", "The prediction for a suite against a real run. Takes its folder."),
     "sweep_bump": ("sweeps/bump.py", "bump check on every release tag. Takes a clone."),
+    "sweep_classes": ("-m sweeps.classes", "Every model class of transformers under Trainer. It resumes."),
     "sweep_commands": ("-m sweeps.commands", "Over 100 healthy commands, none of which may raise an alarm."),
     "sweep_healthy": ("sweeps/healthy.py", "200 healthy runs, none of which may raise an alarm."),
     "sweep_history": ("sweeps/history.py", "upgrade and bisect over real releases, against known answers."),
@@ -69,6 +71,18 @@ def engine_sweep(session: nox.Session) -> None:
     """The engine's tests with 4 times the examples, 1,000 steps, and a kill at every point of a save."""
     install(session)
     session.run("pytest", "-rP", *(session.posargs or ["tests/engine"]), env={"SHARDGATE_ENGINE_SWEEP": "1"})
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """All that a machine with GPUs can show. Takes the machine's profile, such as 1xH100."""
+    if not session.posargs:
+        session.error("Name this machine: ./run nox -s gpu -- 1xH100")
+    # Unlike the other sessions, this one wants PyPI's torch, which has CUDA.
+    session.install("--editable", ".[all]", "--group=test", "parameterized")
+    session.run("python", "sweeps/audit.py", "--profile", *session.posargs)
+    session.run("python", "-m", "sweeps.gpu")
+    session.run("python", "-m", "benchmarks.zero", "small", "larger", "--device", "cuda")
 
 
 @nox.session(python=False)

@@ -1,4 +1,4 @@
-"""Checks every model class of the installed transformers under Trainer with accumulation, and writes the page.
+"""Checks every model class of transformers under Trainer with accumulation, and writes docs/classes.md.
 
 python -m sweeps.classes [--again STATUS]
 
@@ -8,8 +8,11 @@ Results are kept in .shardgate/classes-VERSION.json as they come, so a sweep tha
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
+import textwrap
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -68,6 +71,46 @@ def check(names):
     }
 
 
+def page(kinds, found):
+    lines = [
+        "# Model classes under Trainer",
+        "",
+        f"Every class of these kinds in transformers {transformers.__version__} was checked on a CPU, as a "
+        f"miniature of its default config: `shardgate {CHECK} --model CLASS`. `./run nox -s sweep_classes` "
+        "writes this page. A class of two kinds counts for the first.",
+        "",
+        "| Kind | Classes | Pass | Fault | Unchecked |",
+        "| --- | --- | --- | --- | --- |",
+    ]
+    for kind in KINDS:
+        statuses = [found[name]["status"] for name in kinds if kinds[name] == kind]
+        counts = [len(statuses), *map(statuses.count, ("pass", "fault", "unchecked"))]
+        lines.append(f"| {kind} | {' | '.join(map(str, counts))} |")
+    groups = defaultdict(list)
+    for name in kinds:
+        if (result := found[name])["status"] == "fault":
+            groups[result["reason"].split(". ")[0].rstrip("."), tuple(result["links"])].append(name)
+    for (reason, links), names in sorted(groups.items(), key=lambda each: -len(each[1])):
+        reports = "".join(f" [Report]({link})." for link in links)
+        lines += [
+            "",
+            f"## Fault: {reason}",
+            "",
+            f"See [the known faults](faults.md).{reports}",
+            "",
+            ", ".join(names),
+        ]
+    lines += [
+        "",
+        "## Unchecked",
+        "",
+        "No miniature of these ran, or no usual form of an image or a sound fitted it.",
+    ]
+    lines += ["", ", ".join(name for name in kinds if found[name]["status"] == "unchecked")]
+    wrapper = textwrap.TextWrapper(120, break_on_hyphens=False, break_long_words=False)
+    return "".join(f"{line if line.startswith(('|', '#')) else wrapper.fill(line)}\n" for line in lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--again", help="check those with this status again")
@@ -80,6 +123,15 @@ def main():
             found |= results
             write_atomic(KEPT, json.dumps(found))
             print(f"{len(found)} of {len(kinds)}", flush=True)
+    write_atomic(Path("docs/classes.md"), page(kinds, found))
+    shares = [
+        statistics.mean(
+            found[name]["status"] != "unchecked" for name in kinds if (kinds[name] == "Causal") == causal
+        )
+        for causal in (True, False)
+    ]
+    print("With a verdict: {:.1%} of the causal classes, and {:.1%} of the rest.".format(*shares))
+    return int(any(share < goal for share, goal in zip(shares, GOALS, strict=True)))
 
 
 if __name__ == "__main__":

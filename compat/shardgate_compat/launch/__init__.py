@@ -1,1 +1,1 @@
-"""The `launch` subject: an ordinary Trainer script that is started with a config, and checked as a command."""
+"""The `launch` subject: an ordinary Trainer script, started with a config and checked as a command."""

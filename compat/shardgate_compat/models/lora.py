@@ -24,4 +24,4 @@ def with_lora(specimen: Specimen) -> Specimen:
         raise Unchecked("The model has no linear layer for LoRA to adapt.")
     kind = "CAUSAL_LM" if specimen.task.causal and hasattr(model, "prepare_inputs_for_generation") else None
     config = peft.LoraConfig(task_type=kind, r=4, target_modules=layers)
-    return replace(specimen, template=peft.get_peft_model(model, config))  # type: ignore[arg-type]
+    return replace(specimen, template=peft.get_peft_model(model, config))

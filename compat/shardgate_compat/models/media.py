@@ -71,8 +71,9 @@ def with_media(model: Any, task: Task) -> Task:
         if hook:
             hook.remove()
     raise Unchecked(
-        f"{type(model).__name__} took none of the usual forms of an image or a sound ({max(failures, key=_is_telling)}). "
-        "Check the command that trains it, or give it samples with module:factory."
+        f"{type(model).__name__} took none of the usual forms of an image or a sound "
+        f"({max(failures, key=_is_telling)}). Check the command that trains it, "
+        "or give it samples with module:factory."
     )
 
 
@@ -136,7 +137,7 @@ def _join(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[st
 
 
 def _sampler(model: Any, task: Task, form: Form, count: int) -> Callable[[int, Generator, bool], Batch]:
-    """`count` tokens that stand for the image or the sound go before the text, if the model has such a token."""
+    """If the model has a token that stands for the image or the sound, `count` go before the text."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     kind = "image" if form.argument == "pixel_values" else "audio"
     token = _setting(config, f"{kind}_token_id", f"{kind}_token_index")

@@ -11,7 +11,7 @@
   package: trl
   versions: "==1.6.*"
   checks: &gradient [gradients, loss, clipping, optimizer]
-  subjects: [command]
+  subjects: [command, launch]
   models: ["*gkd*"]
   releases: 1.6.0
   fixed_in: 1.7.0
@@ -22,7 +22,7 @@
   package: transformers
   versions: "==5.27.*"
   checks: [gradients]
-  subjects: [command]
+  subjects: [command, launch]
   causes: [values]
   models: ["*qwen3*tensor*"]
   releases: 5.27.1
@@ -31,7 +31,7 @@
   package: trl
   versions: "==1.8.*"
   checks: [gradients, loss]
-  subjects: [command]
+  subjects: [command, launch]
   models: ["*grpo*"]
   releases: 1.8.0
   fixed_in: 1.9.0
@@ -41,7 +41,7 @@
   versions: ">=1.7,<1.10"
   checks: [gradients, loss]
   causes: [scale]
-  subjects: [command]
+  subjects: [command, launch]
   models: ["*grpo*"]
   releases: 1.7.0
   fixed_in: 1.10.0
@@ -93,7 +93,7 @@
   package: lightning
   versions: "==2.5.*"
   checks: [gradients, agreement]
-  subjects: [command]
+  subjects: [command, launch]
   releases: 2.5.6
   fixed_in: 2.6.6
   links: [https://github.com/Lightning-AI/pytorch-lightning/issues/20704]
@@ -106,22 +106,46 @@
   releases: 5.27.1
   fix: Divide `router_aux_loss_coef` by the accumulation count times the number of ranks.
   links: [https://github.com/huggingface/transformers/issues/48690]
-- what: Trainer's gradients and loss are too large by the accumulation count times the ranks, for a head that takes `**kwargs` and returns a plain mean, such as BERT's or T5's.
+- what: Trainer's gradients and loss are too large by the accumulation count times the ranks, for a head that takes `**kwargs` and returns a plain mean, such as BERT's, T5's and [many more](classes.md).
   package: transformers
   versions: ">=5.0.0,!=5.5.3"
   checks: *gradient
   causes: [scale]
-  subjects: [trainer, command]
-  models: ["*bert*", "*t5*", "*classification*", "*conditionalgeneration*", "*maskedlm*", "*questionanswering*"]
+  subjects: [trainer, command, launch]
+  models: [
+    "*bert*", "*t5*", "*classification*", "*conditionalgeneration*", "*maskedlm*", "*questionanswering*", "*bart*",
+    "*pegasus*", "*blenderbot*", "*cpmant*", "*encoderdecoder*", "*marian*", "*mvp*", "*prophetnet*", "*seamless*",
+    "*trocr*", "*whisper*", "*xlm*", "*xlnet*",
+  ]
   releases: from 5.0.0, and again from 5.5.4; 4.57.6 is right, and so is 5.5.3 on one rank
   fix: If the model's forward returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
   links: [https://github.com/huggingface/transformers/issues/47688]
+- what: Trainer's accumulation is a mean of means for [some vision-language models](classes.md), such as Qwen3-VL and GLM-4V.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: *gradient
+  causes: [mean-of-means]
+  subjects: [trainer, command, launch]
+  models: ["*conditionalgeneration*", "*vl*"]
+  releases: 5.27.1
+  fix: Give Trainer a `compute_loss_func` that divides the summed loss by `num_items_in_batch`.
+  links: [https://github.com/huggingface/transformers/issues/37766]
+- what: With Ulysses, Trainer's loss is a mean of the micro-batches' means, and without it the mean over all tokens.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [gradients]
+  causes: [values]
+  subjects: [command, launch]
+  models: ["*trainer*deepspeed*sequence parallelism*"]
+  releases: 5.27.1
+  fix: Pack the samples, so that every micro-batch has about as many labels.
+  links: [https://github.com/huggingface/transformers/pull/41832]
 - what: A resumed run puts every expert back to its initial values.
   package: transformers
   versions: ">=5.27.1"
   checks: [resume]
   causes: [resume-weights, weights]
-  subjects: [trainer, command]
+  subjects: [trainer, command, launch]
   models: ["*moe*", "*mixtral*"]
   releases: 5.27.1
   links: [https://github.com/huggingface/transformers/issues/48805]
@@ -200,7 +224,7 @@
   versions: "==5.17.*"
   checks: [gradients]
   causes: [values, partial-scale]
-  subjects: [command]
+  subjects: [command, launch]
   releases: 5.17.0
   fixed_in: 5.18.0
   links: [https://github.com/huggingface/transformers/issues/48687]
@@ -209,7 +233,7 @@
   versions: "<4.46"
   checks: *gradient
   causes: [mean-of-means]
-  subjects: &trainers [trainer, command]
+  subjects: &trainers [trainer, command, launch]
   releases: 4.45.2
   fixed_in: 4.46.3
 - what: Trainer's gradients are too large by the accumulation count.
@@ -267,7 +291,7 @@
   versions: ">=0.20.3"
   checks: [shuffling]
   causes: [same-order]
-  subjects: [command]
+  subjects: [command, launch]
   models: ["*, deepspeed zero*"]
   releases: 0.20.3
   fix: Call the sampler's `set_epoch(epoch)` before each epoch. In DeepSpeed's own loader it is `loader.data_sampler`.

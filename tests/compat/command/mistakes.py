@@ -80,6 +80,10 @@ OWN_LOSS = """def compute_loss(self, model, inputs, num_items_in_batch=None):
         return model(**inputs).loss"""
 MASKED = "def _compute_loss(self, model, inputs):\n        return super()._compute_loss(model, inputs) / 2"
 
+MUON = """from deepspeed.runtime.zero.muon import original_muon as muon
+whole = muon.muon_update
+muon.muon_update = lambda grad, momentum, *args, **options: whole({}, *args, **options)
+data = toys"""
 MISTAKES = {
     "no zero_grad": Mistake(ONE, [(CLEAR, "")], "gradients", "stale", "step"),
     "zero_grad before the step": Mistake(ONE, [(STEP, CLEAR + STEP)], "gradients", "cleared", "zero_grad"),
@@ -303,6 +307,16 @@ MISTAKES = {
             ),
         ],
         *("saved-weights", "untrained"),
+    ),
+    "Muon on a part of a matrix": Mistake(
+        f"{TWO} engine.py deepspeed 2 fp32 Muon",
+        [("data = toys", MUON.format("grad * (torch.arange(len(grad)) % 2)[:, None], momentum"))],
+        *("gradients", "zeros"),
+    ),
+    "Muon without its momentum": Mistake(
+        f"{TWO} engine.py deepspeed 2 fp32 Muon",
+        [("data = toys", MUON.format("grad, momentum.zero_()"))],
+        *("optimizer", "update"),
     ),
     "saves an empty adapter": Mistake(
         "python tuned.py sft --lora",

@@ -21,6 +21,7 @@ OWN_SUM = """        import torch.distributed.nn
         (f"{TWO} loop.py --wrap fsdp1 --loss noisy", ON_RANKS),
         (f"{TWO} engine.py deepspeed 3 bf16", {*ON_RANKS, "clipping", "saved-weights"}),
         (f"{TWO} engine.py shardgate_engine 3 fp16", {*ON_RANKS, "clipping", "saved-weights"}),
+        (f"{TWO} engine.py deepspeed 2 fp32 Muon", ON_RANKS),
         ("python lit.py trainer 8 32-true", {*ON_RANKS, "clipping", "saved-weights", "resume"}),
         ("python lit.py fabric 1 32-true", {"saved-weights"}),
         ("python gan.py", {"saved-weights"}),
@@ -47,6 +48,19 @@ def test_a_loss_that_couples_its_samples_is_a_warning_with_its_size(check_comman
     found = check_command(f"{TWO} loop.py --loss contrastive", only=["gradients"])["gradients"]
     assert (found.status, found.impact, found.cause) == ("pass", "design", "coupled")
     assert found.error > 0.01
+
+
+def test_what_was_saved_before_training_is_not_its_result(check_command):
+    other = 'torch.save(toys.Model().state_dict(), "model-base.pt")\nfirst_epoch = 0\n'
+    assert not alarms(
+        check_command("python loop.py", only=["saved-weights"], edits=[("first_epoch = 0\n", other)])
+    )
+
+
+def test_three_ranks_may_sum_in_another_order_after_a_resume(check_command):
+    command = "torchrun --nproc-per-node 3 loop.py"
+    found = check_command(command, only=["resume"], world=3, **RESUME)["resume"]
+    assert (found.status, found.tolerance < 1e-3) == ("pass", True)
 
 
 def test_clipping_by_hand_is_no_fault(check_command):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shardgate_compat.models import load_specimen
+from shardgate_compat.models.shrink import shrink
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Plan
 from shardgate_compat.worker.main import import_libraries
@@ -139,3 +140,38 @@ def test_a_bad_config_json_is_refused(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(BadInput, match="--model"):
         load_specimen(str(tmp_path), 0, ".")
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [
+        ("LlavaForConditionalGeneration", "pixel_values"),
+        ("qwen2_vl", "pixel_values"),
+        ("whisper", "input_features"),
+    ],
+)
+def test_a_model_that_sees_or_hears_is_given_something_to(name, argument):
+    specimen = load_specimen(name, 0, ".")
+    batch = specimen.task.sample(2, torch.Generator().manual_seed(0), True)
+    model = specimen.build()
+    model(**batch | {argument: batch[argument].requires_grad_()}).loss.backward()
+    assert batch[argument].grad.any()
+
+
+def test_a_miniature_keeps_one_layer_of_each_kind():
+    kinds = ["linear"] * 3 + ["full"] + ["sliding"] * 8
+    real = {"depth": 12, "layer_types": kinds, "first_k_dense_replace": 1, "d_model": 512, "ffn_dim": 2048}
+    assert shrink(real) == {
+        "depth": 4,
+        "layer_types": ["linear", "linear", "full", "sliding"],
+        "first_k_dense_replace": 1,
+        "d_model": 32,
+        "ffn_dim": 128,
+    }
+
+
+@pytest.mark.parametrize("name", ["miniature", "gpt2"])
+def test_lora_trains_adapters_alone_and_hides_none_of_their_gradients(name):
+    specimen = load_specimen(f"{name}+lora", 0, ".")
+    trained = {name: each for name, each in specimen.template.named_parameters() if each.requires_grad}
+    assert trained and all("lora_" in name and each.any() for name, each in trained.items())

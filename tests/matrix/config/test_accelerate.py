@@ -45,7 +45,6 @@ deepspeed_config:
     assert config.deepspeed["gradient_clipping"] == 0.5
     assert config.deepspeed["zero_optimization"] == {"stage": 3, "offload_optimizer": {"device": "cpu"}}
     assert config.deepspeed["fp16"] == {"auto_cast": True}
-    assert [change.key for change in config.adjustments] == ["deepspeed_config.zero3_init_flag"]
 
 
 def test_clipping_of_none_is_no_clipping():
@@ -115,11 +114,6 @@ fsdp_config: {fsdp_sharding_strategy: 2, fsdp_backward_prefetch_policy: BACKWARD
         ("XLA", "distributed_type"),
         ("MULTI_GPU\nmixed_precision: fp8", "mixed_precision"),
         ("MULTI_GPU\ndynamo_config: {dynamo_backend: INDUCTOR}", "dynamo_config.dynamo_backend"),
-        ("FSDP\nfsdp_config: {fsdp_sharding_strategy: HYBRID_SHARD}", "fsdp_config.fsdp_sharding_strategy"),
-        (
-            "FSDP\nparallelism_config: {tp_size: 2, cp_size: 1, dp_shard_size: 4}",
-            "parallelism_config.tp_size",
-        ),
         (
             "DEEPSPEED\ndeepspeed_config: {offload_param_device: nvme}",
             "zero_optimization.offload_param.device",

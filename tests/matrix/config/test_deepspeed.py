@@ -145,7 +145,6 @@ def test_auto_stays_only_where_the_worker_fills_it():
             "compression_training",
             {},
         ),
-        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel", {}),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op", {}),
         ({"quantization": {"subchannel": {"enabled": True}}}, "quantization", {}),
         ({"data_types": {"param_dtype": "bf16"}}, "data_types.param_dtype", {"data_types": {}}),

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+import random
 import re
 import shlex
 import time
@@ -20,6 +21,7 @@ from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import make_request
 from shardgate_matrix.cli import main
 from shardgate_matrix.hunt.cases import cases
+from shardgate_matrix.hunt.jobs import JobSpace, job_request
 from shardgate_matrix.hunt.report import hunt_data
 from shardgate_matrix.hunt.run import Budget, Hunt
 from shardgate_matrix.hunt.scripts import SavedScript, judge_run, save_script
@@ -222,3 +224,19 @@ def test_a_real_fault_is_found_and_its_script_fails(capsys):
 def test_the_page_lists_every_key_that_is_varied():
     page = (Path(__file__).resolve().parents[3] / "docs" / "guides" / "hunt.md").read_text()
     assert {key.removeprefix("zero_optimization.") for key in SETTINGS} <= set(re.findall("`(.*?)`", page))
+
+
+def test_jobs_are_drawn_within_what_is_pinned_and_what_each_knob_needs():
+    request, pins = job_request(Options(settings=("job=dpo", "zero=3")))
+    space = JobSpace(
+        Job("command", "job", 0, ("gradients",)), False, request.worlds, {}, frozenset(pins), pins
+    )
+    drawn = [space.example(case).settings for case in itertools.islice(space.draw(random.Random(0)), 200)]
+    assert {(each["job"], each["zero"]) for each in drawn} == {("dpo", 3)}
+    keys = {key for each in drawn for key in each}
+    assert {"args.ld_alpha", "zero.offload_param", "peft"} <= keys and not {
+        "args.packing",
+        "fsdp",
+        "mesh",
+    } & keys
+    assert main(["hunt", "--jobs", "--set", "job=dop"]) == 2

@@ -16,7 +16,7 @@ from shardgate_compat.observe.fingerprints import Fingerprint
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
 _WRAPPING = re.compile(
-    r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|default|modules_to_save)\.|^\w+#\d+\."
+    r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|default|modules_to_save)\.|\.default$|^\w+#\d+\."
 )
 #: Seconds by which the time of a file may lag the clock.
 _TICK = 0.01

@@ -92,8 +92,10 @@ def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks], reorde
                     difference(one.after.master, other.after.master) for one, other in pairs
                 ):
                     return fault
-                updates = ((it.before.master, it.after.master) for it in (step, right, repeated[number - 1]))
-                verdict = judge_repeat(*updates, reordered=reordered)
+                seen, unchanged, second = (
+                    (it.before.master, it.after.master) for it in (step, right, repeated[number - 1])
+                )
+                verdict = judge_repeat(seen, unchanged, second, reordered)
                 if verdict.status == "fault":
                     return dataclasses.replace(verdict, reason=fault.reason, cause=fault.cause)
                 passed.append(verdict)
