@@ -60,7 +60,15 @@ def _ring_kernel(ring: Any, used: Used) -> None:
         ring.custom_ops[getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{name}").default] = handle
 
 
+def _idle_stream(cpu: Any, used: Used) -> None:
+    if not hasattr(cpu.Stream, "synchronize"):
+        cpu.Stream.synchronize = lambda _: used()
+
+
 SHIMS = {
+    "cpu-stream": Shim(
+        "Lets FSDP wait for a stream on a CPU, where all work is done already.", "torch.cpu", _idle_stream
+    ),
     "ring-attention-kernel": Shim(
         "Gives the ring of torch's context parallelism the CPU's attention kernel, in the place of a GPU's.",
         "torch.distributed.tensor.experimental._context_parallel._attention",
