@@ -50,7 +50,8 @@ def engine(library, layers, inputs, targets):
     return lambda: started.train_batch(zip(inputs.split(2), targets.split(2), strict=True))
 
 
-def pipelining(layers, inputs, targets):
+def pipelining(reports, layers, inputs, targets):
+    """With `reports` it does what the engines do: every rank gets the loss and the gradient's norm."""
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     module = own_stage(layers)
@@ -58,10 +59,15 @@ def pipelining(layers, inputs, targets):
     schedule, optimizer = Schedule1F1B(stage, MICRO_BATCHES, nn.MSELoss()), adam(module)
 
     def step():
+        losses = []
         if dist.get_rank():
-            schedule.step(target=targets)
+            schedule.step(target=targets, losses=losses)
         else:
             schedule.step(inputs)
+        if reports:
+            norm = nn.utils.get_total_norm([each.grad for each in module.parameters()])
+            loss = torch.stack(losses).detach().mean() if losses else torch.zeros_like(norm)
+            dist.all_reduce(torch.stack([norm.square(), loss]))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -69,7 +75,8 @@ def pipelining(layers, inputs, targets):
 
 
 CONTENDERS = {
-    "torch": pipelining,
+    "torch": partial(pipelining, True),
+    "torch with no loss or norm": partial(pipelining, False),
     "DeepSpeed": partial(engine, turns.deepspeed),
     "ours": partial(engine, lambda: shardgate_engine),
 }

@@ -32,7 +32,7 @@ _KEPT = [
         (),
         shrink.DEPTHS,
         (Role.TABLE, Role.TOKEN),
-        (Role.HEAD_WIDTH, Role.SHARED_HEADS),
+        (Role.HEAD_WIDTH, Role.HEADS, Role.SHARED_HEADS),
         (Role.IMAGE, Role.PER_IMAGE),
         (Role.POSITIONS,),
     )

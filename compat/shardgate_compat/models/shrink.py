@@ -45,7 +45,7 @@ _OPEN = {
     Role.CHOSEN: 2,
     Role.EXPERTS: 3,
 }
-_OPEN |= {Role.INNER: _INNER, Role.WIDTH: WIDTH, Role.SLIDING: 8}
+_OPEN |= {Role.INNER: _INNER, Role.WIDTH: WIDTH, Role.SLIDING: 8, Role.TABLE: VOCABULARY}
 #: No tokenizer has this many tokens, so a larger table holds hashes.
 _HASHED = 400_000
 _USUAL_TOKENS = {"pad": 0, "bos": 1, "eos": 2, "decoder": 0}
@@ -81,7 +81,8 @@ def filled(config: Section) -> Section:
             _OPEN.get(role_of(key), 1 if key.startswith(("n_", "num_")) else None) if value is None else value
         )
 
-    return {key: fill(str(key), value) for key, value in config.items()}
+    start = {"decoder_start_token_id": 0} if config.get("is_encoder_decoder") else {}
+    return start | {key: fill(str(key), value) for key, value in config.items()}
 
 
 def sections(config: Section) -> Iterator[Section]:
@@ -111,6 +112,8 @@ class _Shrinker:
             return value if "label" in key else self.section({str(k): v for k, v in value.items()})
         if role is Role.CHANCE and type(value) in (int, float):
             return type(value)(0)
+        if key == "initializer_range" and type(value) is float and value < 1e-3:
+            return 0.02  # For weights that are always loaded. Next to nothing would pass through them.
         if role in self.keep and not (role is Role.TABLE and type(value) is int and value > _HASHED):
             return value
         if isinstance(value, (list, tuple)):

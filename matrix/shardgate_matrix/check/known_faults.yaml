@@ -140,6 +140,25 @@
   releases: 5.27.1
   fix: Pack the samples, so that every micro-batch has about as many labels.
   links: [https://github.com/huggingface/transformers/pull/41832]
+- what: GKD's gradients and loss are too small by the number of ranks.
+  package: trl
+  versions: ">=1.7.0"
+  checks: *gradient
+  causes: [scale]
+  subjects: [command]
+  models: ["*gkd*"]
+  releases: 1.7.0 and 1.20.0
+  fix: Set `average_tokens_across_devices=False`.
+- what: With `use_seedable_sampler` off, a run that resumes inside an epoch repeats some samples and skips others.
+  package: accelerate
+  versions: ">=1.16.0"
+  checks: [resume]
+  causes: [data]
+  subjects: [command]
+  models: ["*seedable*"]
+  releases: 1.16.0
+  fix: Leave `use_seedable_sampler` on, or save at the end of an epoch.
+  links: [https://github.com/huggingface/accelerate/pull/4233]
 - what: A resumed run puts every expert back to its initial values.
   package: transformers
   versions: ">=5.27.1"
