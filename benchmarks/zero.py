@@ -113,15 +113,15 @@ CONTENDERS = {
         for stage in (1, 2, 3)
         for name, library in (("DeepSpeed", turns.deepspeed), ("ours", lambda: shardgate_engine))
     },
-    # By default both engines keep gathered weights for the backward pass. FSDP2 gathers them again.
-    "ours 3 lean": partial(zero, lambda: shardgate_engine, 3, stage3_max_reuse_distance=0),
+    # DeepSpeed keeps gathered weights for the backward pass. By default ours gathers them again, like FSDP2.
+    "ours 3 keeping": partial(zero, lambda: shardgate_engine, 3, stage3_max_reuse_distance=10**9),
 }
-PEERS = [*((f"ours {n}", f"DeepSpeed {n}") for n in (1, 2, 3)), ("ours 3", "FSDP2"), ("ours 3 lean", "FSDP2")]
+PEERS = [*((f"ours {n}", f"DeepSpeed {n}") for n in (1, 2, 3)), ("ours 3", "FSDP2")]
 #: Each takes turns with the floor. All at once would need 20 GB for distilgpt2.
 HEATS = [
     ("DDP", "DeepSpeed 1", "ours 1"),
     ("DeepSpeed 2", "ours 2"),
-    ("FSDP2", "DeepSpeed 3", "ours 3", "ours 3 lean"),
+    ("FSDP2", "DeepSpeed 3", "ours 3", "ours 3 keeping"),
 ]
 
 

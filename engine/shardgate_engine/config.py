@@ -90,6 +90,8 @@ class Zero:
     model_persistence_threshold: int
     max_live_parameters: int
     max_reuse_distance: int
+    #: `max_reuse_distance` in a pass that trains, where what is kept adds to the peak of the activations.
+    kept_for_backward: int = 0
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,7 @@ def _zero(read: Reader) -> Zero:
         model_persistence_threshold=read.count(at + "stage3_model_persistence_threshold", sys.maxsize),
         max_live_parameters=read.count(at + "stage3_max_live_parameters", 1_000_000_000),
         max_reuse_distance=read.count(at + "stage3_max_reuse_distance", 1_000_000_000),
+        kept_for_backward=read.count(at + "stage3_max_reuse_distance", 0),
     )
 
 

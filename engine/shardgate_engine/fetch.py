@@ -39,6 +39,7 @@ class Fetcher:
         self.by_address: dict[int, Unit] = {}
         self.current: Unit | None = None
         self.depth = 0
+        self.training = False
         self.scope = ExitStack()
         self.anchor = torch.empty(0, requires_grad=True)  # makes autograd track the stand-ins
         for child in module.modules():
@@ -66,6 +67,7 @@ class Fetcher:
     def backward(self) -> Iterator[None]:
         """Around a backward pass, which the lockstep itself brings to an end."""
         self.depth += 1
+        self.training = True
         try:
             yield
         finally:
@@ -104,8 +106,10 @@ class Fetcher:
 
     def _enter(self, *_: object) -> None:
         self.depth += 1
-        if self.depth == 1 and torch.is_grad_enabled():
-            self.scope.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+        if self.depth == 1:
+            self.training = torch.is_grad_enabled()
+            if self.training:
+                self.scope.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
 
     def _leave(self, *_: object) -> None:
         self.depth -= 1
@@ -133,7 +137,8 @@ class Fetcher:
         window = self._window(unit)
         missing = [each for each in window if each not in self.live]
         excess = sum(each.numel for each in (*self.live, *missing))
-        excess -= min(self.zero.max_live_parameters, self.zero.max_reuse_distance)
+        kept = self.zero.kept_for_backward if self.training else self.zero.max_reuse_distance
+        excess -= min(self.zero.max_live_parameters, kept)
         for old in [each for each in self.live if each not in window and each is not self.current]:
             if excess <= 0:
                 break

@@ -133,6 +133,18 @@ def test_no_rank_ever_holds_the_whole_model(launcher):
     launcher.run(peaks, world=4)
 
 
+def gathered_after_a_forward_pass(settings):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8)))
+    engine = start(model, 3, zero={"reduce_bucket_size": 1, "stage3_prefetch_bucket_size": 0, **settings})
+    engine(torch.ones(1, 64))
+    return len(engine.fetcher.live)
+
+
+@pytest.mark.parametrize(("settings", "kept"), [({}, 2), ({"stage3_max_reuse_distance": 10**9}, 8)])
+def test_weights_are_kept_for_the_backward_pass_only_on_request(launcher, settings, kept):
+    assert launcher.run(gathered_after_a_forward_pass, settings, world=2) == [kept, kept]
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
