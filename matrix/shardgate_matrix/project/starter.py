@@ -161,7 +161,8 @@ def _configs() -> tuple[dict[str, TrainingConfig], list[str]]:
         else:
             usable[file.as_posix()] = config
     kinds: dict[int, str] = {}
-    for name in sorted(usable, key=lambda name: bool(usable[name].warnings)):
+    # What needs a launch of its own takes longer to check.
+    for name in sorted(usable, key=lambda name: (bool(usable[name].warnings), bool(usable[name].for_launch))):
         kinds.setdefault(_rank(usable[name]), name)
     chosen = {kinds[rank]: usable[kinds[rank]] for rank in sorted(kinds)[:_MOST]}
     others = [f"Also found: {name}" for name in usable if name not in chosen]

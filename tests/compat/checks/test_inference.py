@@ -63,7 +63,7 @@ def on_masks(change):
 
     original = LlamaModel.forward
     LlamaModel.forward = lambda *args, attention_mask, **options: original(
-        *args, attention_mask=change(attention_mask), **options
+        *args, attention_mask=None if attention_mask is None else change(attention_mask), **options
     )
 
 
@@ -91,5 +91,5 @@ def masks_are_dropped():
 )
 def test_a_seeded_fault_is_named(libraries, check, fault, cause, words):
     found = first_failure(libraries, job("reference", check), fault)
-    assert (found.status, found.cause) == ("fault", cause)
+    assert (found.status, found.cause) == ("fault", cause), found.reason
     assert words in found.reason

@@ -167,6 +167,7 @@ def test_init_makes_the_file_and_never_breaks_one():
 
 def test_init_takes_one_config_of_each_kind_and_none_that_cannot_pass(capsys):
     configs = {
+        "a_fp8": "FSDP\nfsdp_config: {fsdp_version: 2}\nmixed_precision: fp8",
         "a_ulysses": "FSDP\nfsdp_config: {fsdp_version: 2}\nparallelism_config: {sp_size: 2}",
         "b_single": "'NO'",
         "c_zero1": "DEEPSPEED\ndeepspeed_config: {zero_stage: 1}",
@@ -187,7 +188,7 @@ def test_init_takes_one_config_of_each_kind_and_none_that_cannot_pass(capsys):
         "fsdp2.yaml",
         "c_zero1.yaml",
     ]
-    assert "cannot be checked: a_ulysses.yaml" in said and 'deepspeed = "*"  # you declare no range' in said
+    assert "cannot be checked: a_fp8.yaml" in said and 'deepspeed = "*"  # you declare no range' in said
     assert declared_range(project.dependencies["torch"], "3.11") == ">=2.4"
 
 

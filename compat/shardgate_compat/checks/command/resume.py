@@ -5,14 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
+import torch
+from torch import Tensor
+
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command.recording import Recording, Window
 from shardgate_compat.observe.events import Epoch
-from shardgate_compat.observe.fingerprints import differing
+from shardgate_compat.observe.fingerprints import differing, sample_of
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.repeats import Update, judge_repeat
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
+#: A gradient below this share of the usual size is within a hundred roundings of zero in fp32.
+_ONLY_ROUNDING = 1e-5
 _LOST = {
     "weights": ("weights", "Save the whole model, and load it before the first step."),
     "optimizer": ("optimizer's state", "Save and load optimizer.state_dict()."),
@@ -115,7 +120,9 @@ class _Updates:
                 again = (self.second_run or self._steps)[
                     [each is unbroken for each in self._steps].index(True)
                 ]
-                verdict = judge_repeat(_update(other), _update(one), _update(again[rank]), self.reordered)
+                verdict = judge_repeat(
+                    self._update(other), self._update(one), self._update(again[rank]), self.reordered
+                )
             if verdict.status == "fault":
                 names = [each.name for each in verdict.tensors[:1]] or names
                 reason = f"A resumed step gives other weights than the unbroken run's, in {some(names)}."
@@ -125,10 +132,25 @@ class _Updates:
             verdicts.append(verdict)
         return max(verdicts, key=lambda verdict: verdict.error or 0.0)
 
+    def _update(self, window: Window) -> Update:
+        before, after = (
+            {name: each[name].sample * self._steered.get(name, 1) for name in window.step.after}
+            for each in (window.step.before, window.step.after)
+        )
+        return before, after
 
-def _update(window: Window) -> Update:
-    before, after = window.step.before, window.step.after
-    return {name: before[name].sample for name in after}, {name: after[name].sample for name in after}
+    @cached_property
+    def _steered(self) -> dict[str, Tensor]:
+        """False for elements whose gradient is only rounding, as a key's bias. Adam blows that up to a step."""
+        largest: dict[str, Tensor] = {}
+        for step in (window.step for ranks in self._steps for window in ranks):
+            for name, gradient in (step.gradient or {}).items():
+                size = sample_of(gradient).abs().double()
+                largest[name] = torch.maximum(size, largest.get(name, size))
+        if not largest:
+            return {}
+        floor = _ONLY_ROUNDING * torch.cat(list(largest.values())).square().mean().sqrt()
+        return {name: (size == 0) | (size > floor) for name, size in largest.items()}
 
 
 def _differs(what: str, one: Window, other: Window) -> bool:
