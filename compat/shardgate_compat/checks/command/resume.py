@@ -141,7 +141,7 @@ class _Updates:
 
     @cached_property
     def _steered(self) -> dict[str, Tensor]:
-        """False for elements whose gradient is only rounding, as a key's bias. Adam blows that up to a step."""
+        """False where the gradient is only rounding, as in a key's bias. Adam makes a step of that."""
         largest: dict[str, Tensor] = {}
         for step in (window.step for ranks in self._steps for window in ranks):
             for name, gradient in (step.gradient or {}).items():
