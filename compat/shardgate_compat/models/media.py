@@ -10,6 +10,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,12 @@ _WAVE = 4000
 _MOST_TOKENS = 300
 #: Where a model is told which tokens stand for the image.
 _MARKS = ("mm_token_type_ids", "token_type_ids")
+#: What is the same in every form, for a model that takes it.
+_ALWAYS = {
+    "qformer_input_ids": torch.arange(_GRID),
+    "image_merge_sizes": torch.tensor(1),
+    "target_sizes": torch.tensor([_GRID, _GRID]),
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +43,8 @@ class Form:
     argument: str
     shape: tuple[int, ...]
     beside: dict[str, Tensor] = field(default_factory=dict)
-    #: Whether the model takes the patches of all samples as one list.
-    joined: bool = False
+    #: For a model that takes the patches of all samples as one list: what makes that of a batch.
+    join: Callable[[Batch], Batch] | None = None
 
 
 def with_media(model: Any, task: Task) -> Task:
@@ -59,8 +66,8 @@ def with_media(model: Any, task: Task) -> Task:
         task = tasks.causal_lm(config.get_text_config(decoder=True).vocab_size)
     failures = []
     for form in forms:
-        form = replace(form, beside={name: value for name, value in form.beside.items() if name in takes})
-        hook = model.register_forward_pre_hook(_join, with_kwargs=True) if form.joined else None
+        form = replace(form, beside={k: v for k, v in (_ALWAYS | form.beside).items() if k in takes})
+        hook = form.join and model.register_forward_pre_hook(partial(_join, form.join), with_kwargs=True)
         counts = [2]
         for count in counts:
             candidate = replace(task, sample=_sampler(model, task, form, count))
@@ -103,16 +110,24 @@ def _images(config: Any) -> Iterator[Form]:
         "aspect_ratio_ids": torch.tensor([1]),
         "aspect_ratio_mask": torch.ones(1, tiles, dtype=torch.long),
     }
-    yield Form("pixel_values", (3, side, side), {"qformer_input_ids": torch.arange(_GRID)})
+    pooled = {
+        "image_token_pooling": torch.arange(_GRID).view(1, -1),
+        "image_grids": torch.tensor([1, 1, 0, 0]),
+        "image_num_crops": torch.tensor(1),
+    }
+    frames = _setting(config, "temporal_patch_size", "patch_temporal", default=1)
+    patches = _setting(config, "num_position_embeddings", default=_GRID**2)
+    yield Form("pixel_values", (3, side, side))
     yield Form("pixel_values", (1, tiles, 3, side, side), tiled)
     yield Form("pixel_values", (3, side, side), size)
     yield Form("pixel_values", (1, 3, side, side), size)
     yield Form("pixel_values", (2, 3, side, side), size)
-    yield Form(
-        "pixel_values", (_GRID**2, flat * _setting(config, "temporal_patch_size", default=1)), grid, True
-    )
-    yield Form("pixel_values", (_GRID**2, 3, patch, patch), grid, True)
+    yield Form("pixel_values", (_GRID**2, flat * frames), grid, _listed)
+    yield Form("pixel_values", (_GRID**2, 3, patch, patch), grid, _listed)
     yield Form("pixel_values", (_GRID**2, flat), places)
+    yield Form("pixel_values", (frames, patch, patch, 3))
+    yield Form("pixel_values", (3, patch, patch * _GRID**2), {}, _in_a_strip)
+    yield Form("pixel_values", (1, patches, flat), pooled, _listed)
 
 
 def _sounds(config: Any) -> Iterator[Form]:
@@ -132,8 +147,18 @@ def _sounds(config: Any) -> Iterator[Form]:
     yield Form("input_values", (_WAVE,))
 
 
-def _join(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, kwargs | {"pixel_values": kwargs["pixel_values"].flatten(0, 1)}
+def _listed(batch: Batch) -> Batch:
+    return {
+        name: batch[name].flatten(0, 1) for name in ("pixel_values", "image_token_pooling") if name in batch
+    }
+
+
+def _in_a_strip(batch: Batch) -> Batch:
+    return {"pixel_values": torch.cat(list(batch["pixel_values"]), -1)[None]}
+
+
+def _join(join: Callable[[Batch], Batch], _: nn.Module, args: Any, kwargs: Batch) -> tuple[Any, Batch]:
+    return args, kwargs | join(kwargs)
 
 
 def _sampler(model: Any, task: Task, form: Form, count: int) -> Callable[[int, Generator, bool], Batch]:

@@ -46,6 +46,7 @@ _OPEN = {
     Role.EXPERTS: 3,
 }
 _OPEN |= {Role.INNER: _INNER, Role.WIDTH: WIDTH, Role.SLIDING: 8, Role.TABLE: VOCABULARY}
+_OPEN_INDEXER = {"indexer_kv_heads": 1, "indexer_budget": 2, "indexer_compress_ratio": 2}
 #: No tokenizer has this many tokens, so a larger table holds hashes.
 _HASHED = 400_000
 _USUAL_TOKENS = {"pad": 0, "bos": 1, "eos": 2, "decoder": 0}
@@ -67,6 +68,8 @@ def filled(config: Section) -> Section:
     """With what a config class leaves open, because every checkpoint gives it."""
 
     def fill(key: str, value: Any) -> Any:
+        if key == "rope_parameters" and value == {}:
+            value = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in config["layer_types"]}
         if isinstance(value, dict):
             return filled(value) | ({"mrope_section": [1, 1, 1]} | value if "rope_type" in value else {})
         if key == "is_decoder":
@@ -77,11 +80,13 @@ def filled(config: Section) -> Section:
             return choices[0]
         if value is None and key.startswith(("image_token", "audio_token")):
             return _HASHED + key.startswith("image")
-        return (
-            _OPEN.get(role_of(key), 1 if key.startswith(("n_", "num_")) else None) if value is None else value
-        )
+        if value is not None or key.endswith("_list"):
+            return value
+        count = 1 if key.startswith(("n_", "num_")) else None
+        return _OPEN_INDEXER.get(key, _OPEN.get(role_of(key), count))
 
     start = {"decoder_start_token_id": 0} if config.get("is_encoder_decoder") else {}
+    start |= {"vision_start_token_id": _HASHED + 2} if "vision_config" in config else {}
     return start | {key: fill(str(key), value) for key, value in config.items()}
 
 
@@ -149,9 +154,10 @@ class _Shrinker:
         if role is Role.HEAD_WIDTH:
             return _head_width(key, value, real)
         if role in (Role.WIDTH, Role.INNER) and value > WIDTH:
-            hidden = _hidden(real)
-            if hidden and value % hidden == 0 and value <= 4 * hidden and value not in self.hidden:
-                return WIDTH * value // hidden
+            # A section with no width of its own joins the parts, so its numbers are tied to theirs.
+            for hidden in filter(None, map(_hidden, [real] if _hidden(real) else sections(real))):
+                if value % hidden == 0 and value <= 4 * hidden and value not in self.hidden:
+                    return WIDTH * value // hidden
             return _INNER if role is Role.INNER else WIDTH
         return min(value, _LIMITS.get(role, value))
 
