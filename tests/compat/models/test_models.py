@@ -147,6 +147,8 @@ def test_a_bad_config_json_is_refused(tmp_path, text):
     [
         ("LlavaForConditionalGeneration", "pixel_values"),
         ("qwen2_vl", "pixel_values"),
+        ("minicpmv4_6", "pixel_values"),
+        ("molmo2", "pixel_values"),
         ("whisper", "input_features"),
     ],
 )
