@@ -18,6 +18,7 @@ from torch import Generator, Tensor, nn
 
 from shardgate_compat.models import tasks
 from shardgate_compat.models.dropout import dropout_off
+from shardgate_compat.models.roles import Role, role_of
 from shardgate_compat.models.specimen import loss_of
 from shardgate_compat.models.tasks import IGNORED, Batch, Task
 from shardgate_compat.protocol.verdict import Unchecked
@@ -122,6 +123,7 @@ def _images(config: Any) -> Iterator[Form]:
     yield Form("pixel_values", (3, side, side), size)
     yield Form("pixel_values", (1, 3, side, side), size)
     yield Form("pixel_values", (2, 3, side, side), size)
+    yield Form("pixel_values", (1, 3, side, side), {"pixel_attention_mask": torch.tensor([True])})
     yield Form("pixel_values", (_GRID**2, flat * frames), grid, _listed)
     yield Form("pixel_values", (_GRID**2, 3, patch, patch), grid, _listed)
     yield Form("pixel_values", (_GRID**2, flat), places)
@@ -145,6 +147,7 @@ def _sounds(config: Any) -> Iterator[Form]:
         yield Form("input_features", shape, {"feature_attention_mask": heard})
         yield Form("input_features", shape, {"input_features_mask": heard})
     yield Form("input_values", (_WAVE,))
+    yield Form("input_values", (1, _WAVE))
 
 
 def _listed(batch: Batch) -> Batch:
@@ -166,9 +169,8 @@ def _sampler(model: Any, task: Task, form: Form, count: int) -> Callable[[int, G
     config, takes = model.config, inspect.signature(model.forward).parameters
     kind = "image" if form.argument == "pixel_values" else "audio"
     token = _setting(config, f"{kind}_token_id", f"{kind}_token_index")
-    special = torch.tensor(
-        [v for k, v in vars(config).items() if re.search("token_(id|index)$", k) and type(v) is int] or [-1]
-    )
+    ids = [value for key, value in vars(config).items() if role_of(key) is Role.TOKEN]
+    special = torch.tensor([each for each in (-1, token, *ids) if type(each) is int])
     marks = next((name for name in _MARKS if name in takes), None)
     listens = "input_ids" not in takes or model.main_input_name.startswith(("input_f", "input_v"))
 

@@ -86,7 +86,7 @@ def from_instance(model: nn.Module) -> Specimen | None:
         task = media.with_media(inner, task)
     except Unchecked:
         # It also trains on text alone. Results name the parts that got no gradient.
-        if not head.endswith("CAUSAL_LM"):
+        if head != "CAUSAL_LM":
             raise
     return Specimen(model, task, hidden, from_transformers=theirs)
 

@@ -116,7 +116,7 @@ class Step:
     after: Fingerprints
     #: The weights that run, where they differ from the master weights.
     lagging: tuple[str, ...]
-    #: Of the optimizer's state before the step.
+    #: A sum over the optimizer's state before the step, the same in whatever order a load left its keys.
     state: float
     time: float
     #: The norm to which an engine clips by itself. None if no engine stepped.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -146,7 +147,7 @@ class Steps:
             fingerprints(pending.before.master),
             fingerprints(after.master),
             tuple(lagging.names) if lagging else (),
-            sum(float(local(each).double().abs().sum()) for each in state),
+            math.fsum(float(local(each).double().abs().sum()) for each in state),
             time.time(),
             engine_clip,
         )

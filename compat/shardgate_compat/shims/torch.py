@@ -27,6 +27,13 @@ def _offload_on_cpu(flat: Any, used: Used) -> None:
         used()
         return contextlib.nullcontext()
 
+    # FSDP1 tells an offloaded gradient by its device, and never adds to one.
+    @around(flat.FlatParamHandle, "prepare_gradient_for_backward")
+    def prepare(original: Any, handle: Any) -> None:
+        original(handle)
+        if handle._offload_params and handle.device.type == "cpu":
+            vars(handle.flat_param).pop("_saved_grad_shard", None)
+
 
 def _optimizer_state_on_cpu(utils: Any, used: Used) -> None:
     @around(utils, "_unflatten_orig_param_states")
@@ -75,7 +82,7 @@ SHIMS = {
         _ring_kernel,
     ),
     "fsdp1-offload-on-cpu": Shim(
-        "Skips FSDP1's move of gathered weights to the CPU where they are on it, which would free them.",
+        "Has FSDP1 treat weights and gradients as offloaded, although the CPU is also its device.",
         "torch.distributed.fsdp._flat_param",
         _offload_on_cpu,
     ),

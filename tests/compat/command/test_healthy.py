@@ -83,6 +83,13 @@ def test_grpo_keeps_a_batch_of_generations_that_is_not_a_step(check_command, lau
     assert not alarms(check_command(command, only=["gradients", "resume"], edits=edits))
 
 
+def test_fsdp1_does_not_add_to_an_offloaded_gradient(check_command):
+    fsdp = '{"version": 1, "cpu_offload": True, "sync_module_states": False}'
+    edits = [('"gradient_accumulation_steps": 2', f'"fsdp": "full_shard", "fsdp_config": {fsdp}')]
+    results = check_command(f"{TWO} planned.py none", only=["gradients"], edits=edits)
+    assert results["gradients"].status == "pass"
+
+
 def test_fsdp1_saves_and_resumes_through_a_full_state_dict(check_command):
     fsdp = '{"version": 1, "state_dict_type": "FULL_STATE_DICT", "use_orig_params": True}'
     edits = [('"learning_rate"', f'"fsdp": "full_shard", "fsdp_config": {fsdp}, "learning_rate"')]
