@@ -159,6 +159,31 @@
   releases: 1.16.0
   fix: Leave `use_seedable_sampler` on, or save at the end of an epoch.
   links: [https://github.com/huggingface/accelerate/pull/4233]
+- what: With `group_by_length`, a run that resumes inside a later epoch repeats some samples and skips others.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [resume]
+  causes: [data]
+  subjects: [command]
+  models: ["*group_by_length*"]
+  releases: 5.27.1
+  fix: Save at the end of an epoch.
+- what: Under FSDP1, a resumed Trainer puts a LoRA adapter back to its initial values.
+  package: accelerate
+  versions: ">=1.16.0"
+  checks: [resume]
+  causes: [weights]
+  subjects: [command]
+  models: ["*lora*fsdp1*", "*fsdp1*lora*"]
+  releases: 1.16.0, with peft 0.22.0
+- what: ZeRO hands torch's Adafactor flat shards, so it does not factor, and scales its step by the wrong tensors.
+  package: deepspeed
+  versions: ">=0.20.3"
+  checks: [optimizer]
+  subjects: [command]
+  models: ["*adafactor*"]
+  releases: 0.20.3
+  fix: Under ZeRO, use an optimizer that treats each element alone, such as AdamW.
 - what: A resumed run puts every expert back to its initial values.
   package: transformers
   versions: ">=5.27.1"

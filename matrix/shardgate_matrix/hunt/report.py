@@ -15,6 +15,7 @@ from shardgate_compat.hunt.settings import STAGE
 from shardgate_compat.protocol import Result, to_data
 from shardgate_matrix.check.display import finding_blocks, finding_body
 from shardgate_matrix.check.identity import gist
+from shardgate_matrix.check.known import with_known
 from shardgate_matrix.check.report import report_data
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.common.layout import section, stacked, wrapped
@@ -57,7 +58,7 @@ def hunt_data(hunt: Hunt) -> dict[str, Any]:
     """What ``check --json`` writes, with a result for each cause, and counts of the examples."""
     data = report_data(hunt.report)
     causes = [
-        to_data(group.smallest.answer.result)
+        to_data(_finding(hunt, group.smallest))
         | {
             "repeat": _repeat(hunt, group.smallest, saved),
             "case": dict(group.smallest.case),
@@ -142,9 +143,20 @@ def _repeat(hunt: Hunt, failure: Failure, saved: SavedScript) -> str:
     return repeat_command(options, [failure.answer.result])
 
 
+def _finding(hunt: Hunt, failure: Failure) -> Result:
+    """A job's is looked up among the known faults, with its settings to say what ran."""
+    result, report = failure.answer.result, hunt.report
+    if not report.request.options.command:
+        return result
+    settings = failure.space.example(failure.case).settings
+    described = dataclasses.replace(result, engagement=f"{result.engagement} {settings}")
+    known = with_known(described, report.versions, report.request.config)
+    return dataclasses.replace(known, engagement=result.engagement)
+
+
 def _cause(hunt: Hunt, group: FailureGroup, saved: SavedScript, width: int) -> list[Line]:
     failure = group.smallest
-    result = failure.answer.result
+    result = _finding(hunt, failure)
     model = "its own model" if PIPELINE in failure.case else result.model
     title = f"FAULT in {result.subject}, {model}, {counted(result.world, 'rank')}: {result.check}"
     size = "Smallest case" if failure.shrunk else "Case (the time ended before it was fully shrunk)"

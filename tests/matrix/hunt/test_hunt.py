@@ -240,3 +240,12 @@ def test_jobs_are_drawn_within_what_is_pinned_and_what_each_knob_needs():
         "mesh",
     } & keys
     assert main(["hunt", "--jobs", "--set", "job=dop"]) == 2
+
+
+def test_a_hunt_among_jobs_finds_a_real_fault_and_says_that_it_is_known(tmp_path):
+    pins = "--set job=gkd --set zero=null --set fsdp=null --set peft=null --model llama --world 2"
+    files = ["--scripts", str(tmp_path), "--json", str(tmp_path / "hunt.json")]
+    assert main([*f"hunt --jobs {pins} --only gradients --seconds 1 --seed 3".split(), *files]) == 1
+    (found,) = json.loads((tmp_path / "hunt.json").read_text())["results"]
+    assert (found["cause"], found["releases"]) == ("scale", "trl 1.7.0 and 1.20.0")
+    assert "shardgate" not in Path(found["script"]).read_text().partition("import os")[2]
