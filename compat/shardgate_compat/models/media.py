@@ -213,10 +213,10 @@ def _is_telling(failure: str) -> bool:
 
 
 def _counts_in(failure: str, config: Any) -> list[int]:
-    """A model that finds too few tokens for the two samples says, last, how many it expected."""
+    """A model that finds too few tokens for the two samples usually says, last, how many it expected."""
     if not re.search("token|match|broadcast", failure):
         return []
     width = _setting(config.get_text_config(), "hidden_size", default=1)
     last = int([0, *re.findall(r"\d+", failure)][-1])
-    counts = [last // 2, last // (2 * width), last, _GRID, _GRID**2]
-    return [count for count in counts if 0 < count <= _MOST_TOKENS]
+    counts = [last // 2, last // (2 * width), last, *range(1, _GRID**2 + 1)]
+    return [count for count in dict.fromkeys(counts) if 0 < count <= _MOST_TOKENS]

@@ -168,6 +168,24 @@
   models: ["*group_by_length*"]
   releases: 5.27.1
   fix: Save at the end of an epoch.
+- what: With `batch_rebalance`, a run that resumes inside a later epoch repeats some samples and skips others.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [resume]
+  causes: [data]
+  subjects: [command]
+  models: ["*batch_rebalance*"]
+  releases: 5.27.1
+  fix: Save at the end of an epoch.
+- what: Under FSDP1 with `SHARDED_STATE_DICT`, a resume loads none of the optimizer's state, because it asks only for what the new optimizer has.
+  package: accelerate
+  versions: ">=1.16.0"
+  checks: [resume]
+  causes: [optimizer]
+  subjects: [command]
+  models: ["*trainer, fsdp1*"]
+  releases: 1.16.0
+  fix: Use `FULL_STATE_DICT`.
 - what: Under FSDP1, a resumed Trainer puts a LoRA adapter back to its initial values.
   package: accelerate
   versions: ">=1.16.0"
