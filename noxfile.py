@@ -31,7 +31,7 @@ SCRIPTS = {
     "sweep_healthy": ("sweeps/healthy.py", "200 healthy runs, none of which may raise an alarm."),
     "sweep_history": ("sweeps/history.py", "upgrade and bisect over real releases, against known answers."),
     "sweep_hosts": ("sweeps/hosts.py", "The checks across two network namespaces. Needs root and iproute2."),
-    "sweep_interrupts": ("sweeps/interrupts.py", "50 runs stopped at random moments."),
+    "sweep_interrupts": ("sweeps/interrupts.py", "Checks and matrix runs, stopped at random moments."),
     "sweep_pull_request": ("-m sweeps.pull_request", "upgrade --base on real dependency pull requests."),
     "sweep_known_scripts": ("sweeps/known_scripts.py", "Scripts with real faults, on bad and good releases."),
     "sweep_regressions": ("sweeps/regressions.py", "Every known fault on a bad and a good release."),

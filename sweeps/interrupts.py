@@ -1,6 +1,6 @@
-"""Stops `matrix run` at random moments, and looks for a process, a held lock or damaged evidence.
+"""Stops runs at random moments, and looks for a process, a held lock, a changed file or damaged evidence.
 
-python sweeps/interrupts.py [RUNS]. Each run builds a new cell beside the local torch, and trains in it.
+python sweeps/interrupts.py [RUNS]. RUNS checks of a command are stopped, and as many of `matrix run`.
 """
 
 import os
@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -22,17 +22,30 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
 MARK = "SHARDGATE_INTERRUPTED"
 #: How long the helpers of a killed run may take to notice.
 GRACE = 10
+SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
 
 
-def start(folder: Path, number: int) -> subprocess.Popen:
-    """`number` picks a small package of its own, so that the cell is a new one."""
+def command(folder: Path, number: int) -> str:
+    """A job on two ranks, which would overwrite a file of the user's."""
+    if not number:
+        (folder / "train.py").write_text(SCRIPT.read_text())
+        (folder / "model.pt").write_text("kept")
+    return f"check --seed {number} -- python train.py --output model.pt"
+
+
+def matrix(folder: Path, number: int) -> str:
+    """`number` picks a small package of its own, so that a new cell is built beside the local torch."""
     lines = ["[tool.shardgate]", 'via = "reference"', 'only = "gradients"', f"seed = {number}"]
     lines += [f'with = ["six==1.{10 + number % 8}.0", "idna==3.{number // 8 % 10 + 1}"]']
     lines += ["[tool.shardgate.packages]", 'torch = "2.13.0"']
     (folder / "pyproject.toml").write_text("\n".join(lines))
+    return "matrix run"
+
+
+def start(folder: Path, words: str) -> subprocess.Popen:
     variables = {MARK: str(folder), "SHARDGATE_CACHE": str(folder / "cache")}
     return subprocess.Popen(
-        [sys.executable, "-m", "shardgate_matrix", "matrix", "run"],
+        [sys.executable, "-m", "shardgate_matrix", *words.split()],
         cwd=folder,
         env=os.environ | variables,
         stdout=subprocess.PIPE,
@@ -61,23 +74,32 @@ def leftovers(folder: Path) -> Iterator[str]:
     yield from read_folder(folder / ".shardgate" / "evidence").unreadable.values()
 
 
-def whole_run(folder: Path, number: int) -> float:
-    began, run = time.monotonic(), start(folder, number)
+def users_files(folder: Path) -> dict[str, bytes | bool]:
+    ours = ("cache", ".shardgate", "pyproject.toml")
+    return {
+        each.name: each.is_dir() or each.read_bytes() for each in folder.iterdir() if each.name not in ours
+    }
+
+
+def whole_run(folder: Path, words: str) -> float:
+    began, run = time.monotonic(), start(folder, words)
     output = run.communicate()[0]
     if run.returncode:
         sys.exit(f"A run that was left alone exits with {run.returncode}:\n{output}")
     return time.monotonic() - began
 
 
-def main(runs: int) -> int:
+def interrupt(job: Callable[[Path, int], str], runs: int) -> bool:
     draw, problems, stopped, number = random.Random(0), [], 0, 1
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        whole_run(folder, 0)
-        seconds = whole_run(folder, 1)
+        words, before = job(folder, 0), users_files(folder)
+        whole_run(folder, words)
+        seconds = whole_run(folder, job(folder, 1))
         while stopped < runs:
             number += 1
-            run, moment, how = start(folder, number), draw.uniform(0, seconds), draw.choice(SIGNALS)
+            words = job(folder, number)
+            run, moment, how = start(folder, words), draw.uniform(0, seconds), draw.choice(SIGNALS)
             time.sleep(moment)
             if run.poll() is None:
                 stopped += 1
@@ -85,12 +107,18 @@ def main(runs: int) -> int:
                 draw.choice([os.kill, os.killpg])(run.pid, how)
             output = run.communicate(timeout=60)[0]
             found = [*leftovers(folder), *([output] if "Traceback" in output and moment > 0.5 else [])]
+            found += ["a file of the user's changed"] * (users_files(folder) != before)
             problems += (f"{how.name} after {moment:.2f} s: {each}" for each in found)
             if stopped % 10 == 0:
-                whole_run(folder, number)  # It must be able to go on from what was left.
-    print(*problems, f"{stopped} runs of {seconds:.1f} s interrupted: {len(problems)} problems", sep="\n")
+                whole_run(folder, words)  # It must be able to go on from what was left.
+    print(
+        *problems,
+        f"{job.__name__}: {stopped} runs of {seconds:.1f} s interrupted: {len(problems)} problems",
+        sep="\n",
+    )
     return bool(problems)
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 50))
+    count = int(sys.argv[1]) if sys.argv[1:] else 50
+    sys.exit(max(interrupt(job, count) for job in (command, matrix)))

@@ -82,9 +82,9 @@ class Runs:
             recording = self._run("train", None, self._prepared)
         (self.scratch / "fs").rename(self.trained)
         self.adjustments += recording.of(Adjustment)
-        if self._program.ranks not in (0, self._world):
+        if self._program.ranks not in (0, self.world):
             self.adjustments.append(
-                Adjustment("ranks", "capped", f"{self._world}, from {self._program.ranks}")
+                Adjustment("ranks", "capped", f"{self.world}, from {self._program.ranks}")
             )
         self._dimensions = tuple((each.kind, each.ranks) for each in recording.dimensions)
         return recording
@@ -96,14 +96,14 @@ class Runs:
         if purpose == "resume":
             return self._run(purpose, experiment, self.trained)
         recording = self._run(purpose, experiment, self._prepared, keeps)
-        if purpose in ALONE and self._world > 1 and not recording.ranks:
+        if purpose in ALONE and self.world > 1 and not recording.ranks:
             # The script insists on its ranks, so each of them does the whole of the work.
             recording = self._run(purpose, experiment, self._prepared, keeps, copies=True)
         return recording
 
     def _grow(self, recording: Recording) -> Recording:
         """Adds ranks while a mesh asks for them, the script fails without, or none are left for the data."""
-        tried, most = {self._world}, min(self._program.ranks, MAX_WORLD)
+        tried, most = {self.world}, min(self._program.ranks, MAX_WORLD)
         best = self._needed, recording
         while True:
             asked = next((each.ranks for each in recording.of(Resize)), 0)
@@ -112,7 +112,7 @@ class Runs:
                 if recording.ranks
                 else _NEEDS_RANKS.search(recording.trouble)
             )
-            ranks = asked or (min(2 * self._world, most) if wants and not self.job.world else 0)
+            ranks = asked or (min(2 * self.world, most) if wants and not self.job.world else 0)
             if not ranks or ranks in tried:
                 break
             tried.add(ranks)
@@ -137,7 +137,7 @@ class Runs:
         self.adjustments += recording.of(Adjustment)
 
     @property
-    def _world(self) -> int:
+    def world(self) -> int:
         return self._needed or self.job.world or min(self._program.ranks or 1, WORLD)
 
     def _run(
@@ -170,7 +170,7 @@ class Runs:
             self.launcher.run(
                 run_rank,
                 order,
-                world=self._world if program.ranks and not alone else 1,
+                world=self.world if program.ranks and not alone else 1,
                 deadline=self.deadline,
                 device=self.job.device,
                 join=False,
@@ -193,7 +193,7 @@ class Runs:
             return replace(recording, trouble=declined[0].reason, place=declined[0].place)
         if resizes := recording.of(Resize):
             return replace(
-                recording, trouble=f"Its mesh needs {resizes[0].ranks} ranks, and it has {self._world}."
+                recording, trouble=f"Its mesh needs {resizes[0].ranks} ranks, and it has {self.world}."
             )
         if _splits_by_itself(recording):
             place = next((each.place for each in recording.of(Exchange)), "")
@@ -242,7 +242,8 @@ def _describe(failed: Outcome) -> tuple[str, str]:
     frames = re.findall(r'File "([^"]+)", line (\d+)', text.partition("Another thread")[0])
     place = next((f"{file}:{line}" for file, line in reversed(frames) if is_users(file)), "")
     if failed.kind == "hung":
-        return f"The command was {failed.message}. If it is only slow, raise --deadline.", place
+        advice = "If it is only slow, raise --deadline, or give it a smaller model or less to evaluate."
+        return f"The command was {failed.message}. {advice}", place
     if failed.kind != "raised":
         return (
             f"The command's rank {failed.rank} ended early: {failed.message}.",

@@ -102,7 +102,7 @@ def _label(case: Any, check: str, verdict: Verdict) -> Result:
     from shardgate_compat.command.order import Shim
 
     job, run = case.runs.job, case.run
-    world, precision, ran = len(run.ranks) or job.world or 1, "fp32", ""
+    world, precision, ran = len(run.ranks) or case.runs.world, "fp32", ""
     if run.steps:
         passes, model = run.steps[0][0].passes, run.model
         precision = _PRECISIONS.get(str(passes[0].dtype), "fp32") if passes else "fp32"

@@ -212,7 +212,11 @@ def _differences(report: Report) -> list[str]:
 
 def _notes(report: Report, ran: Sequence[Result]) -> list[str]:
     notes = _grouped((result for result in ran if result.status != "fault"), lambda result: result.notes)
-    return [*report.notes, *(f"{_rows(own, ran)}: {note}" for note, own in notes.items())]
+    # A second sentence says how the check could be made to apply.
+    hints = dict.fromkeys(
+        f"{each.check}: {each.reason}" for each in report.not_applicable if ". " in each.reason
+    )
+    return [*report.notes, *(f"{_rows(own, ran)}: {note}" for note, own in notes.items()), *hints]
 
 
 def unchecked_items(report: Report) -> list[str]:

@@ -117,7 +117,7 @@
     "*pegasus*", "*blenderbot*", "*cpmant*", "*encoderdecoder*", "*marian*", "*mvp*", "*prophetnet*", "*seamless*",
     "*trocr*", "*whisper*", "*xlm*", "*xlnet*",
   ]
-  releases: from 5.0.0, and again from 5.5.4; 4.57.6 is right, and so is 5.5.3 on one rank
+  releases: from 5.0.0; 4.57.6 is right, and 5.5.3 is right on one rank
   fix: If the model's forward returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
   links: [https://github.com/huggingface/transformers/issues/47688]
 - what: Trainer's accumulation is a mean of means for [some vision-language models](classes.md), such as Qwen3-VL and GLM-4V.

@@ -86,7 +86,7 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
             False, "--version", is_eager=True, callback=_print_version, help="Print the version."
         ),
     ) -> None:
-        """Does sharded training still compute the right thing with these library versions?"""
+        """Does your training job compute the right thing, and will it after an upgrade?"""
 
     for name, path in _COMMANDS.items():
         module = importlib.import_module(path)

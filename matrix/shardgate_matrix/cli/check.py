@@ -17,7 +17,7 @@ def command(
     junit: shared.Junit = None,
     verbose: shared.Verbose = False,
 ) -> int:
-    """Check your training command, or a config, against a float64 reference.
+    """Check that your training command, or a config, trains correctly.
 
     A command runs unedited for a few steps, scaled down to this machine. With a config, a miniature model is
     trained, and under torchrun it uses the ranks that torchrun started.

@@ -111,6 +111,9 @@ MISTAKES = {
     "no_sync throughout": Mistake(
         DDP, [(" and index < len(window) - 1", "")], "gradients", "missing-rank", "backward"
     ),
+    "no_sync on the last micro-batch": Mistake(
+        DDP, [(" and index < len(window) - 1", " and index")], "gradients", "weights", "backward"
+    ),
     "round the wrapper": Mistake(
         DDP, [("= model(ids)", "= plain(ids)")], "gradients", "missing-rank", "backward"
     ),
@@ -180,6 +183,11 @@ MISTAKES = {
             )
         ],
         *("clipping", "local-norm", "step"),
+    ),
+    "clipped in part": Mistake(
+        ONE,
+        [(CLIP, "torch.nn.utils.clip_grad_norm_(list(model.parameters())[1:], 0.5)")],
+        *("clipping", "partial", "clip", ("design",)),
     ),
     "clipped with a spent generator": Mistake(
         ONE,

@@ -12,7 +12,10 @@ from shardgate_compat.command.runs import Runs
 
 
 class NotApplicable(Exception):
-    """The command does nothing that this check is about. The message says what it does not do."""
+    """The command does nothing that this check is about. The message says what it does not do.
+
+    A second sentence says how to make the check apply, and is then shown without --verbose.
+    """
 
 
 class Case:

@@ -11,7 +11,7 @@ from shardgate_compat.checks.command.reduction import Reading, clips_in_time
 from shardgate_compat.observe.events import Backward, Clipped, Step
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.tolerance import MARGIN
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
 
 def check(case: Case) -> Verdict:
@@ -27,7 +27,19 @@ def check(case: Case) -> Verdict:
         for clip in [] if reading.step.engine_clip else clips_in_time(reading.windows[0]):
             if verdict := _wrong_norm(reading, clip, case.run.apart):
                 return verdict
-    return Verdict("pass")
+    return next(filter(None, map(_partial, readings)), Verdict("pass"))
+
+
+def _partial(reading: Reading) -> Verdict | None:
+    """A warning, since a script may mean to clip only a part."""
+    step, clipped = reading.step, {name for clip in reading.clips for name in clip.names}
+    parts = reading.expected.layout.split(reading.expected.gradient)
+    left = [name for name in step.options if name in parts and name not in clipped and parts[name].any()]
+    if step.engine_clip or not left or not clipped & step.options.keys():
+        return None
+    reason = f"Clipping leaves out {len(left)} of the {len(step.options)} trained tensors: {some(left)}."
+    fix = "If that is not meant, pass it model.parameters()."
+    return Verdict("pass", reason, "partial", impact="design", fix=fix, place=reading.clips[0].place)
 
 
 def _fault(reason: str, cause: str, fix: str, place: str, scale: float | None = None) -> Verdict:
@@ -70,7 +82,7 @@ def _wrong_norm(reading: Reading, clip: Clipped, by_stage: bool) -> Verdict | No
     """`by_stage` says that other ranks hold other parameters, which the norm must cover too."""
     expected, run = reading.expected, reading.circumstances
     if not clip.names:
-        fix = "Pass it model.parameters() anew each time: a generator is spent after one call."
+        fix = "Pass it model.parameters() anew each time: not gradients, and not a generator that is spent."
         return _fault(
             "The call that clips is given no parameter that trains.", "no-parameters", fix, clip.place
         )

@@ -150,6 +150,14 @@ def clips_in_time(window: Window) -> list[Clipped]:
     return [event for event in window.events[last:] if isinstance(event, Clipped)]
 
 
+def _unreduced(verdict: Verdict) -> int:
+    """The micro-batch from which only one rank's gradients count, or 0."""
+    weights = torch.tensor(verdict.weights).abs()
+    ranks = (weights > 0.05 * weights.max()).sum(0).tolist()
+    reduced = ranks.count(len(weights))
+    return reduced + 1 if reduced < len(ranks) and set(ranks[reduced:]) == {1} else 0
+
+
 def _with_advice(reading: Reading, verdict: Verdict, still_scaled: bool) -> Verdict:
     window, backward = reading.windows[0], reading.passes[0][-1].place
     first = next((index for index, event in enumerate(window.events) if event is reading.passes[0][0]), 0)
@@ -171,6 +179,10 @@ def _with_advice(reading: Reading, verdict: Verdict, still_scaled: bool) -> Verd
         fix = (
             "Call the wrapped model, not its .module, and run a step's last backward pass outside no_sync()."
         )
+    elif verdict.cause == "weights" and (late := _unreduced(verdict)):
+        place = backward
+        verdict = replace(verdict, reason=f"From micro-batch {late} on, nothing is reduced over the ranks.")
+        fix = "Leave no_sync(), or set require_backward_grad_sync, before the step's last forward pass."
     else:
         return replace(verdict, place=backward)
     return replace(verdict, place=place, fix=fix)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.command import guard
 from shardgate_compat.command.recording import Recording, Window
 from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import differing, sample_of
@@ -30,8 +31,9 @@ _LOST = {
 def check(case: Case) -> Verdict:
     framework = case.framework
     if not case.runs.job.resume and not (framework and framework.resumes):
-        hint = "" if framework else " If it can resume, pass its arguments for that in --resume-args."
-        raise NotApplicable(f"The job was not seen to write checkpoints to resume from.{hint}")
+        if not framework and guard.written(case.runs.trained):
+            raise NotApplicable("No resume was tried. If the job can, pass its arguments in --resume-args.")
+        raise NotApplicable("The job was not seen to write checkpoints to resume from.")
     if framework and len(case.run.steps) < 4:
         raise NotApplicable("The job has too few steps to be broken off.")
     resumed = case.runs.again("resume")

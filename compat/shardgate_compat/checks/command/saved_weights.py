@@ -76,8 +76,12 @@ def check(case: Case) -> Verdict:
             raise Unchecked(notes[0])
         if unread := [each for each in everything if each.error]:
             raise Unchecked(f"{_shown(case, unread[0])} could not be loaded: {unread[0].error}")
-        ended = " before the run was ended" if case.run.of(Stopped) else ""
-        raise NotApplicable(f"The script saved no weights{ended}.")
+        if case.run.of(Stopped):
+            raise NotApplicable(
+                "The script saved no weights before the run was ended. If it saves later, that was not "
+                "checked: give it arguments that make it save sooner."
+            )
+        raise NotApplicable("The script saved no weights.")
     return _verdict(case, findings, notes)
 
 

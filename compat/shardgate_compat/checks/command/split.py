@@ -147,9 +147,8 @@ class Split:
             return Verdict("pass", error=error)
         size = f"The same samples in one batch give a gradient that is {percent(error)} different."
         if answer.kind == "weights":
-            reason = (
-                f"The gradient is a mean of means: micro-batches are weighted equally, not by size. {size}"
-            )
+            equal = "micro-batches or ranks are weighted equally, not by size"
+            reason = f"The gradient is a mean of means: {equal}. {size}"
             return Verdict("pass", reason, "mean-of-means", error, impact="design", fix=MEAN_OF_MEANS_FIX)
         reason = (
             "The loss of a sample depends on the others in its micro-batch, as with batch norm, in-batch "
