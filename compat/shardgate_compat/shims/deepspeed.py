@@ -121,7 +121,21 @@ def _no_inference_kernels(binding: Any, used: Used) -> None:
     binding.BaseOp.inference_module = NoKernels()
 
 
+def _ulysses_group(state: Any, used: Used) -> None:
+    @around(state, "initialize_sequence_parallel")
+    def start(original: Any, *args: Any, **kwargs: Any) -> None:
+        if not state.dist.is_initialized():
+            used()
+            state.dist.init_distributed("gloo")
+        original(*args, **kwargs)
+
+
 SHIMS = {
+    "deepspeed-ulysses": Shim(
+        "Starts DeepSpeed's communication before Ulysses needs it, which accelerate does only on a GPU.",
+        "deepspeed.runtime.sequence_parallel.parallel_state_sp",
+        _ulysses_group,
+    ),
     "deepspeed-old-cpu": Shim(
         "Before 0.14: stand-ins for Intel's extensions, gloo for oneCCL, and gradients sorted by dtype.",
         "deepspeed.accelerator",

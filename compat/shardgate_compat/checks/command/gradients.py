@@ -19,7 +19,7 @@ from shardgate_compat.oracle.effect import CHANGES_THE_MODEL, effect_of
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
-_NO_SPLIT = "No DataLoader gave the samples, so the step was not run again with them in one batch."
+_NO_SPLIT = "The step could not be run again with its samples in one batch, as when no DataLoader gives them."
 
 
 def check(case: Case) -> Verdict:

@@ -141,13 +141,6 @@ def fit_meshes(process: Process) -> None:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             original(**given | {"ep_size": meshes.size("expert", given.get("ep_size", 1))})
 
-    def ulysses(module: Any) -> None:
-        @around(module, "initialize_sequence_parallel")
-        def start(original: Any, *args: Any, **kwargs: Any) -> None:
-            module.dist.init_distributed(dist.get_backend())  # accelerate does this only on a GPU.
-            original(*args, **kwargs)
-
-    when_imported("deepspeed.runtime.sequence_parallel.parallel_state_sp", ulysses)
     when_imported("accelerate.parallelism_config", accelerate)
     when_imported("transformers.distributed.configuration_utils", transformers)
     when_imported("deepspeed.runtime.config", autotp)
