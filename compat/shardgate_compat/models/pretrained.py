@@ -91,11 +91,16 @@ def from_instance(model: nn.Module) -> Specimen | None:
     return Specimen(model, task, hidden, from_transformers=theirs)
 
 
+def _classes_with(head: str) -> dict[str, str | tuple[str, ...]]:
+    """By model_type. Older releases lack some heads."""
+    return getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES", {})
+
+
 def _heads() -> dict[str, tuple[str, str]]:
     """Each class's model_type and head, in the order of `_HEADS`."""
     found: dict[str, tuple[str, str]] = {}
     for head in _HEADS:
-        for model_type, names in getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES").items():
+        for model_type, names in _classes_with(head).items():
             for name in (names,) if isinstance(names, str) else names:
                 found.setdefault(name, (model_type, head))
     return found
@@ -136,7 +141,7 @@ def _tried(model: nn.Module) -> Specimen:
 
 def _default_head(model_type: str) -> str | None:
     for head in _HEADS:
-        if names := getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES").get(model_type):
+        if names := _classes_with(head).get(model_type):
             return str(names if isinstance(names, str) else names[0])
     return None
 

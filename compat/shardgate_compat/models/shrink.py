@@ -115,6 +115,8 @@ class _Shrinker:
         role = role_of(key)
         if isinstance(value, dict):
             return value if "label" in key else self.section({str(k): v for k, v in value.items()})
+        if (key, value) == ("top_k", 50):  # Before transformers 5, every config has this one, for sampling.
+            return value
         if role is Role.CHANCE and type(value) in (int, float):
             return type(value)(0)
         if key == "initializer_range" and type(value) is float and value < 1e-3:

@@ -160,6 +160,10 @@ def test_a_model_that_sees_or_hears_is_given_something_to(name, argument):
     assert batch[argument].grad.any()
 
 
+def test_the_top_k_of_sampling_is_not_taken_for_that_of_experts():
+    assert shrink({"top_k": 50, "router": {"top_k": 8}}) == {"top_k": 50, "router": {"top_k": 2}}
+
+
 def test_a_miniature_keeps_one_layer_of_each_kind():
     kinds = ["linear"] * 3 + ["full"] + ["sliding"] * 8
     real = {"depth": 12, "layer_types": kinds, "first_k_dense_replace": 1, "d_model": 512, "ffn_dim": 2048}
