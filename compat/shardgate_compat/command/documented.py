@@ -13,6 +13,7 @@ from torch import Tensor
 
 Inputs = dict[str, Any]
 TOKEN_MEAN, DPO, GRPO, RLOO = "mean over all tokens", "DPO loss", "GRPO loss", "RLOO loss"
+DISTILLED = "distillation loss as a mean over all tokens"
 #: GRPO's options, with the values at which its loss is the plain one.
 _PLAIN_GRPO = {
     "top_entropy_quantile": 1.0,
@@ -38,12 +39,12 @@ def promised_loss(trainer: Any) -> str:
     if own or extra or args.label_smoothing_factor or args.neftune_noise_alpha or not all(theirs):
         return ""
     kind = getattr(args, "loss_type", "nll")
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    key = "average_tokens_across_devices"
+    declined = defaults.get(key) and not getattr(args, key) and args.world_size > 1
     match owner.__name__:
         case "Trainer" | "SFTTrainer" if kind in ("nll", "chunked_nll"):
             causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-            defaults = {field.name: field.default for field in dataclasses.fields(args)}
-            key = "average_tokens_across_devices"
-            declined = defaults.get(key) and not getattr(args, key) and args.world_size > 1
             return TOKEN_MEAN if causal and not declined and "accepts_loss_kwargs" not in vars(model) else ""
         case "DPOTrainer" if kind in ("sigmoid", ["sigmoid"]) and getattr(args, "loss_weights", None) is None:
             return DPO
@@ -52,6 +53,9 @@ def promised_loss(trainer: Any) -> str:
             return GRPO if plain else ""
         case "RLOOTrainer":
             return RLOO
+        case "GOLDTrainer" | "IWOPDTrainer":
+            other = ("use_uld_loss", "xtoken_loss_fn", "use_teacher_server")
+            return "" if declined or any(getattr(trainer, key, None) for key in other) else DISTILLED
     return ""
 
 
@@ -62,7 +66,7 @@ def documented_loss(name: str, trainer: Any, score: Scorer, micro_batches: Seque
 
 def generation_of(trainer: Any, micro_batch: int) -> Inputs:
     """Which batch of generations a micro-batch is from, and this rank's mean tokens a micro-batch in that."""
-    if not (parts := getattr(trainer, "_buffered_inputs", None)):
+    if not hasattr(trainer, "num_iterations") or not (parts := getattr(trainer, "_buffered_inputs", None)):
         return {}
     return {
         "generation": micro_batch // (len(parts) * trainer.num_iterations),
@@ -96,6 +100,13 @@ def _token_mean(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
     ]
     total = sum(score(*each).sum() for each in zip(inputs, labels, strict=True))
     return -torch.as_tensor(total) / max(1, sum(int((each >= 0).sum()) for each in labels))
+
+
+def _distilled(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
+    """The divergence is the trainer's own. Only the count that it is divided by is ours."""
+    count = sum((batch["labels"][:, 1:] >= 0).sum() for batch in batches)
+    own = type(trainer).compute_loss
+    return torch.stack([own(trainer, score.model, each, num_items_in_batch=count) for each in batches]).sum()
 
 
 def _dpo(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
@@ -165,6 +176,7 @@ def _rloo(trainer: Any, score: Scorer, batches: list[Inputs]) -> Tensor:
 
 _LOSSES: dict[str, Callable[[Any, Any, list[Inputs]], Tensor]] = {
     TOKEN_MEAN: _token_mean,
+    DISTILLED: _distilled,
     DPO: _dpo,
     GRPO: _grpo,
     RLOO: _rloo,

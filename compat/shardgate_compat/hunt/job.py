@@ -1,5 +1,6 @@
 """An ordinary fine-tuning job on a tiny model. A hunt fills in `SETTINGS`, and checks it as a command."""
 
+import importlib
 import os
 import random
 from typing import Any
@@ -19,6 +20,8 @@ SIZES = {
     **{"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "initializer_range": 0.1},
     **{"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
 }
+TAUGHT = ("gkd", "gold", "iw_opd", "distillation")
+REWARDED = ("grpo", "rloo", "gmpo", "sdpo", "online_dpo")
 
 
 def section(name: str) -> dict[str, Any]:
@@ -26,8 +29,11 @@ def section(name: str) -> dict[str, Any]:
 
 
 def make_tokenizer() -> Any:
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    # A byte-level tokenizer, which some trainers insist on, writes a leading space as Ġ.
+    vocabulary = {word if "<" in word else f"Ġ{word}": number for number, word in enumerate(WORDS)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], ignore_merges=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    backend.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         pad_token="<pad>",
@@ -42,6 +48,7 @@ def save_model(name: str, kind: Any) -> str:
     config = transformers.AutoConfig.for_model(SETTINGS.get("model", "llama"), **SIZES | section("model"))
     config.num_labels = 1
     kind.from_config(config).save_pretrained(folder := f"{name}-{os.environ.get('RANK', 0)}")
+    make_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -79,7 +86,9 @@ def make_row(job: str, number: int) -> dict[str, Any]:
         return {"prompt": text(), "chosen": text(), "rejected": text()}
     if job == "kto":
         return {"prompt": text(), "completion": text(), "label": number % 3 > 0}
-    if job == "gkd":
+    if job == "sdft":
+        return {"prompt": text(), "privileged_context": text()}
+    if job in ("gkd", "gold", "iw_opd"):
         return {"messages": [{"role": role, "content": text()} for role in ("user", "assistant")]}
     return {"prompt": text()} | ({"completion": text()} if job == "sft" else {})
 
@@ -91,9 +100,9 @@ def variety(completions: list[str], **_: Any) -> list[float]:
 def classes_of(job: str) -> tuple[Any, Any]:
     if job == "trainer":
         return transformers.Trainer, transformers.TrainingArguments
-    name, home = job.title() if job == "reward" else job.upper(), trl
-    if job in ("cpo", "orpo", "gkd"):
-        home = __import__(f"trl.experimental.{job}", fromlist=[name])
+    names = {"reward": "Reward", "distillation": "Distillation", "online_dpo": "OnlineDPO", "iw_opd": "IWOPD"}
+    name = names.get(job, job.upper())
+    home = trl if hasattr(trl, f"{name}Trainer") else importlib.import_module(f"trl.experimental.{job}")
     return getattr(home, f"{name}Trainer"), getattr(home, f"{name}Config")
 
 
@@ -122,10 +131,10 @@ def main() -> None:
         given["data_collator"] = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
         if SETTINGS.get("flatten"):
             given["data_collator"] = transformers.DataCollatorWithFlattening()
-    elif job in ("grpo", "rloo"):
+    if job in REWARDED:
         given["reward_funcs"] = variety
-    elif job == "gkd" or (job in ("dpo", "kto") and "peft" not in SETTINGS):
-        given["teacher_model" if job == "gkd" else "ref_model"] = auto.from_pretrained(other)
+    if job in TAUGHT or (job in ("dpo", "kto", "online_dpo") and "peft" not in SETTINGS):
+        given["teacher_model" if job in TAUGHT else "ref_model"] = auto.from_pretrained(other)
     trainer = kind(model=model, train_dataset=datasets.Dataset.from_list(rows), **given)
     if name := SETTINGS.get("optimizer"):
         for parameter in trainer.model.parameters():

@@ -93,7 +93,7 @@ def tally(results: Sequence[Result]) -> str:
 def _size(result: Result) -> str:
     if not result.error or result.tolerance is None:
         return ""
-    if result.tensors:
+    if result.tensors or (result.subject == COMMAND and result.check in ("agreement", "loss")):
         return f"{percent(result.error)} off. Rounding explains up to {percent(result.tolerance)}."
     return f"an error of {result.error:.3g}, where {result.tolerance:.3g} is allowed."
 

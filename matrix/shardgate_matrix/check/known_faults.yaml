@@ -149,6 +149,57 @@
   models: ["*gkd*"]
   releases: 1.7.0 and 1.20.0
   fix: Set `average_tokens_across_devices=False`.
+- what: Online DPO's gradients are too large by the accumulation count. The loss that it logs is right.
+  package: trl
+  versions: ">=1.20.0"
+  checks: [gradients, last-window]
+  causes: [scale]
+  subjects: [command]
+  models: ["*onlinedpotrainer*"]
+  releases: 1.20.0
+  fix: With AdamW, multiply `max_grad_norm` by the accumulation count.
+- what: >-
+    GOLD and IW-OPD divide by the data set's labels, counted again for each micro-batch, and not by the tokens
+    that they train on. Without generation, gradients and loss are too small by the accumulation count times the ranks.
+  package: trl
+  versions: ">=1.20.0"
+  checks: *gradient
+  causes: [scale]
+  subjects: [command]
+  models: ["*goldtrainer*", "*iwopdtrainer*"]
+  releases: 1.20.0
+  fix: AdamW hides most of it. Set `max_grad_norm` from the norms that are logged.
+  links: [https://github.com/huggingface/trl/pull/6452]
+- what: With accumulation, an IW-OPD run that resumes inside an epoch skips too many batches.
+  package: trl
+  versions: ">=1.20.0"
+  checks: [resume]
+  causes: [data]
+  subjects: [command]
+  models: ["*iwopdtrainer*"]
+  releases: 1.20.0
+- what: >-
+    GRPO, RLOO and their kin go back to the first epoch's order when they resume in a later one. Inside an epoch,
+    that repeats some prompts and skips others.
+  package: trl
+  versions: ">=1.20.0"
+  checks: [resume]
+  causes: [data]
+  subjects: [command]
+  models: ["*grpotrainer*", "*rlootrainer*", "*gmpotrainer*", "*goldtrainer*", "*sdpotrainer*", "*sdfttrainer*"]
+  releases: 1.20.0
+  fix: Train for one epoch, or shuffle the data yourself and turn off `shuffle_dataset` if the trainer has it.
+- what: >-
+    A checkpoint does not hold a reference model that `sync_ref_model` moves, or SDPO's moving teacher, so a
+    resume puts them back.
+  package: trl
+  versions: ">=1.20.0"
+  checks: [resume]
+  causes: [values]
+  subjects: [command]
+  models: ["*dpotrainer*", "*ktotrainer*", "*grpotrainer*", "*rlootrainer*", "*sdfttrainer*"]
+  releases: 1.20.0
+  fix: If the job has such a model, save it beside each checkpoint, and load it before you resume.
 - what: With `use_seedable_sampler` off, a run that resumes inside an epoch repeats some samples and skips others.
   package: accelerate
   versions: ">=1.16.0"

@@ -57,15 +57,24 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "IA3": {},
     "PromptTuning": {"num_virtual_tokens": 3},
 }
+_SHORT = {"max_completion_length": 12}
+#: What a job needs besides the script's own arguments.
+JOBS: dict[str, dict[str, Any]] = {
+    "sft": {"max_length": 32},
+    **{name: {} for name in ("dpo", "kto", "reward", "cpo", "orpo")},
+    **{name: {"num_generations": 2} for name in ("grpo", "rloo", "gmpo")},
+    "gkd": {"lmbda": 0.0},
+    "gold": {"lmbda": 0.0, **_SHORT},
+    "iw_opd": _SHORT,
+    "distillation": _SHORT,
+    "online_dpo": {"max_new_tokens": 12},
+    "sdft": {"num_generations": 2, "distillation_topk": 4, **_SHORT},
+    "sdpo": {"num_generations": 2, **_SHORT},
+}
 
 #: A knob comes after those that it needs.
 KNOBS = (
-    Knob(
-        "job",
-        ("sft", "sft", "sft", "dpo", "dpo", "kto", "reward", "grpo", "rloo", "gkd", "cpo", "orpo"),
-        {},
-        0.8,
-    ),
+    Knob("job", ("sft", "sft", "sft", "dpo", *JOBS), chance=0.8),
     Knob("accumulate", (2, 3), chance=0.8),
     Knob("micro_batch", (1,), {"job": (None, "sft", "dpo", "reward", "gkd")}),
     Knob("precision", ("bf16", "bf16", "fp16")),
@@ -113,17 +122,12 @@ KNOBS = (
     *_of("sft dpo reward", 0.12, pad_to_multiple_of=(8,)),
     *_of("dpo", loss_type=tuple([name] for name in _DPO), ld_alpha=(0.5,), use_weighting=_ON),
     *_of("dpo kto", precompute_ref_log_probs=_ON),
+    *_of("dpo kto grpo rloo", 0.12, sync_ref_model=_ON),
     *_of("kto", loss_type=("apo_zero_unpaired",), desirable_weight=(2.0,)),
     *_of("reward", center_rewards_coefficient=(0.1,)),
     *_of("grpo", loss_type=("grpo", "bnpo", "dr_grpo"), importance_sampling_level=("sequence",)),
     *_of("grpo rloo", beta=(0.1,), num_iterations=(2,), steps_per_generation=(1, 8), temperature=(0.7,)),
     *_of("grpo rloo", mask_truncated_completions=_ON),
-    *_of("gkd", beta=(0.0, 1.0), lmbda=(1.0,), seq_kd=_ON),
+    *_of("gkd gold", beta=(0.0, 1.0), lmbda=(1.0,), seq_kd=_ON),
     *_of("cpo", loss_type=("simpo", "ipo"), cpo_alpha=(0.0,)),
 )
-#: What a job needs besides the script's own arguments.
-JOBS: dict[str, dict[str, Any]] = {
-    "sft": {"max_length": 32},
-    "gkd": {"lmbda": 0.0},
-    **{name: {"num_generations": 2} for name in ("grpo", "rloo")},
-}

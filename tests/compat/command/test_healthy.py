@@ -76,7 +76,7 @@ def test_a_job_that_saves_between_epochs_is_not_broken_off_inside_one(check_comm
 
 @pytest.mark.parametrize(("launcher", "steps"), [("python", 4), (TWO, 1)])
 def test_grpo_keeps_a_batch_of_generations_that_is_not_a_step(check_command, launcher, steps):
-    edits = [("beta=0.0", f"steps_per_generation={steps}")]
+    edits = [("beta=0.0", f"steps_per_generation={steps}, num_train_epochs=1")]
     edits += [("trainer.save_model()", f"assert trainer.args.steps_per_generation == {steps}")]
     edits += [("trainer.train()", "trainer.compute_loss_func = 'no scaling'\ntrainer.train()")]
     command = f"{launcher} tuned.py grpo --saves steps"

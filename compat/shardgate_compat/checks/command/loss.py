@@ -22,12 +22,14 @@ def check(case: Case) -> Verdict:
         raise NotApplicable("Only what transformers' Trainer logs can be read.")
     reading = case.readings[0]
     answers = [each for each in case.split.documented if each.kind != "weights"]
+    factor = 1.0
     with contextlib.suppress(Unchecked):
         # A gradient that is too large by a factor comes from a loss that is.
         if not answers and (split := case.split.verdict) and split.status == "fault":
             answers = [each for each in case.split.answers if each.kind == "scale"]
+            factor = split.scale if split.cause == "scale" and split.scale else 1.0
     answers = [each for each in answers if each.reading.passes is reading.passes]
-    true = _differentiated(answers[0].reference if answers else reading)
+    true = _differentiated(answers[0].reference) if answers else _differentiated(reading) / factor
     size = max(abs(true), *(abs(each.loss) for rank in reading.passes for each in rank))
     allowed = _PRINTED + MARGIN * reading.passes[0][0].eps * size
     error, seen = abs(logged[0].loss - true), logged[0].loss

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command import guard
+from shardgate_compat.command.order import Framework
 from shardgate_compat.command.recording import Recording, Window
 from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import differing, sample_of
@@ -26,6 +27,10 @@ _LOST = {
     "data": ("position in the data", "Save the epoch and the batch, and skip to them in the same order."),
     "random": ("random state", "Save and load each rank's torch.get_rng_state()."),
 }
+_SOMETHING_ELSE = (
+    "Save and load all else that training changes and a step uses, such as a teacher, a reference model or "
+    "a running statistic."
+)
 
 
 def check(case: Case) -> Verdict:
@@ -38,7 +43,11 @@ def check(case: Case) -> Verdict:
         raise NotApplicable("The job has too few steps to be broken off.")
     resumed = case.runs.again("resume")
     if resumed.trouble:
-        if framework or resumed.steps or "trains nothing" not in resumed.trouble:
+        is_idle = not resumed.steps and "trains nothing" in resumed.trouble
+        if is_idle and (begun := [each for each in resumed.of(Framework) if each.name != "Lightning"]):
+            reason = "A resumed run ends without a step, where the unbroken one goes on."
+            return Verdict("fault", reason, "data", effect=CHANGES_THE_MODEL, place=begun[0].place)
+        if framework or not is_idle:
             return Verdict(
                 "unchecked", f"On resuming: {resumed.trouble}", stacks=resumed.output, place=resumed.place
             )
@@ -128,9 +137,8 @@ class _Updates:
             if verdict.status == "fault":
                 names = [each.name for each in verdict.tensors[:1]] or names
                 reason = f"A resumed step gives other weights than the unbroken run's, in {some(names)}."
-                return replace(
-                    verdict, reason=reason, cause="values", effect=CHANGES_THE_MODEL, place=other.step.place
-                )
+                verdict = replace(verdict, reason=reason, cause="values", fix=_SOMETHING_ELSE)
+                return replace(verdict, effect=CHANGES_THE_MODEL, place=other.step.place)
             verdicts.append(verdict)
         return max(verdicts, key=lambda verdict: verdict.error or 0.0)
 

@@ -84,15 +84,18 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
     caps = _CAPS | {"gradient_accumulation_steps": 4 if args.gradient_accumulation_steps <= 4 else 2}
     if hasattr(args, "num_generations"):
         caps |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
-        change(
-            "steps_per_generation", _steps_per_generation(pilot, args, caps["gradient_accumulation_steps"])
-        )
+        span = _steps_per_generation(pilot, args, caps["gradient_accumulation_steps"])
+        change("steps_per_generation", span)
+        # A batch of generations lasts for two steps at most.
+        caps["num_iterations"] = 1 if span and span > 1 else 2
         change("generation_batch_size", None)
         for key, value in (
             ("per_device_train_batch_size", 4),
             ("num_generations", 4 if args.num_generations > 2 else 2),
         ):
             change(key, value, "capped")
+    if getattr(args, "sync_ref_model", False):
+        caps["ref_model_sync_steps"] = 1
     for key, most in caps.items():
         if (getattr(args, key, None) or 0) > most:
             change(key, most, "capped")
@@ -176,10 +179,17 @@ def _fit_class(pilot: Pilot, module: Any) -> None:
 
 def _shorten(pilot: Pilot, trainer: Any) -> None:
     args = trainer.args
+    repeats = args.max_steps <= 0 and args.num_train_epochs > 1
     args.max_steps = STEPS
-    if hasattr(trainer.train_dataset, "__len__") and not hasattr(args, "num_generations"):
+    rows = args.train_batch_size * args.world_size // _sharing(trainer)
+    if hasattr(args, "num_generations"):
+        # Only a job that can be resumed in a later epoch gets two epochs.
+        if repeats and args.save_strategy != "no" and not pilot.order.alone:
+            uses = args.num_generations * getattr(args, "num_iterations", 1)
+            prompts = _EPOCH_END * args.gradient_accumulation_steps * rows // uses
+            trainer.train_dataset = first_rows(trainer.train_dataset, prompts)
+    elif hasattr(trainer.train_dataset, "__len__"):
         batches = args.gradient_accumulation_steps + 1 + pilot.batch_is_step
-        rows = args.train_batch_size * args.world_size // _sharing(trainer)
         trainer.train_dataset = first_rows(trainer.train_dataset, batches * rows)
         steps = math.ceil(len(trainer.train_dataset) / rows / args.gradient_accumulation_steps)
         args.max_steps, args.num_train_epochs = -1, math.ceil(STEPS / max(steps, 1))
