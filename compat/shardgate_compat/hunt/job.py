@@ -61,6 +61,7 @@ def make_arguments(kind: Any) -> Any:
         "bf16": SETTINGS.get("precision") == "bf16",
         "fp16": SETTINGS.get("precision") == "fp16",
         "gradient_checkpointing": False,
+        "save_only_model": "mesh" in SETTINGS,  # Trainer refuses to save the optimizer of such a model.
     }
     if "fsdp" in SETTINGS:
         version = {"version": SETTINGS["fsdp"], "sync_module_states": False}

@@ -76,7 +76,7 @@
   versions: ">=2.6.6"
   checks: [shuffling]
   causes: [same-order]
-  models: ["*lightning on *"]
+  models: ["*lightning on *", "*lightning, *"]
   releases: 2.6.6
   fix: Call the batch sampler's `set_epoch` yourself, before each epoch's loader starts.
   links: [https://github.com/Lightning-AI/pytorch-lightning/issues/13316]
@@ -85,7 +85,7 @@
   versions: ">=2.6.6"
   checks: [last-window]
   causes: [scale]
-  models: ["*lightning on *"]
+  models: ["*lightning on *", "*lightning, *"]
   releases: 2.6.6
   fix: Set `limit_train_batches` to a multiple of `accumulate_grad_batches`.
   links: [https://github.com/Lightning-AI/pytorch-lightning/issues/19987]
@@ -176,7 +176,7 @@
   checks: [resume]
   causes: [data]
   subjects: [command]
-  models: ["*iwopdtrainer*"]
+  models: ["*iwopdtrainer*micro-batches*"]
   releases: 1.20.0
 - what: >-
     GRPO, RLOO and their kin go back to the first epoch's order when they resume in a later one. Inside an epoch,
@@ -186,7 +186,7 @@
   checks: [resume]
   causes: [data]
   subjects: [command]
-  models: ["*grpotrainer*", "*rlootrainer*", "*gmpotrainer*", "*goldtrainer*", "*sdpotrainer*", "*sdfttrainer*"]
+  models: ["*grpotrainer*", "*rlootrainer*", "*gmpotrainer*", "*goldtrainer*", "*sdpotrainer*", "*sdfttrainer*", "*iwopdtrainer*"]
   releases: 1.20.0
   fix: Train for one epoch, or shuffle the data yourself and turn off `shuffle_dataset` if the trainer has it.
 - what: >-
@@ -250,7 +250,7 @@
   versions: ">=0.20.3"
   checks: [optimizer]
   subjects: [command]
-  models: ["*adafactor*"]
+  models: ["*deepspeed zero*adafactor*", "*adafactor*deepspeed zero*"]
   releases: 0.20.3
   fix: Under ZeRO, use an optimizer that treats each element alone, such as AdamW.
 - what: A resumed run puts every expert back to its initial values.
@@ -312,7 +312,7 @@
   versions: ">=5.27.1"
   checks: [resume]
   causes: [random]
-  models: ["*trainer on *"]
+  models: ["*trainer on *", "*trainer, *"]
   releases: 5.27.1
   fix: Use `save_strategy="epoch"`, or draw the noise from a generator that the sample and the epoch seed.
   links: [https://github.com/huggingface/transformers/pull/46628]

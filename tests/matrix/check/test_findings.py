@@ -92,6 +92,21 @@ def test_the_config_tells_two_known_faults_apart():
     assert link(stage=2)[0].endswith("7718") and not link(stage=3)
 
 
+@pytest.mark.parametrize(
+    ("check", "cause", "ran", "package"),
+    [
+        ("resume", "random", "Trainer on 1 rank", "transformers"),
+        ("resume", "random", "GKDTrainer, DDP on 2 ranks", "transformers"),
+        ("optimizer", "values", "Trainer, DeepSpeed ZeRO-1 on 2 ranks, Adafactor", "deepspeed"),
+        ("optimizer", "values", "Trainer, FSDP1 on 2 ranks, Adafactor", ""),
+    ],
+)
+def test_what_ran_decides_whose_known_fault_it_is(check, cause, ran, package):
+    result = replace(FAULT, subject="command", check=check, cause=cause, engagement=ran)
+    found = with_known(result, {"transformers": "5.27.1", "deepspeed": "0.20.3"}, load(None))
+    assert found.releases.partition(" ")[0] == package
+
+
 def test_no_known_fault_advises_a_release_that_has_it():
     fixed = [each for each in known_faults() if each.fixed_in]
     assert fixed and [each.what for each in fixed if each.fixed_in in SpecifierSet(each.versions)] == []
