@@ -180,5 +180,7 @@ def _top_of(module: nn.Module) -> nn.Module:
     while id(module) in parents:
         module = parents.pop(id(module))
     everything = len(list(module.parameters()))
-    wrappers = (each for each in module.modules() if wrapper_of(each) and "_orig_mod" not in each._modules)
+    # FSDP2 wraps in place, so the names of the parameters must not depend on it.
+    wrappers = (each for each in module.modules() if wrapper_of(each) not in (None, "FSDP2"))
+    wrappers = (each for each in wrappers if "_orig_mod" not in each._modules)
     return next((each for each in wrappers if len(list(each.parameters())) == everything), module)

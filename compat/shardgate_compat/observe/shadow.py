@@ -1,4 +1,4 @@
-"""Steps copies of the script's own optimizer on whole tensors: one in float64, and one that rounds."""
+"""Steps copies of the script's own optimizer on whole tensors: in float64, and as it rounds."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from shardgate_compat.observe.weights import Weights
 
@@ -47,6 +48,15 @@ class Shadow:
         self._groups[:] = groups.values()
         self._optimizer.step(*([closure] if closure else []))
         return {name: parameter.detach() for name, parameter in self._parameters.items()}
+
+
+class InFloat64(TorchFunctionMode):
+    """Keeps an optimizer from rounding to 16 bits by itself, as Muon does before it orthogonalises."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        casts = func in (Tensor.bfloat16, Tensor.half, Tensor.to) and args[0].dtype == torch.float64
+        return args[0].clone() if casts and result.dtype in (torch.bfloat16, torch.float16) else result
 
 
 def _copy_onto(optimizer: Any, groups: list[dict[str, Any]], state: dict[Any, Any]) -> Any:

@@ -18,7 +18,7 @@ from shardgate_compat.observe.fingerprints import fingerprints, tensors_in
 from shardgate_compat.observe.models import Models
 from shardgate_compat.observe.muon import Muon
 from shardgate_compat.observe.places import users_line
-from shardgate_compat.observe.shadow import Options, Shadow, State
+from shardgate_compat.observe.shadow import InFloat64, Options, Shadow, State
 from shardgate_compat.observe.weights import Snapshot, Weights, local
 from shardgate_compat.oracle.identity import difference
 from shardgate_compat.oracle.updates import judge_update
@@ -51,7 +51,7 @@ class Steps:
         #: What the last backward pass left in the optimizers' tensors.
         self.left: dict[Tensor, Tensor] = {}
         self.judges_updates = True
-        self._shadows: dict[Any, tuple[Shadow, Shadow]] = {}
+        self._shadows: dict[Any, list[Shadow]] = {}
         self._pending: _Pending | None = None
         self._open: list[Any] = []
         self._busy = False
@@ -210,16 +210,18 @@ class Steps:
         try:
             if optimizer not in self._shadows:
                 state = self._state(pending, options)
-                self._shadows[optimizer] = (
-                    Shadow(optimizer, before, state, torch.float64),
-                    Shadow(optimizer, before, state, None),
-                )
-            exact, rounded = (each.step(before, given, options, closure) for each in self._shadows[optimizer])
+                self._shadows[optimizer] = [
+                    Shadow(optimizer, before, state, dtype) for dtype in (torch.float64, None, torch.float64)
+                ]
+            *plain, last = self._shadows[optimizer]
+            exact, rounded = (each.step(before, given, options, closure) for each in plain)
+            with InFloat64():
+                uncast = last.step(before, given, options, closure)
         except Exception as error:
             return Verdict(
                 "unchecked", f"A float64 copy of the optimizer failed: {type(error).__name__}: {error}"
             )
-        return judge_update(before, after, exact, rounded)
+        return judge_update(before, after, exact, rounded, uncast)
 
     def _state(self, pending: _Pending, options: Options) -> State:
         """What the optimizer starts with, as after a checkpoint was loaded."""

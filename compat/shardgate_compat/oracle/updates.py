@@ -11,13 +11,18 @@ from torch import Tensor
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.oracle.locate import Circumstances, locate
 from shardgate_compat.oracle.tolerance import WORST_FLOOR, Comparison, measure_noise
-from shardgate_compat.protocol.verdict import Verdict, percent
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 Weights = Mapping[str, Tensor]
 
 
-def judge_update(before: Weights, after: Weights, exact: Weights, rounded: Weights) -> Verdict | None:
-    """`rounded` is from a copy in the weights' own dtype. None if the step should move nothing."""
+def judge_update(
+    before: Weights, after: Weights, exact: Weights, rounded: Weights, uncast: Weights
+) -> Verdict | None:
+    """None if the step should move nothing.
+
+    `rounded` is from a copy in the weights' own dtype, and `uncast` from one that never casts to 16 bits.
+    """
     layout = Layout(tuple(before), tuple(weight.shape for weight in before.values()))
     start = layout.flatten(before)
     seen, truth, twin = (layout.flatten(each) - start for each in (after, exact, rounded))
@@ -28,10 +33,16 @@ def judge_update(before: Weights, after: Weights, exact: Weights, rounded: Weigh
         if (seen - twin).norm() <= (twin - truth).norm() / 2:
             return _rounded_away(lost, dtype)
         truth = twin
-    noise = measure_noise(layout, truth, twin, truth[None], twin[None], torch.finfo(dtype).eps / 2)
-    compared = Comparison(layout, seen, truth, noise)
-    if compared.excess <= 1:
-        return compared.verdict()
+    # On shards, an optimizer's own 16-bit sums round otherwise than in a whole copy. About half of all
+    # that it loses to 16 bits differs between the two: the cast itself is the same in both.
+    for other in (twin, twin + (layout.flatten(uncast) - layout.flatten(exact)) / 2):
+        noise = measure_noise(layout, truth, other, truth[None], other[None], torch.finfo(dtype).eps / 2)
+        try:
+            compared = Comparison(layout, seen, truth, noise)
+        except Unchecked:
+            return Verdict("unchecked", "The optimizer's own rounding is too large to tell a fault from.")
+        if compared.excess <= 1:
+            return compared.verdict()
     cause, sentence = locate(Circumstances(1, 1), compared, "update")
     reason = f"{sentence} A float64 copy of the optimizer, on whole tensors, makes another."
     return dataclasses.replace(compared.verdict(), cause=cause, reason=reason)

@@ -80,6 +80,16 @@ OWN_LOSS = """def compute_loss(self, model, inputs, num_items_in_batch=None):
         return model(**inputs).loss"""
 MASKED = "def _compute_loss(self, model, inputs):\n        return super()._compute_loss(model, inputs) / 2"
 
+MATRICES = (BUILD, "([p for p in model.parameters() if p.dim() == 2], lr=1e-2)")
+SHARDWISE = """from torch.optim import _muon
+whole = _muon._zeropower_via_newtonschulz
+def shardwise(gradient, *args):
+    if not hasattr(gradient, "to_local"):
+        return whole(gradient, *args)
+    (result := gradient.clone()).to_local().copy_(whole(gradient.to_local(), *args))
+    return result
+_muon._zeropower_via_newtonschulz = shardwise
+first_epoch = 0"""
 MUON = """from deepspeed.runtime.zero.muon import original_muon as muon
 whole = muon.muon_update
 muon.muon_update = lambda grad, momentum, *args, **options: whole({}, *args, **options)
@@ -320,6 +330,12 @@ MISTAKES = {
         f"{TWO} engine.py deepspeed 2 fp32 Muon",
         [("data = toys", MUON.format("grad * (torch.arange(len(grad)) % 2)[:, None], momentum"))],
         *("gradients", "zeros"),
+    ),
+    "torch's Muon on each shard": Mistake(
+        f"{DDP} --wrap fsdp2 --optimizer Muon",
+        [MATRICES, ("first_epoch = 0", SHARDWISE)],
+        "optimizer",
+        "values",
     ),
     "Muon without its momentum": Mistake(
         f"{TWO} engine.py deepspeed 2 fp32 Muon",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.compat.command.mistakes import CLIP, NOISY, OWN_CLIP, RESUME
+from tests.compat.command.mistakes import CLIP, MATRICES, NOISY, OWN_CLIP, RESUME
 from tests.compat.command.running import TWO, alarms, line_at
 
 USUAL = {"gradients", "optimizer", "lr", "ownership"}
@@ -48,6 +48,26 @@ def test_a_loss_that_couples_its_samples_is_a_warning_with_its_size(check_comman
     found = check_command(f"{TWO} loop.py --loss contrastive", only=["gradients"])["gradients"]
     assert (found.status, found.impact, found.cause) == ("pass", "design", "coupled")
     assert found.error > 0.01
+
+
+def test_muon_may_round_otherwise_on_shards(check_command):
+    command = f"{TWO} loop.py --wrap fsdp2 --optimizer Muon"
+    found = check_command(command, only=["optimizer"], edits=[MATRICES])["optimizer"]
+    assert found.status == "pass" and found.error > 1e-3
+
+
+def test_lora_in_bf16_under_tensor_parallelism(check_command):
+    lora = '__import__("peft").get_peft_model(model, __import__("peft").LoraConfig(r=2))'
+    edits = [("Trainer(model,", f"Trainer({lora},"), ('"learning_rate"', '"bf16": True, "learning_rate"')]
+    results = check_command(
+        f"{TWO} planned.py transformers tp=2", only=["gradients", "clipping"], edits=edits
+    )
+    assert not alarms(results) and len(results) == 2
+
+
+def test_samples_that_ranks_share_do_not_count_twice_towards_a_shuffle(check_command):
+    edits = [('"gradient_accumulation_steps": 2', '"data_seed": 7')]
+    assert not check_command(f"{TWO} planned.py transformers tp=2", only=["shuffling"], edits=edits)
 
 
 def test_what_was_saved_before_training_is_not_its_result(check_command):

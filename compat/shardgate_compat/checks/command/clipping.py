@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch import Tensor
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.reduction import Reading, clips_in_time
@@ -86,19 +87,26 @@ def _wrong_norm(reading: Reading, clip: Clipped, by_stage: bool) -> Verdict | No
         return _fault(
             "The call that clips is given no parameter that trains.", "no-parameters", fix, clip.place
         )
-    parts = expected.layout.split(expected.gradient)
-    if clip.norm is None or not set(clip.names) <= parts.keys():
+    if clip.norm is None or not set(clip.names) <= set(expected.layout.names):
         return None
-    own = expected.gradient if by_stage else torch.cat([parts[name].flatten() for name in set(clip.names)])
-    true = float(own.norm())
-    known = [float(each.norm(order)) for each in (own, expected.gradient) for order in (2, 1, math.inf)]
+
+    def covered(gradient: Tensor) -> Tensor:
+        parts = expected.layout.split(gradient)
+        return gradient if by_stage else torch.cat([parts[name].flatten() for name in set(clip.names)])
+
+    # The expected gradient of a split model is from another run, which rounds otherwise. Both are right.
+    right = [expected.gradient, *([reading.seen.observed] if reading.seen else [])]
+    true = float(covered(expected.gradient).norm())
+    known = [
+        float(it.norm(order)) for each in right for it in (covered(each), each) for order in (2, 1, math.inf)
+    ]
     # The script may divide by a count of its own after it has clipped.
     norms = known + [each / float(expected.weights[0, 0] * run.world) for each in known]
     allowed = MARGIN * expected.arithmetic.roundoff + 2**-24 * math.sqrt(len(expected.gradient))
     if not true or any(math.isclose(clip.norm, each, rel_tol=allowed) for each in norms):
         return None
     ratio = clip.norm / true
-    if math.isclose(ratio, run.loss_scale, rel_tol=0.02):
+    if run.loss_scale > 1 and math.isclose(ratio, run.loss_scale, rel_tol=0.02):
         reason = (
             f"The gradient is clipped while it is still multiplied by the loss scale of {run.loss_scale:g}."
         )

@@ -18,7 +18,7 @@ def check(case: Case) -> Verdict:
     first, second = ([row for epochs in by_rank for row in rows_of(epochs[index])] for index in (0, 1))
     if first != second:
         return Verdict("pass")
-    if len(first) < _LEAST_ROWS:
+    if len(set(first)) < _LEAST_ROWS:
         raise NotApplicable("An epoch has too few samples to tell.")
     return Verdict(
         "fault",
