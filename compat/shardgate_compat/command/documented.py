@@ -14,6 +14,7 @@ from torch import Tensor
 Inputs = dict[str, Any]
 TOKEN_MEAN, DPO, GRPO, RLOO = "mean over all tokens", "DPO loss", "GRPO loss", "RLOO loss"
 DISTILLED = "distillation loss as a mean over all tokens"
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
 #: GRPO's options, with the values at which its loss is the plain one.
 _PLAIN_GRPO = {
     "top_entropy_quantile": 1.0,
@@ -26,8 +27,7 @@ _PLAIN_GRPO = {
 def promised_loss(trainer: Any) -> str:
     """Empty if the script has a loss of its own, or uses options that are not written down here."""
     owner = next(kind for kind in type(trainer).__mro__ if "compute_loss" in vars(kind))
-    model, args = trainer.model, trainer.args
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model, args = _base_model(trainer), trainer.args
     config = getattr(model, "config", None)
     # TRL puts a string there, only to turn Trainer's own scaling off.
     own = callable(getattr(trainer, "compute_loss_func", None))
@@ -44,7 +44,7 @@ def promised_loss(trainer: Any) -> str:
     declined = defaults.get(key) and not getattr(args, key) and args.world_size > 1
     match owner.__name__:
         case "Trainer" | "SFTTrainer" if kind in ("nll", "chunked_nll"):
-            causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+            causal = type(model).__name__.endswith(_CAUSAL)
             return TOKEN_MEAN if causal and not declined and "accepts_loss_kwargs" not in vars(model) else ""
         case "DPOTrainer" if kind in ("sigmoid", ["sigmoid"]) and getattr(args, "loss_weights", None) is None:
             return DPO
@@ -57,6 +57,18 @@ def promised_loss(trainer: Any) -> str:
             other = ("use_uld_loss", "xtoken_loss_fn", "use_teacher_server")
             return "" if declined or any(getattr(trainer, key, None) for key in other) else DISTILLED
     return ""
+
+
+def shift_smoothed_labels(trainer: Any) -> None:
+    """Trainer shifts them only if it knows the name of the model's class, which FSDP2 changes."""
+    model, smoother = _base_model(trainer), trainer.label_smoother
+    owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    if smoother and owner.__module__.startswith("transformers.") and owner.__name__.endswith(_CAUSAL):
+        trainer.label_smoother = lambda *args, **options: smoother(*args, **options | {"shift_labels": True})
+
+
+def _base_model(trainer: Any) -> Any:
+    return trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
 
 
 def documented_loss(name: str, trainer: Any, score: Scorer, micro_batches: Sequence[Inputs]) -> Tensor:

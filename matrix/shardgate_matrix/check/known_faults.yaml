@@ -149,6 +149,39 @@
   models: ["*gkd*"]
   releases: 1.7.0 and 1.20.0
   fix: Set `average_tokens_across_devices=False`.
+- what: >-
+    Under FSDP2, Trainer's label smoothing does not shift the labels, so a causal model learns to repeat the token
+    that it reads.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [gradients]
+  causes: [values]
+  subjects: [command]
+  models: ["*fsdp2*label_smoothing*", "*label_smoothing*fsdp2*"]
+  releases: 5.27.1
+  fix: Set `label_smoothing_factor=0` under FSDP2.
+- what: >-
+    With tensor parallelism and `average_tokens_across_devices=False`, Trainer's gradients are too large by the
+    number of tensor-parallel ranks.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [gradients]
+  causes: [scale]
+  subjects: [command]
+  models: ["*tensor parallelism*average_tokens*", "*average_tokens*tensor parallelism*"]
+  releases: 5.27.1
+  fix: Leave `average_tokens_across_devices` on.
+- what: >-
+    On a model that was loaded with both `fsdp_size` and `tp_size`, LoRA's gradients are not averaged over the
+    data-parallel ranks.
+  package: transformers
+  versions: ">=5.27.1"
+  checks: [gradients]
+  causes: [not-reduced]
+  subjects: [command]
+  models: ["* peft*tensor parallelism*"]
+  releases: 5.27.1, with peft 0.22.0
+  links: [https://github.com/huggingface/transformers/pull/48792]
 - what: Online DPO's gradients are too large by the accumulation count. The loss that it logs is right.
   package: trl
   versions: ">=1.20.0"

@@ -80,6 +80,7 @@ OWN_LOSS = """def compute_loss(self, model, inputs, num_items_in_batch=None):
         return model(**inputs).loss"""
 MASKED = "def _compute_loss(self, model, inputs):\n        return super()._compute_loss(model, inputs) / 2"
 
+LORA = ("trainer = ", "import peft\nmodel = peft.get_peft_model(model, peft.LoraConfig(r=2))\ntrainer = ")
 MATRICES = (BUILD, "([p for p in model.parameters() if p.dim() == 2], lr=1e-2)")
 SHARDWISE = """from torch.optim import _muon
 whole = _muon._zeropower_via_newtonschulz
@@ -396,6 +397,14 @@ MISTAKES = {
             )
         ],
         *("loss", "scale"),
+    ),
+    "label smoothing under FSDP2": Mistake(
+        f"{TWO} planned.py transformers fsdp=2",
+        [('"learning_rate"', '"label_smoothing_factor": 0.1, "learning_rate"')],
+        *("gradients", "values"),
+    ),
+    "an adapter that no data-parallel group knows": Mistake(
+        "torchrun --nproc-per-node 4 planned.py transformers fsdp=2 tp=2", [LORA], "gradients", "not-reduced"
     ),
     "Trainer's balancing loss": Mistake("python tuned.py trainer --experts", [], "gradients", "extra-term"),
     "GRPO's loss halved": Mistake(

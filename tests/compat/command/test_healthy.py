@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.compat.command.mistakes import CLIP, MATRICES, NOISY, OWN_CLIP, RESUME
+from tests.compat.command.mistakes import CLIP, LORA, MATRICES, NOISY, OWN_CLIP, RESUME
 from tests.compat.command.running import TWO, alarms, line_at
 
 USUAL = {"gradients", "optimizer", "lr", "ownership"}
@@ -56,9 +56,8 @@ def test_muon_may_round_otherwise_on_shards(check_command):
     assert found.status == "pass" and found.error > 1e-3
 
 
-def test_lora_in_bf16_under_tensor_parallelism(check_command):
-    lora = '__import__("peft").get_peft_model(model, __import__("peft").LoraConfig(r=2))'
-    edits = [("Trainer(model,", f"Trainer({lora},"), ('"learning_rate"', '"bf16": True, "learning_rate"')]
+def test_lora_in_bf16_with_label_smoothing_under_tensor_parallelism(check_command):
+    edits = [LORA, ('"learning_rate"', '"bf16": True, "label_smoothing_factor": 0.1, "learning_rate"')]
     results = check_command(
         f"{TWO} planned.py transformers tp=2", only=["gradients", "clipping"], edits=edits
     )

@@ -7,6 +7,7 @@ data-parallel job, which the other questions can be asked of.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -154,7 +155,17 @@ class Unsplit:
             return "unshared-batch", reason, _SAME_SAMPLES
         ranks = f"the {self._culprit(plain, seen)}-parallel ranks"
         wrong = [seen.layout.names[int(index)] for index in (seen.tensor_excess(seen.truth) > 1).nonzero()]
-        if wrong and _is_sum(seen, wrong, real):
+        # What the optimizer got may be the whole of this batch's gradient, and lack only the other batches'.
+        mates = {rank for each in self._real.dimensions for rank in each.ranks}
+        swapped = replace(seen, observed=seen.truth, truth=seen.observed)
+        if wrong and len(mates) < len(real) and _explains(swapped, wrong, [real[rank] for rank in mates]):
+            fix = "Build these parameters before the model is sharded, or average their gradients yourself."
+            return (
+                "not-reduced",
+                f"The gradient of {some(wrong)} is not averaged over the data-parallel ranks.",
+                fix,
+            )
+        if wrong and _explains(seen, wrong, real) and _is_less(seen, wrong):
             fix = f"Sum these gradients over {ranks}, or make the parameters replicated DTensors."
             return "not-summed", f"The gradient of {some(wrong)} is not summed over {ranks}.", fix
         if seen.scale > 0 and seen.fits(seen.scale * seen.truth):
@@ -178,8 +189,13 @@ class Unsplit:
         return "- and ".join(self._kinds)
 
 
-def _is_sum(seen: Comparison, names: list[str], real: tuple[Window, ...]) -> bool:
-    """Whether the ranks' own gradients of these add up to the true one, and the optimizer got less."""
+def _is_less(seen: Comparison, names: list[str]) -> bool:
+    truth, got = seen.layout.split(seen.truth), seen.layout.split(seen.observed)
+    return bool(sum(((got[name] - truth[name]) * truth[name]).sum() for name in names) < 0)
+
+
+def _explains(seen: Comparison, names: list[str], real: Sequence[Window]) -> bool:
+    """Whether the ranks' own gradients of these add up to a multiple of the true one."""
     total: dict[str, Tensor] = {}
     for each in (each for window in real for each in window.passes):
         for name in set(names) & (each.gradient or {}).keys():
@@ -189,4 +205,4 @@ def _is_sum(seen: Comparison, names: list[str], real: tuple[Window, ...]) -> boo
         return False
     summed, true, observed = (torch.cat([it[name].flatten() for name in names]) for it in (total, truth, got))
     left = (summed * (true.dot(summed) / summed.dot(summed)) - true).norm()
-    return bool(left < (observed - true).norm() / 20 and observed.dot(true) < true.dot(true))
+    return bool(left < (observed - true).norm() / 20)

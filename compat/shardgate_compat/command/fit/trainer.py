@@ -11,7 +11,13 @@ from typing import Any
 import torch
 
 from shardgate_compat.command import guard
-from shardgate_compat.command.documented import Scorer, documented_loss, generation_of, promised_loss
+from shardgate_compat.command.documented import (
+    Scorer,
+    documented_loss,
+    generation_of,
+    promised_loss,
+    shift_smoothed_labels,
+)
 from shardgate_compat.command.fit.data import first_rows
 from shardgate_compat.command.fit.deepspeed import BATCH_KEYS
 from shardgate_compat.command.order import Framework, Logged, LossInputs, Planned
@@ -207,6 +213,9 @@ def _watch(pilot: Pilot, trainer: Any, module: Any, by_epochs: bool) -> None:
     journal.write(
         Framework(type(trainer).__name__, users_line(), promised, resumes, hasattr(args, "num_generations"))
     )
+    # A run that undoes a model's split may get FSDP2 in its place.
+    if pilot.order.alone or (pilot.order.dimensions and pilot.order.purpose in ("unsplit", "echo")):
+        shift_smoothed_labels(trainer)
     own, calls = trainer.compute_loss, itertools.count()
 
     def compute_loss(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
