@@ -17,7 +17,7 @@ ANSWERS = [
     (f"{TWO} moe_aux_loss.py", "", "gradients:extra-term"),
     ("python moe_aux_loss.py --accumulate 4", "", "gradients:extra-term"),
     ("python moe_aux_loss.py", "", ""),
-    ("python gkd_accumulation.py", "trl==1.6.0", "gradients:scale"),
+    ("python gkd_accumulation.py", "trl==1.6.0", "gradients:scale loss:scale"),
     ("python gkd_accumulation.py", "trl==1.7.0", ""),
     ("python lightning_static_graph.py", "lightning==2.5.6", "gradients:missing-rank agreement:ranks"),
     ("python lightning_static_graph.py", "", ""),

@@ -177,7 +177,7 @@
   package: transformers
   versions: ">=5.27.1"
   checks: [gradients]
-  causes: [not-reduced]
+  causes: [missing-rank]
   subjects: [command]
   models: ["* peft*tensor parallelism*"]
   releases: 5.27.1, with peft 0.22.0

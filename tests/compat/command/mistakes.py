@@ -404,7 +404,7 @@ MISTAKES = {
         *("gradients", "values"),
     ),
     "an adapter that no data-parallel group knows": Mistake(
-        "torchrun --nproc-per-node 4 planned.py transformers fsdp=2 tp=2", [LORA], "gradients", "not-reduced"
+        "torchrun --nproc-per-node 4 planned.py transformers fsdp=2 tp=2", [LORA], "gradients", "missing-rank"
     ),
     "Trainer's balancing loss": Mistake("python tuned.py trainer --experts", [], "gradients", "extra-term"),
     "GRPO's loss halved": Mistake(

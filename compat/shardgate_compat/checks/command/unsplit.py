@@ -161,7 +161,7 @@ class Unsplit:
         if wrong and len(mates) < len(real) and _explains(swapped, wrong, [real[rank] for rank in mates]):
             fix = "Build these parameters before the model is sharded, or average their gradients yourself."
             return (
-                "not-reduced",
+                "missing-rank",
                 f"The gradient of {some(wrong)} is not averaged over the data-parallel ranks.",
                 fix,
             )
