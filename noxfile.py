@@ -24,6 +24,7 @@ SCRIPTS = {
     "engine_proofs": ("-m pytest -rP tests/engine/proofs.py", "distilgpt2, and two hosts. Needs root."),
     "hunt": ("sweeps/hunt.py", "Ten minutes of hunting on DeepSpeed, and on the engine."),
     "hunt_jobs": ("-m shardgate_matrix hunt --jobs --seconds 3600", "An hour among fine-tuning jobs."),
+    "slow_jobs": ("-m pytest tests/compat/command/slow_jobs.py", "Commands that are too slow for the tests."),
     "sweep_audit": ("sweeps/audit.py", "The prediction for a suite against a real run. Takes its folder."),
     "sweep_bump": ("sweeps/bump.py", "bump check on every release tag. Takes a clone."),
     "sweep_classes": ("-m sweeps.classes", "Every model class of transformers under Trainer. It resumes."),

@@ -328,7 +328,7 @@ MISTAKES = {
         *("saved-weights", "untrained"),
     ),
     "Muon on a part of a matrix": Mistake(
-        f"{TWO} engine.py deepspeed 2 fp32 Muon",
+        f"{TWO} engine.py deepspeed 2 fp32 Muon --eager",
         [("data = toys", MUON.format("grad * (torch.arange(len(grad)) % 2)[:, None], momentum"))],
         *("gradients", "zeros"),
     ),
@@ -339,7 +339,7 @@ MISTAKES = {
         "values",
     ),
     "Muon without its momentum": Mistake(
-        f"{TWO} engine.py deepspeed 2 fp32 Muon",
+        f"{TWO} engine.py deepspeed 2 fp32 Muon --eager",
         [("data = toys", MUON.format("grad, momentum.zero_()"))],
         *("optimizer", "update"),
     ),
@@ -402,9 +402,6 @@ MISTAKES = {
         f"{TWO} planned.py transformers fsdp=2",
         [('"learning_rate"', '"label_smoothing_factor": 0.1, "learning_rate"')],
         *("gradients", "values"),
-    ),
-    "an adapter that no data-parallel group knows": Mistake(
-        "torchrun --nproc-per-node 4 planned.py transformers fsdp=2 tp=2", [LORA], "gradients", "missing-rank"
     ),
     "Trainer's balancing loss": Mistake("python tuned.py trainer --experts", [], "gradients", "extra-term"),
     "GRPO's loss halved": Mistake(

@@ -1,9 +1,10 @@
-"""TRL's less usual trainers, through the script that a hunt varies."""
+"""Jobs that are too slow for every run of the tests, such as TRL's less usual trainers: nox -s slow_jobs."""
 
 import pytest
 
 from shardgate_compat.hunt.messages import JOB_SCRIPT
-from tests.compat.command.running import alarms
+from tests.compat.command.mistakes import LORA
+from tests.compat.command.running import TWO, alarms
 
 
 @pytest.fixture
@@ -46,3 +47,15 @@ def test_grpo_is_resumed_in_a_later_epoch_if_it_has_one(check_job):
 
 def test_grpo_is_not_broken_off_inside_a_batch_of_generations(check_job):
     assert not alarms(check_job("grpo", ["resume"], num_generations=2, num_train_epochs=1, num_iterations=4))
+
+
+def test_an_adapter_that_is_not_averaged_is_not_blamed_on_tensor_parallelism(check_command):
+    command = "torchrun --nproc-per-node 4 planned.py transformers fsdp=2 tp=2"
+    found = check_command(command, only=["gradients"], edits=[LORA])["gradients"]
+    assert found.cause == "missing-rank" and "data-parallel ranks" in found.reason
+
+
+def test_deepspeeds_muon_passes_when_it_is_compiled(check_command):
+    assert not alarms(
+        check_command(f"{TWO} engine.py deepspeed 2 fp32 Muon", only=["gradients", "optimizer"])
+    )
