@@ -111,7 +111,8 @@ def test_the_waiver_that_the_release_drafted_covers_its_fault(fresh_evidence):
         subject = "trainer"
         model = "BertForSequenceClassification"
         profile = "cpu"
-        fault = "The gradient is 8.00 times too large, the accumulation count times the number of ranks."
+        cause = "scale"
+        scale = 8.0
         versions = ["torch==2.13.0", "transformers==5.27.1", "accelerate==1.16.0"]
         reason = "It is open upstream."
         expires = {datetime.date.today() + datetime.timedelta(days=9)}

@@ -66,6 +66,14 @@ def counterpart(run: Run, others: dict[Run, Result]) -> Result | None:
     return next((result for other, result in others.items() if other[:4] == run[:4]), None)
 
 
+def cause_of(result: Verdict) -> str:
+    """The name by which it is accepted or waived."""
+    if result.status == "unchecked":
+        return "unchecked"
+    lacks_factor = result.cause == "scale" and (result.scale or 0) <= 0
+    return result.cause if result.cause and not lacks_factor else "other"
+
+
 def stopped(result: Verdict) -> bool:
     """Whether it crashed or hung, which hides whatever else is wrong."""
     return result.status == "fault" and result.cause in _STOPS
@@ -134,9 +142,8 @@ def compare(earlier: Sequence[Result], later: Sequence[Result]) -> list[Compared
 def gist(verdict: Verdict) -> str:
     """What it says, without what differs from one run or machine to the next."""
     crash = verdict.crash
-    return _INCIDENTAL.sub("", f"{crash.exception}: {crash.message}" if crash else verdict.reason).rstrip(
-        ". "
-    )
+    said = f"{crash.exception}: {crash.message}" if crash else verdict.reason
+    return " ".join(_INCIDENTAL.sub("", said).split()).rstrip(". ")
 
 
 def _is_near(one: float | None, other: float | None) -> bool:

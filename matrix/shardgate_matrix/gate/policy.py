@@ -32,6 +32,10 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 _GATE = (*TABLE, "gate")
 _MOST_WAIVERS = 500
+_SENTENCE = (
+    "names its fault by a sentence, which is no longer read. "
+    "Delete this waiver, and `shardgate gate` prints the one to put in its place."
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ _NEEDED = {
     "check": _some(one_of(*CHECKS | COMMAND_CHECKS), "the name of one of shardgate's checks"),
     "subject": one_of(*SUBJECTS, LAUNCH, COMMAND),
     "model": matching("the name of a model, or a command", r".*\S.*"),
+    "cause": _words('the cause that the gate reports, such as "scale"'),
     "versions": _some(Kind('a package and a range, such as "transformers>=5.0,<5.28"', _range)),
     "reason": _words("a sentence that says why a release may go out with this fault"),
     "expires": DAY,
@@ -82,8 +87,6 @@ _NEEDED = {
 _WAIVER = Section(
     {
         **_NEEDED,
-        "fault": _words("the sentence with which the gate reports the fault"),
-        "cause": _words('the cause that the gate reports, such as "scale"'),
         "scale": POSITIVE,
         "exception": _words('a class, or a class and its message: "TypeError: no such argument"'),
         "config": _some(ITEMS["configs"]),
@@ -111,10 +114,10 @@ def read_policy(document: Document) -> Policy:
     table = read_table(document, SCHEMA, remarks, _GATE)
     waivers = {(*_GATE, "waivers", str(i)): keys for i, keys in enumerate(table.get("waivers", ()))}
     for at, keys in waivers.items():
-        written = {name for name in _WAIVER.keys if (*at, name) in document.places}
-        if not written & {"fault", "cause"}:
-            remarks.error(document, (*at, "fault"), "is missing. Name the fault with it, or with cause.")
-        elif (narrower := NARROWED.get(keys.get("cause"))) and not written & {"fault", narrower}:
+        if (*at, "fault") in document.places:
+            remarks.error(document, at, _SENTENCE)
+        narrower = NARROWED.get(keys.get("cause"))
+        if narrower and (*at, narrower) not in document.places:
             problem = f"is missing. Without it, any {keys['cause']} fault is waived."
             remarks.error(document, (*at, narrower), problem)
     remarks.raise_errors()

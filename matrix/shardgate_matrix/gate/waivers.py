@@ -1,10 +1,9 @@
-"""What a waiver covers. It names a fault by its cause, or by the sentence that reports it."""
+"""What a waiver covers. It names a fault by its cause."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,16 +16,12 @@ from packaging.version import Version
 from shardgate_compat.protocol import Crash, Result
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import Verdict
-from shardgate_matrix.check.identity import clusters, gist, stopped
+from shardgate_matrix.check.identity import cause_of, clusters, gist
 from shardgate_matrix.check.needs import frameworks_in, modules_of
 from shardgate_matrix.matrix.evidence import Evidence
-from shardgate_matrix.matrix.sentences import diagnosis, read_sentence
 from shardgate_matrix.project import LIBRARIES
 from shardgate_matrix.project.choices import is_release
 
-#: A number that stands alone, and so is no part of a tensor's name.
-_NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?%?)(?!\w|\.\w)")
-_TENSOR = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
 #: Other releases build other miniatures, which moves a measured figure a little.
 _DRIFT = 0.1
 _DRAFT_DAYS = 90
@@ -64,8 +59,6 @@ class Waiver:
     configs: tuple[str, ...] = ()
     profiles: tuple[str, ...] = ()
     max_error: float | None = None
-    #: The sentence that reports the fault. Empty if `cause` names it.
-    fault: str = ""
     cause: str = ""
     #: These narrow the cause. The second is a class, or a class, a colon and its message.
     scale: float | None = None
@@ -73,14 +66,13 @@ class Waiver:
 
     @property
     def title(self) -> str:
-        what = [self.fault, self.cause, self.scale and f"{self.scale:g}", self.exception]
+        what = [self.cause, self.scale and f"{self.scale:g}", self.exception]
         return f"{self.subject}, {self.model}: {' '.join(each for each in what if each)}"
 
     def names(self, result: Result) -> bool:
         """Whether the finding of a run that it is about is the one that it names."""
         return (
-            (not self.fault or _says(result, self.fault))
-            and self.cause in ("", result.cause)
+            self.cause in (result.cause, cause_of(result))
             and (self.scale is None or _is_scaled(result, self.scale))
             and (not self.exception or _raised(result, self.exception))
         )
@@ -121,34 +113,12 @@ def _is_scaled(result: Result, scale: float) -> bool:
 
 
 def _raised(result: Result, exception: str) -> bool:
+    if not (result.crash and result.crash.exception):
+        return gist(Verdict("fault", result.reason)) == gist(Verdict("fault", exception))
     name, colon, message = exception.partition(":")
-    if not result.crash or result.crash.exception != name:
+    if result.crash.exception != name:
         return False
     return not colon or gist(result) == gist(Verdict("fault", crash=Crash(name, message.strip())))
-
-
-def _says(result: Result, sentence: str) -> bool:
-    """Whether `sentence` reports this fault. Counts must be equal, and measured figures near."""
-    named, own = read_sentence(sentence), read_sentence(result.reason)
-    if stopped(result):
-        return (named.cause == result.cause and gist(named) == gist(result)) or gist(named) == gist(own)
-    ours, theirs = (_NUMBER.split(each.reason.rstrip(".")) for each in (own, named))
-    is_near = len(ours) >= len(theirs) and all(map(_is_near, ours[1::2], theirs[1::2]))
-    if is_near and ours[::2] == theirs[::2]:
-        return True
-    # A sentence of format 1 outlives its wording: its cause and figures then decide.
-    if not named.cause or (named.cause, named.starts_at) != (result.cause, result.starts_at):
-        return False
-    if named.cause == "scale" and named.scale:
-        return _is_scaled(result, named.scale)
-    tensors = _TENSOR.findall(named.reason) == _TENSOR.findall(own.reason)
-    return is_near and tensors and (named.scale is None) == (own.scale is None)
-
-
-def _is_near(one: str, other: str) -> bool:
-    if (one.isdigit() and other.isdigit()) or one.endswith("%") != other.endswith("%"):
-        return one == other
-    return math.isclose(float(one.rstrip("%")), float(other.rstrip("%")), rel_tol=_DRIFT)
 
 
 def draft(sightings: Sequence[Sighting], today: date) -> str:
@@ -164,13 +134,14 @@ def draft(sightings: Sequence[Sighting], today: date) -> str:
 
 def _identity(result: Result) -> dict[str, Any]:
     """The keys that name its fault."""
-    if (crash := result.crash) and crash.exception:
-        return {"cause": result.cause, "exception": f"{crash.exception}: {crash.message}"}
-    if result.cause == "scale" and result.scale and result.scale > 0:
-        return {"cause": result.cause, "scale": float(f"{result.scale:.6g}")}
-    if result.cause and result.cause not in NARROWED:
-        return {"cause": result.cause}
-    return {"fault": diagnosis(result.reason)}
+    cause, crash = cause_of(result), result.crash
+    if crash and crash.exception:
+        return {"cause": cause, "exception": f"{crash.exception}: {crash.message}"}
+    if NARROWED.get(cause) == "exception":
+        return {"cause": cause, "exception": result.reason}
+    if cause == "scale":
+        return {"cause": cause, "scale": float(f"{result.scale:.6g}")}
+    return {"cause": cause}
 
 
 def _draft(sightings: Sequence[Sighting], today: date) -> str:

@@ -10,7 +10,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Result, Status, from_data, to_data
@@ -20,7 +20,6 @@ from shardgate_matrix.check.identity import stopped
 from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import NotApplicable, worst
 from shardgate_matrix.common.files import read_text, write_atomic
-from shardgate_matrix.matrix.sentences import with_fields
 
 __all__ = ["Bound", "Evidence", "EvidenceFolder", "EvidenceUnit", "Inputs", "decisive", "read_folder", "save"]
 
@@ -148,10 +147,7 @@ def _read(file: Path) -> Evidence:
         if data["format"] != FORMAT:
             raise BadInput(f"{file}: is in a format that this shardgate does not read. It reads {FORMAT}.")
         if data.pop("checksum") == digest(data):
-            evidence = from_data(Evidence, data)
-            if all("impact" in result for result in data["results"]):
-                return evidence
-            return replace(evidence, results=tuple(map(with_fields, evidence.results)))
+            return from_data(Evidence, data)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         pass
     raise BadInput(f"{file}: is cut short, edited or no evidence. Copy it again, or delete it.")

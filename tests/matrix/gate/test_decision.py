@@ -133,17 +133,10 @@ def test_no_cell_is_no_pass_and_a_part_that_is_not_required_is_not_green():
     assert [part.status for part in judged.parts] == ["not required", "not required", "pass"]
 
 
-@pytest.mark.parametrize(
-    "reason",
-    [
-        FOUR_TIMES,
-        FOUR_TIMES.replace("4.00", "4.02"),
-        f"{FOUR_TIMES} It is intermittent: a second run passed.",
-        f"It follows from the gradient. {FOUR_TIMES}",
-    ],
-)
-def test_a_waiver_covers_its_fault(reason):
-    judged = verdict([CELL], [evidence(CELL, replace(FAULT, reason=reason))], waiver(expires="2026-06-01"))
+@pytest.mark.parametrize("scale", [4.0, 4.02])
+def test_a_waiver_covers_its_fault(scale):
+    found = replace(FAULT, reason="Any words.", scale=scale)
+    judged = verdict([CELL], [evidence(CELL, found)], waiver(expires="2026-06-01"))
     assert (judged.status, judged.cells[0].status, judged.waivers[0].state) == ("pass", "waived", "in use")
     assert "1 fault is waived" in judged.summary and "expires soon" in judged.waivers[0].remark
 
@@ -152,13 +145,12 @@ def test_a_waiver_covers_its_fault(reason):
     ("other", "changes"),
     [
         (EIGHT_TIMES, {}),
-        (replace(FAULT, reason=f"{FOUR_TIMES} It starts at step 2.", starts_at=2), {}),
+        (replace(FAULT, cause="values"), {}),
         (replace(FAULT, reason=FOUR_TIMES.replace("large", "small"), scale=0.25), {}),
         (CRASH, {}),
         (replace(FAULT, check="optimizer"), {}),
         (replace(FAULT, subject="accelerate"), {}),
         (replace(FAULT, model="gpt2"), {}),
-        (FAULT, {"fault": '"The gradient is"'}),
         (FAULT, {"versions": '"transformers<5"'}),
         (FAULT, {"versions": '["transformers>=5", "deepspeed>=0"]'}),
         (FAULT, {"expires": "2026-05-31"}),
@@ -166,10 +158,6 @@ def test_a_waiver_covers_its_fault(reason):
         (FAULT, {"profile": '"2xA100"'}),
         (FAULT, {"max_error": 2.9}),
         (replace(FAULT, error=None), {"max_error": 9}),
-        (replace(FAULT, reason="Micro-batch 16 is missing."), {"fault": '"Micro-batch 15 is missing."'}),
-        (replace(FAULT, reason="Zero in h.11.0.weight."), {"fault": '"Zero in h.10.0.weight."'}),
-        (replace(FAULT, reason="It is 5% off (scale 1.05)."), {"fault": '"It is 1% off (scale 1.01)."'}),
-        (CRASH, {"fault": '"Rank 1 raised KeyError: no /a/b.py"'}),
     ],
 )
 def test_a_waiver_covers_no_other(other, changes):
@@ -178,32 +166,16 @@ def test_a_waiver_covers_no_other(other, changes):
 
 
 RAISED = replace(CRASH, reason="New words.", crash=Crash("TypeError", "no /a/b.py"))
-BY_CAUSE = {"fault": None, "cause": '"scale"', "scale": 4}
 
 
 @pytest.mark.parametrize(
     ("found", "changes", "is_covered"),
     [
-        (replace(FAULT, reason="Four times the float64 reference."), {}, True),
-        (replace(FAULT, reason="Eight times the float64 reference.", scale=8.0), {}, False),
-        (replace(FAULT, reason="Other words.", cause="values"), {}, False),
-        (RAISED, {"fault": '"Rank 0 raised TypeError: no /c/b.py."'}, True),
-        (RAISED, {"fault": '"Rank 0 raised KeyError: no /c/b.py."'}, False),
+        (replace(FAULT, scale=1.09), {"scale": 1.01}, False),
+        (replace(FAULT, cause="stale"), {"cause": '"stale"', "scale": None}, True),
+        (FAULT, {"cause": '"stale"', "scale": None}, False),
         *(
-            (
-                replace(FAULT, cause="missing-rank", reason=f"The gradient lacks rank {rank}."),
-                {"fault": '"Rank 1 is missing from the gradient."'},
-                rank == 1,
-            )
-            for rank in (0, 1)
-        ),
-        (FAULT, BY_CAUSE, True),
-        (EIGHT_TIMES, BY_CAUSE, False),
-        (replace(FAULT, scale=1.09), {**BY_CAUSE, "scale": 1.01}, False),
-        (replace(FAULT, cause="stale"), {"fault": None, "cause": '"stale"'}, True),
-        (FAULT, {"fault": None, "cause": '"stale"'}, False),
-        *(
-            (RAISED, {"fault": None, "cause": '"crash"', "exception": f'"{text}"'}, is_covered)
+            (RAISED, {"scale": None, "cause": '"crash"', "exception": f'"{text}"'}, is_covered)
             for text, is_covered in [
                 ("TypeError", True),
                 ("TypeError: no /c/d.py", True),
@@ -219,7 +191,7 @@ def test_a_waiver_does_not_depend_on_todays_wording(found, changes, is_covered):
 
 def test_a_waiver_for_what_is_now_a_warning_blocks_nothing():
     warning = replace(PASS, impact="cost", cause="offloaded", reason="It is offloaded.")
-    judged = verdict([CELL], [evidence(CELL, warning)], waiver(fault='"It is offloaded."'))
+    judged = verdict([CELL], [evidence(CELL, warning)], waiver(cause='"offloaded"'))
     assert judged.status == "pass" and "only warns" in judged.waivers[0].remark
 
 
@@ -235,7 +207,7 @@ def test_a_waiver_excuses_the_runs_that_its_crash_stopped_and_nothing_else():
     dropped = replace(
         UNCHECKED, reason="Not run, because trainer did not get through its first run.", cause="dropped"
     )
-    crash = waiver(fault='"Rank 0 raised TypeError: no /elsewhere/b.py"')
+    crash = waiver(cause='"crash"', scale=None, exception='"Rank 0 raised TypeError: no /elsewhere/b.py"')
     assert verdict([CELL], [evidence(CELL, CRASH, dropped)], crash).status == "pass"
     for results in ([CRASH, UNCHECKED], [CRASH, replace(dropped, model="gpt2")], [FAULT, dropped], []):
         assert verdict([CELL], [evidence(CELL, *results)], crash + waiver()).status == "unchecked"
@@ -266,10 +238,14 @@ def test_a_fault_says_where_it_passes_and_why_a_waiver_misses_it():
 
 
 @settings(seeded, max_examples=60)
-@given(st.text().map(lambda text: f"Wrong {text}."), st.sampled_from(["values", "crash", "scale"]))
-def test_the_drafted_waiver_covers_its_fault_once_it_has_a_reason(reason, cause):
+@given(
+    st.text().map(lambda text: f"Wrong {text}."),
+    st.sampled_from(["values", "crash", "scale", ""]),
+    st.sampled_from([4.0, -1.0, None]),
+)
+def test_the_drafted_waiver_covers_its_fault_once_it_has_a_reason(reason, cause, scale):
     cells = [demand(version, task="a b/ds.json") for version in ("5.0.0rc1", "5.10.0", "5.9.0+local")]
-    found = [evidence(each, replace(FAULT, reason=reason, cause=cause)) for each in cells]
+    found = [evidence(each, replace(FAULT, reason=reason, cause=cause, scale=scale)) for each in cells]
     (fault,) = verdict(cells, found).faults
     with pytest.raises(BadInput, match="reason"):
         policy(fault.draft)
@@ -294,11 +270,15 @@ def test_the_projects_own_tests_cannot_be_waived():
         ("[tool.shardgate.gate.waivers]", "each under [[tool.shardgate.gate.waivers]]"),
         *(
             (waiver(**{key: None}), f":2: tool.shardgate.gate.waivers.0.{key} is missing")
-            for key in ("fault", "versions", "reason", "expires", "model")
+            for key in ("cause", "versions", "reason", "expires", "model")
         ),
-        (waiver() + waiver(reason='" "'), ":16: tool.shardgate.gate.waivers.1.reason"),
-        (waiver(fault=None, cause='"scale"'), "waivers.0.scale is missing"),
-        (waiver(fault=None, cause='"crash"'), "waivers.0.exception is missing"),
+        (waiver() + waiver(reason='" "'), ":18: tool.shardgate.gate.waivers.1.reason"),
+        (waiver(scale=None), "waivers.0.scale is missing"),
+        (
+            waiver(cause=None, fault=f'"{FOUR_TIMES}"'),
+            ":2: tool.shardgate.gate.waivers.0 names its fault by a",
+        ),
+        (waiver(cause='"crash"'), "waivers.0.exception is missing"),
         (waiver(versions='"transformers"'), "a package and a range"),
         (waiver(versions='">=5"'), "a package and a range"),
         (waiver(versions="[]"), "a package and a range"),
