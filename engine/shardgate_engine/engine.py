@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,21 +14,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from .checkpoint import export, state
+from .checkpoint import export, loading, saving
 from .checkpoint.store import PathLike
 from .config import Config
 from .fetch import Fetcher
 from .gradients import squared_norm
 from .grid import Grid
 from .layout import build_units
-from .lockstep import Lockstep
+from .lockstep import Lockstep, Phase
 from .loss_scale import LossScale
 from .optimizers import Lamb, rebind, trained_parameters
 from .unit import Unit, split_of
+from .zero import follow_loaded_weights
 
 
 class Engine(nn.Module):
     """Made by `initialize`. An attribute that it lacks is looked up on the model."""
+
+    takes_whole_batches = False
 
     def __init__(self, module: nn.Module, config: Config, grid: Grid, optimizer: Optimizer | None) -> None:
         super().__init__()
@@ -40,7 +44,7 @@ class Engine(nn.Module):
         self.scale = LossScale(config.scaling.initial, config.scaling.hysteresis)
         self._micro_batch, self._accumulation = config.batch_sizes(grid.data.size)
         self._boundary: bool | None = None
-        self._unreduced = self._applied = False
+        self._applied = False
         self._norm: float | None = None
 
         sharded = (config.zero.stage > 0 and grid.data.size > 1) or grid.tensor.size > 1
@@ -49,6 +53,7 @@ class Engine(nn.Module):
         self.lockstep = Lockstep(self.units, config, grid)
         gathers = any(unit.full is None for unit in self.units)
         self.fetcher = Fetcher(module, self.lockstep, config.zero) if gathers else None
+        follow_loaded_weights(module)
         self.pieces = rebind(optimizer) if optimizer else {}
         if isinstance(optimizer, Lamb):
             optimizer.over_ranks = self._sum_over_pieces
@@ -60,20 +65,27 @@ class Engine(nn.Module):
         """Collective. Returns the loss, divided by the accumulation count unless `scale_wrt_gas` is off."""
         if not loss.requires_grad:
             raise RuntimeError("The loss has no gradient. Was it computed under torch.no_grad()?")
+        lockstep = self.lockstep
+        if lockstep.phase is Phase.LOADED_BEFORE_STEP:
+            raise RuntimeError(
+                "The checkpoint was saved between backward and step. Call engine.step() to finish that "
+                "micro-batch, or engine.forget_gradients() to drop what has been accumulated."
+            )
         # From stage 2 on, no rank keeps a whole gradient between micro-batches.
         reduce = self.settings.zero.stage >= 2 or self.is_gradient_accumulation_boundary()
-        self._unreduced = not reduce
-        with (
-            self.fetcher.backward() if self.fetcher else nullcontext(),
-            self.lockstep.backward(reduce=reduce),
-        ):
-            return self._backpropagate(loss, self._accumulation if scale_wrt_gas else 1, retain_graph)
+        lockstep.unreduced, lockstep.phase = not reduce, Phase.IN_BACKWARD
+        with self.fetcher.backward() if self.fetcher else nullcontext(), lockstep.backward(reduce=reduce):
+            loss = self._backpropagate(loss, self._accumulation if scale_wrt_gas else 1, retain_graph)
+        # A caller who sets the boundary need not call `step` before it.
+        lockstep.phase = Phase.BETWEEN_MICRO_BATCHES if self._boundary is False else Phase.BEFORE_STEP
+        return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Collective. Call it after every micro-batch: it updates the weights only on a boundary."""
         self._applied = False
         if self.is_gradient_accumulation_boundary():
             self._update(lr_kwargs or {})
+        self.lockstep.phase = Phase.BETWEEN_MICRO_BATCHES
         self.micro_steps += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -88,13 +100,14 @@ class Engine(nn.Module):
             bucket.clear()
         for piece in self.pieces.values():
             piece.grad = None
+        self.lockstep.phase = Phase.BETWEEN_MICRO_BATCHES
 
     def save_checkpoint(
         self, save_dir: PathLike, tag: object = None, client_state: Any = None, save_latest: bool = True
     ) -> bool:
         """Collective. Until it has finished, the checkpoint that was there before stays whole."""
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        state.save(self, save_dir, name, {} if client_state is None else client_state, latest=save_latest)
+        saving.save(self, save_dir, name, {} if client_state is None else client_state, latest=save_latest)
         return True
 
     def load_checkpoint(
@@ -107,13 +120,13 @@ class Engine(nn.Module):
         load_module_only: bool = False,
     ) -> tuple[str | None, Any]:
         """Collective. Returns its path and client state, or two Nones if nothing has been saved there."""
-        parts = {
-            "optimizer": load_optimizer_states and not load_module_only,
-            "scheduler": load_lr_scheduler_states and not load_module_only,
-            "progress": not load_module_only,
-        }
-        name = None if tag is None else str(tag)
-        return state.load(self, load_dir, name, strict=load_module_strict, parts=parts)
+        wanted = loading.Wanted(
+            strict=load_module_strict,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            progress=not load_module_only,
+        )
+        return loading.load(self, load_dir, None if tag in (None, "") else str(tag), wanted)
 
     def save_16bit_model(self, save_dir: PathLike, save_filename: str = "pytorch_model.bin") -> bool:
         """Collective: the running weights as one file, in torch's format unless it is a .safetensors."""
@@ -143,6 +156,8 @@ class Engine(nn.Module):
         overflow = self.settings.skip_overflow and not math.isfinite(self._norm)
         if overflow:
             self.skipped_steps += 1
+            if not self.settings.scaling.dynamic:  # no smaller scale will mend it
+                warnings.warn("An update was skipped, since its gradient is infinite or NaN.", stacklevel=3)
         else:
             clip = self.settings.clipping
             divisor = self.loss_scale * (max((self._norm + 1e-6) / clip, 1.0) if clip else 1.0)
@@ -164,9 +179,9 @@ class Engine(nn.Module):
 
     def _reduced_gradients(self) -> dict[Unit, Tensor]:
         """Each trained unit's gradient, in the master weights' precision and still scaled."""
-        if self._unreduced:
+        if self.lockstep.unreduced:
             with self.lockstep.backward(reduce=True):
-                self._unreduced = False
+                self.lockstep.unreduced = False
         grads = {}
         for unit in self.lockstep.buckets:
             grads[unit] = torch.zeros_like(unit.master) if unit.grad is None else unit.grad.to(unit.master)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
 
 import torch
@@ -25,10 +26,21 @@ from .unit import Slot, Unit
 _WANTED, _HAS_GRADIENT, _AWAITS_GRADIENT = 1, 2, 4
 
 
+class Phase(Enum):
+    """Where the training loop stands, which decides what a checkpoint can keep of the gradients."""
+
+    BETWEEN_MICRO_BATCHES = auto()
+    IN_BACKWARD = auto()  # or a pass has raised, and only some of its gradients have arrived
+    BEFORE_STEP = auto()
+    LOADED_BEFORE_STEP = auto()
+
+
 class Lockstep:
     def __init__(self, units: Sequence[Unit], config: Config, grid: Grid) -> None:
         self.units, self.control = units, grid.control
         self.buckets = {unit: Bucket(unit, config) for unit in units if unit.kind.trained}
+        self.phase = Phase.BETWEEN_MICRO_BATCHES
+        self.unreduced = False  # whether some rank's buckets may hold gradients
         self.in_backward = False
         self.reducing = False
         self.in_flight: list[tuple[int, Wait]] = []

@@ -13,7 +13,7 @@ from .config import ConfigError, Recipe
 Rates = float | Sequence[float]
 
 
-class _Schedule:
+class WarmupSchedule:
     def __init__(self, optimizer: Optimizer, warmup: int, shape: str, last_batch_iteration: int) -> None:
         if not isinstance(warmup, int) or warmup <= 0:
             raise ValueError(f"warmup_num_steps must be a positive integer, not {warmup!r}")
@@ -38,14 +38,14 @@ class _Schedule:
         return {"last_batch_iteration": self.last_batch_iteration}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self.last_batch_iteration = state["last_batch_iteration"]
+        self.step(state["last_batch_iteration"])
 
     def _warmth(self) -> float:
         step = max(self.last_batch_iteration, 0)
         return min(1.0, step / self.warmup if self.linear else math.log(step + 1) / math.log(self.warmup))
 
 
-class WarmupLR(_Schedule):
+class WarmupLR(WarmupSchedule):
     """From the lowest rate to the highest, which is each group's own unless it is given."""
 
     def __init__(
@@ -87,7 +87,7 @@ class WarmupDecayLR(WarmupLR):
         return max(0.0, (self.total - self.last_batch_iteration) / max(1, self.total - self.warmup))
 
 
-class WarmupCosineLR(_Schedule):
+class WarmupCosineLR(WarmupSchedule):
     """A fraction of each group's own rate: up, then down half a cosine wave."""
 
     def __init__(

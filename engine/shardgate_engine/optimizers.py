@@ -128,7 +128,7 @@ def build_optimizer(recipe: Recipe, groups: Any) -> Optimizer:
 
 def trained_parameters(optimizer: Optimizer, module: nn.Module, *, sharded: bool) -> set[Tensor]:
     """What the optimizer will move. Refuses one that holds parameters which the model does not run."""
-    if sharded and type(optimizer).__name__ in _NEED_WHOLE_TENSORS:
+    if sharded and any(kind.__name__ in _NEED_WHOLE_TENSORS for kind in type(optimizer).__mro__):
         raise ConfigError(f"{type(optimizer).__name__} needs whole tensors. Use zero_optimization.stage 0.")
     running = {param: name for name, param in module.named_parameters()}
     strays = [

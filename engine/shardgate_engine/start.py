@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, islice
 from typing import Any
 
-from torch import nn
+from torch import Generator, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -58,7 +59,7 @@ def initialize(
     engine.lr_scheduler = lr_scheduler
     loader = None if training_data is None else _Loader(engine, training_data, collate_fn)
     if loader is not None and isinstance(engine, PipelineEngine):
-        engine.set_dataloader(loader)
+        engine.set_dataloader(loader.from_position_of(engine))
     return engine, optimizer, loader, lr_scheduler
 
 
@@ -97,3 +98,18 @@ class _Loader(DataLoader[Any]):
     def __iter__(self) -> Any:
         yield from super().__iter__()
         self.shuffler.epoch += 1
+
+    def from_position_of(self, engine: Engine) -> Iterator[Any]:
+        """Every epoch, from where the engine stands when the first is asked for: after any checkpoint."""
+        if not len(self):
+            return
+        consumed = engine.global_samples // (engine.train_micro_batch_size_per_gpu() * engine.grid.data.size)
+        first_epoch, skipped = divmod(consumed, len(self))
+        for epoch in count(first_epoch):
+            self.shuffler.set_epoch(epoch)
+            batches = list(islice(self.batch_sampler or (), skipped, None))
+            # A loader draws a seed as it starts. From torch's own generator, that would shift the dropout.
+            yield from DataLoader(
+                self.dataset, batch_sampler=batches, collate_fn=self.collate_fn, generator=Generator()
+            )
+            skipped = 0

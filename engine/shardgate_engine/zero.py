@@ -47,12 +47,32 @@ def GatheredParameters(
             slot.param.data = slot.param.new_empty(0)
 
 
+def follow_loaded_weights(model: nn.Module) -> None:
+    """Pass what `load_state_dict` loads on to the master weights, or the next update would undo it."""
+    for module in model.modules():
+        slots = [slot for param in module.parameters(recurse=False) if (slot := slot_of(param))]
+        if apart := [slot for slot in slots if slot.unit.master is not slot.unit.shard]:
+            hook = module.register_load_state_dict_post_hook(_update_masters)
+            apart[0].unit.hooks.append(hook.remove)
+
+
+def _update_masters(module: nn.Module, incompatible_keys: object) -> None:
+    for param in module.parameters(recurse=False):
+        if (slot := slot_of(param)) and slot.unit.full is not None:
+            master = slot.piece(slot.unit.master)
+            master.copy_(_updated(master, slot.piece(slot.unit.shard).to(master.device)))
+
+
+def _updated(master: Tensor, running: Tensor) -> Tensor:
+    """A weight that was left alone keeps the extra digits of its master copy."""
+    return torch.where(master.to(running.dtype) == running, master, running)
+
+
 def _keep_changes(param: Tensor, source: int) -> None:
     if slot := slot_of(param):
         value = slot.unit.replicas.broadcast(param.data, source)
         master = slot.join(slot.piece(slot.unit.master)) if slot.unit.kind.trained else value
-        # A weight that was left alone keeps the extra digits of its master copy.
-        slot.unit.write(slot, torch.where(master.to(value.dtype) == value, master, value))
+        slot.unit.write(slot, _updated(master, value))
         if slot.unit.full is not None:  # the caller may have assigned to .data
             param.data = slot.view(slot.unit.full)
     elif hasattr(param, "_placement"):  # made under Init

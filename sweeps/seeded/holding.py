@@ -1,7 +1,7 @@
 """Faults in what is held and for how long: stage 3, checkpoints, quantised weights and growing state."""
 
 from shardgate_engine import construction, quantization, zero
-from shardgate_engine.checkpoint import state
+from shardgate_engine.checkpoint import loading, saving
 from shardgate_engine.engine import Engine
 from shardgate_engine.fetch import Fetcher
 from shardgate_engine.placement import Placer
@@ -41,19 +41,19 @@ def edit_under_gathered_parameters_lost():
 
 
 def moments_restored_on_rank_0_only():
-    edit(state._restore_optimizer, ".clone() for f in fields", " * (engine.global_rank == 0) for f in fields")
+    edit(loading._Loader._restore_optimizer, "piece.clone()", "piece * (engine.global_rank == 0)")
 
 
 def schedule_restarts_on_resume():
-    edit(state._restore, "engine.lr_scheduler.load_state_dict(state)", "pass")
+    edit(loading._Loader._restore_scheduler, "engine.lr_scheduler.load_state_dict(", "bool(")
 
 
 def loss_scale_restarts_on_resume():
-    edit(state._restore, "engine.scale = LossScale(*scale)", "pass")
+    edit(loading._Loader._restore_progress, "engine.scale = LossScale(", "_ = LossScale(")
 
 
 def checkpoint_holds_rounded_weights():
-    edit(state._pieces, "{WEIGHT: master,", "{WEIGHT: master.to(slot.unit.kind.dtype).to(master.dtype),")
+    edit(saving._pieces, "{WEIGHT: master,", "{WEIGHT: master.to(slot.unit.kind.dtype).to(master.dtype),")
 
 
 def dequantised_with_a_neighbours_scale():

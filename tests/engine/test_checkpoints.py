@@ -13,10 +13,11 @@ import torch.distributed as dist
 from shardgate_compat.ranks import RanksFailed
 from shardgate_engine import CheckpointError, export_safetensors
 from shardgate_engine.checkpoint.store import Stored, latest_tag
+from shardgate_engine.pipe import PipelineModule
 from shardgate_engine.tensor_parallel import parallelize
 from shardgate_engine.unit import slot_of
 
-from .test_parallel import PLAN, batches, even_toy, pipeline, plain_model
+from .test_parallel import PLAN, batches, even_toy, layers, pipeline, plain_model
 from .toys import SWEEP, Toy, assert_close, assert_equal, masters, start, train
 
 ADAM = {"type": "AdamW", "params": {"lr": 0.05, "weight_decay": 0.1}}
@@ -121,6 +122,8 @@ def across_pipelines(folder):
         other = pipeline(**layout, top=top, base_seed=1)
         other.load_checkpoint(folder)
         same([other.train_batch(iter(batches(step, 0))) for step in (1, 2)], expected)
+    with pytest.raises(CheckpointError, match=r"the model lacks 5\.gain"):
+        start(PipelineModule(layers()[:5], 2)).load_checkpoint(folder, load_module_only=True)
     return expected[0]
 
 
@@ -204,8 +207,9 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(launcher, tmp_p
 
 def failures(folder):
     engine = toy(2)
-    assert engine.load_checkpoint(folder) == (None, None)
     train(engine, 1)
+    fresh = toy(2, seed=4)
+    untouched = snapshot(fresh)
     damage = {
         "rank 1's shard .* is missing": lambda path, data: path.unlink(),
         r"rank 1's shard .* has \d+ bytes, not": lambda path, data: path.write_bytes(data[:-1]),
@@ -220,7 +224,8 @@ def failures(folder):
             (path,) = folder.glob("t/shards-*/1.safetensors")
             spoil(path, path.read_bytes())
         with pytest.raises(CheckpointError, match=message):
-            engine.load_checkpoint(folder)
+            fresh.load_checkpoint(folder)
+        assert_equal(snapshot(fresh), untouched)
 
     engine.save_checkpoint(folder, "t")
     with pytest.raises(CheckpointError, match=r"client_state\['x'\] is a set"):  # on both, from one
@@ -231,6 +236,9 @@ def failures(folder):
         engine.save_checkpoint(folder, "a/b")
     with pytest.raises(CheckpointError, match="cannot see every rank's shard"):
         engine.save_checkpoint(folder / f"host{dist.get_rank()}")
+    assert not any((folder / f"host{dist.get_rank()}").iterdir())
+    with pytest.raises(CheckpointError, match=r"rank 0 finds t/shards-\w+ and rank 1 none"):
+        engine.load_checkpoint(folder / "host1" if dist.get_rank() else folder)
     with pytest.raises(CheckpointError, match=r"embed.weight has the shape \[11, 5\]"):
         start(Toy(width=4)).load_checkpoint(folder)
     other = start(Toy(seed=3))

@@ -10,15 +10,16 @@ from torch import nn
 from ..grid import Grid
 from ..unit import split_of, value_of
 from .files import atomically, write_tensors
-from .store import CheckpointError, PathLike, Stored, folder_of, latest_tag, reported, together
+from .find import find_checkpoint
+from .store import CheckpointError, PathLike, Stored, reported, together
 
 
 def export_safetensors(directory: PathLike, output: PathLike, tag: str | None = None) -> None:
     """Write the model's `state_dict`, from the master weights, as one file. It needs no ranks or model."""
-    tag = tag or latest_tag(directory)
-    if tag is None:
-        raise CheckpointError(f"{directory} has no file called latest. Name a tag.")
-    stored = Stored(folder_of(directory, tag))
+    folder = find_checkpoint(directory, tag or None)
+    if folder is None:
+        raise CheckpointError(f"{directory} holds no checkpoint.")
+    stored = Stored(folder)
     like = {name: stored.like(name) for name in stored.pieces}
     with reported(f"{output} cannot be written"):
         write_tensors(Path(output), like, {"format": "pt"}, stored.whole)

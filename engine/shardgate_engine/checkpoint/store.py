@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,10 @@ from .files import TensorFile, atomically, checksum, write_tensors
 from .tree import from_json, to_json
 
 FORMAT = 1
-WEIGHT = "weight"  # any other field is a key of the optimizer's state
+MANIFEST = "manifest.json"
+SHARDS = "shards-" + "?" * 32
+# The fields of a tensor. One that neither is nor starts with these is a key of the optimizer's state.
+WEIGHT, GRADIENT = "weight", "accumulated gradient"
 PathLike = str | os.PathLike[str]
 
 
@@ -46,7 +49,9 @@ class Piece(NamedTuple):
 def reported(problem: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, TypeError, LookupError, RecursionError) as error:
+    except CheckpointError:
+        raise
+    except (OSError, ValueError, TypeError, LookupError, RuntimeError, MemoryError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{problem}: {detail}.") from None
 
@@ -73,7 +78,11 @@ def folder_of(directory: PathLike, tag: str) -> Path:
 def latest_tag(directory: PathLike) -> str | None:
     path = Path(directory, "latest")
     with reported(f"{path} cannot be read"):
-        return path.read_text(encoding="utf-8-sig").strip() if path.exists() else None
+        if not os.path.lexists(path):
+            return None
+        if not (tag := path.read_text(encoding="utf-8-sig").strip()):
+            raise ValueError("it is empty. Name a checkpoint as tag")
+        return tag
 
 
 def write_shard(path: Path, pieces: Sequence[tuple[Piece, Tensor]], state: dict[str, Any]) -> list[int]:
@@ -84,11 +93,12 @@ def write_shard(path: Path, pieces: Sequence[tuple[Piece, Tensor]], state: dict[
         tensors[key := str(len(tensors))] = tensor
         return key
 
-    index = {
-        "pieces": {store(tensor): piece for piece, tensor in pieces},
-        "state": {key: to_json(value, store, key) for key, value in state.items()},
-        "checksums": {key: checksum(tensor) for key, tensor in tensors.items()},
-    }
+    index: dict[str, Any] = {"pieces": {}, "gradients": {}}
+    for piece, tensor in pieces:
+        # Apart, since the first readers of this format take any other piece for the optimizer's.
+        index["gradients" if piece.field.startswith(GRADIENT) else "pieces"][store(tensor)] = piece
+    index["state"] = {key: to_json(value, store, key) for key, value in state.items()}
+    index["checksums"] = {key: checksum(tensor) for key, tensor in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     write_tensors(path, tensors, {"index": json.dumps(index)}, tensors.__getitem__)
     return [path.stat().st_size, TensorFile(path).header_checksum]
@@ -96,18 +106,31 @@ def write_shard(path: Path, pieces: Sequence[tuple[Piece, Tensor]], state: dict[
 
 def commit(shards: Path, files: Sequence[Sequence[int]], *, latest: bool) -> None:
     folder = shards.parent
-    with atomically(folder / "manifest.json") as file:
+    with atomically(folder / MANIFEST) as file:
         file.write(json.dumps({"format": FORMAT, "shards": shards.name, "files": files}).encode())
-    if latest:
-        with atomically(folder.parent / "latest") as file:
-            file.write(folder.name.encode())
-    for old in folder.glob("shards-" + "?" * 32):
-        if old != shards:
-            shutil.rmtree(old, ignore_errors=True)
+    try:
+        if latest:
+            with atomically(folder.parent / "latest") as file:
+                file.write(folder.name.encode())
+    finally:
+        for old in folder.glob(SHARDS):
+            if old != shards:
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def is_committed(shards: Path) -> bool:
+    manifest = shards.with_name(MANIFEST)
+    return os.path.lexists(manifest) and shards.name.encode() in manifest.read_bytes()
+
+
+def discard(shards: Path) -> None:
+    shutil.rmtree(shards, ignore_errors=True)
+    with suppress(OSError):  # it holds an earlier checkpoint, or another rank was quicker
+        shards.parent.rmdir()
 
 
 class Stored:
-    """Opening one checks that every file is there and whole. Each tensor is checked as it is read."""
+    """Opening one checks that every file is there and whole. A tensor is checked whenever it is read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -115,9 +138,10 @@ class Stored:
         self.indexes: list[dict[str, Any]] = []
         self.pieces: dict[str, dict[str, list[tuple[int, str, Piece]]]] = {}  # by name, then field
         with reported(f"{folder} is not a whole checkpoint"):
-            manifest = json.loads((folder / "manifest.json").read_bytes())
+            manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["format"] != FORMAT:
                 raise CheckpointError(f"{folder} has format {manifest['format']!r}. This reads {FORMAT}.")
+            self.identity = f"{folder.resolve().name}/{manifest['shards']}"  # of this very save
             for rank, (size, header) in enumerate(manifest["files"]):
                 self._open(folder / Path(manifest["shards"]).name / f"{rank}.safetensors", size, header)
             if not self.files:
@@ -133,14 +157,25 @@ class Stored:
             self.files.append(file := TensorFile(path))
             if file.header_checksum != header:
                 raise ValueError("its header has changed")
-        self.indexes.append(json.loads(file.header["__metadata__"]["index"]))
-        for key, fields in self.indexes[rank]["pieces"].items():
+        self.indexes.append(index := json.loads(file.header["__metadata__"]["index"]))
+        for key, fields in (index["pieces"] | index.get("gradients", {})).items():
             piece = Piece(*fields)
             for name in piece.names:
                 self.pieces.setdefault(name, {}).setdefault(piece.field, []).append((rank, key, piece))
 
     def state(self, rank: int, key: str) -> Any:
         return from_json(self.indexes[rank]["state"][key], lambda name: self._read(rank, name))
+
+    def differs_by_rank(self, key: str) -> bool:
+        """Whether the ranks saved different values of this state. Tensors count by their checksums."""
+        values = {repr(from_json(index["state"][key], index["checksums"].get)) for index in self.indexes}
+        return len(values) > 1
+
+    def verify(self, name: str, field: str, reader: int, readers: int) -> None:
+        """Read one reader's share of a tensor's pieces, only to raise if one is damaged."""
+        for rank, key, _ in self.pieces[name][field]:
+            if (rank + int(key)) % readers == reader:
+                self._read(rank, key)
 
     def like(self, name: str, field: str = WEIGHT) -> Tensor:
         rank, key, piece = self.pieces[name][field][0]

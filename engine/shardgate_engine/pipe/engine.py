@@ -16,6 +16,7 @@ from ..comm import Wait
 from ..config import Config, ConfigError
 from ..engine import Engine
 from ..grid import Grid
+from ..lockstep import Phase
 from ..unit import Unit
 from ..utils import RepeatingLoader
 from . import wire
@@ -42,6 +43,7 @@ class PipelineEngine(Engine):
     """The first and last stages each read (inputs, labels) from their own iterator, in the same order."""
 
     module: PipelineModule
+    takes_whole_batches = True
 
     def __init__(self, module: PipelineModule, config: Config, grid: Grid, optimizer: Optimizer | None):
         if config.zero.stage > 1:
@@ -60,11 +62,12 @@ class PipelineEngine(Engine):
         if data_iter is not None:
             self._data = data_iter
         self.module.train()
+        self.lockstep.phase = Phase.IN_BACKWARD
         with self.timers("train_batch").running():
             batch = self._run(self._program, _Batch(self._data))
             loss = self._mean_loss(batch)
             with self.timers("step").running():
-                self._unreduced = True
+                self.lockstep.unreduced = True
                 self._update({})
             self.micro_steps += self.schedule.micro_batches
             return loss()
