@@ -32,6 +32,13 @@ class Result(Verdict, _Label):
     device: Device = "cpu"
     #: The releases that have it, if it is a known fault.
     releases: str = ""
+    #: The ``--accept`` or the waiver that covers it, in words. A worker never sets it.
+    accepted: str = ""
+
+    @property
+    def is_blocking(self) -> bool:
+        """Whether it keeps a run from passing."""
+        return self.status != "pass" and not self.accepted
 
     def __post_init__(self) -> None:
         if self.status == "unchecked":

@@ -8,16 +8,28 @@ from collections.abc import Callable, Iterable, Sequence
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND
 from shardgate_compat.protocol.verdict import percent
-from shardgate_matrix.check.findings import account, causes, links_of, place, row, tally
+from shardgate_matrix.check.findings import (
+    accept_option,
+    accepted_groups,
+    account,
+    causes,
+    links_of,
+    place,
+    row,
+    tally,
+)
+from shardgate_matrix.check.identity import cause_of
 from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.check.table import results_table
+from shardgate_matrix.check.waivers import has_looked
 from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
 from shardgate_matrix.common.wording import counted, listed, shortened, some
 
 __all__ = [
+    "accepted_items",
     "details",
     "finding_blocks",
     "finding_body",
@@ -91,7 +103,7 @@ def fine_print(report: Report, width: int, *, verbose: bool = False) -> list[lis
     # If nothing ran, the details say why.
     verbose = verbose or not report.planned.plan.jobs
     shown = details(report) if verbose else {"Notes": _notes(report, _ran(report))}
-    missed = (result for result in report.results if result.status == "unchecked" and result.stacks)
+    missed = (result for result in _gaps(report) if result.stacks)
     # A script's own output is often all that says why it stopped.
     output = next((result.stacks for result in missed if verbose or result.subject == COMMAND), "")
     return [
@@ -100,6 +112,7 @@ def fine_print(report: Report, width: int, *, verbose: bool = False) -> list[lis
         [] if verbose else [[(shortened(line, width), "quiet")] for line in _folded(report)],
         *(section(title, items, width) for title, items in shown.items()),
         section("Warnings on the config", report.request.config.warnings, width, "warning"),
+        section("Accepted", accepted_items(report), width, "accepted"),
         section("Not checked", unchecked_items(report), width, "unchecked") + _stack(output, verbose),
     ]
 
@@ -113,12 +126,14 @@ def finding_blocks(
         for group in causes(results, status):
             repeat = repeat_command(report.request.options, group) if status == "fault" else ""
             title = wrapped(f"{word.upper()} in {place(group[0])}", width, rest="  ", style=word)
-            blocks.append(title + finding_body(group, repeat, width, verbose=verbose))
+            blocks.append(title + finding_body(group, repeat, width, verbose=verbose, offer=True))
     return blocks
 
 
-def finding_body(group: Sequence[Result], repeat: str, width: int, *, verbose: bool = False) -> list[Line]:
-    first, parts = group[0], account(group)
+def finding_body(
+    group: Sequence[Result], repeat: str, width: int, *, verbose: bool = False, offer: bool = False
+) -> list[Line]:
+    first, parts = group[0], account(group, offer=offer)
     texts = [first.reason, *(f"{label}: {text}" for label, text in parts.items())]
     texts += dict.fromkeys(note for result in group if result.status == "fault" for note in result.notes)
     if verbose:
@@ -221,8 +236,9 @@ def _notes(report: Report, ran: Sequence[Result]) -> list[str]:
 
 def unchecked_items(report: Report) -> list[str]:
     ran = _ran(report)
-    items = [result.reason for result in report.results if result.check == CONFIG_CHECK]
-    missed = (result for result in ran if result.status == "unchecked")
+    gaps = _gaps(report)
+    items = [result.reason for result in gaps if result.check == CONFIG_CHECK]
+    missed = (result for result in gaps if result.check != CONFIG_CHECK)
     for reason, own in _grouped(missed, lambda result: [result.reason or "No reason was given."]).items():
         rows = set(map(row, own))
         is_whole = len(own) == sum(row(result) in rows for result in ran)
@@ -230,6 +246,24 @@ def unchecked_items(report: Report) -> list[str]:
         items.append(
             f"{_rows(own, ran)}, {'every check' if is_whole else some(map(_check, own), 6)}{where}: {reason}"
         )
+    # Beside a fault, what is unchecked mostly follows from that fault.
+    if report.status == "unchecked" and has_looked(report.results):
+        items.append(f"If you can do without: {accept_option(gaps)}")
+    return items
+
+
+def _gaps(report: Report) -> list[Result]:
+    return [result for result in report.results if result.status == "unchecked" and not result.accepted]
+
+
+def accepted_items(report: Report) -> list[str]:
+    items = []
+    for group in accepted_groups(report.results):
+        first = group[0]
+        where = place(first) if first.subject else first.check
+        also = [result.check for result in group if result.check != first.check]
+        rest = f" Also in {some(also, 8)}." if also else ""
+        items.append(f"{where} ({cause_of(first)}). {first.reason}{rest} Accepted by {first.accepted}")
     return items
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from more_itertools import map_reduce
+
 from shardgate_compat.protocol import Result
-from shardgate_matrix.check.display import details, heading, summary, unchecked_items
-from shardgate_matrix.check.findings import account, causes, links_of, place, row
-from shardgate_matrix.check.identity import clusters
-from shardgate_matrix.check.report import Report, worst
+from shardgate_matrix.check.display import accepted_items, details, heading, summary, unchecked_items
+from shardgate_matrix.check.findings import accept_option, account, causes, links_of, place, row
+from shardgate_matrix.check.identity import cause_of
+from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.check.table import LABELS, mark, rows_of
 from shardgate_matrix.formats import markdown as md
@@ -43,6 +45,7 @@ def findings_markdown(report: Report, results: Sequence[Result], title: str = "F
                 f"#### {'Fault' if repeat else 'Warning'} in {md.prose(place(group[0]))}",
                 f"Found: {md.prose(group[0].reason)}",
                 account_markdown(group),
+                f"If intended: {md.code(accept_option(group))}",
                 md.command(repeat),
             ]
         )
@@ -83,16 +86,30 @@ def report_html(report: Report) -> str:
 
 
 def report_junit(report: Report) -> str:
-    """The verdict, whose name never changes, and then each check of each subject, model and world size."""
+    """The verdict, whose name never changes, and then each check of each subject, model and world size.
+
+    A check with several causes has a case for each.
+    """
     cases = [JunitCase("verdict", report.status, (summary(report),))]
-    for own in clusters(report.results, lambda one, other: _name(one) == _name(other)):
-        first = next(result for result in own if result.status == worst(own))
-        lines = [first.reason]
-        if first.status == "fault":
-            lines += (f"{label}: {text}" for label, text in account([first]).items())
-            lines += [*first.links, f"Repeat: {repeat_command(report.request.options, [first])}"]
-        cases.append(JunitCase(_name(first), first.status, (*lines, first.stacks)))
+    for name, results in map_reduce(report.results, _name).items():
+        failed = (result for result in results if result.status != "pass" or result.accepted)
+        by_cause = map_reduce(failed, cause_of)
+        if not by_cause:
+            cases.append(JunitCase(name, "pass", ()))
+        for cause, own in by_cause.items():
+            cases.append(_case(report, f"{name}:{cause}" if len(by_cause) > 1 else name, own))
     return junit_xml({"check": cases})
+
+
+def _case(report: Report, name: str, results: Sequence[Result]) -> JunitCase:
+    first = next((result for result in results if result.is_blocking), results[0])
+    if first.accepted:
+        return JunitCase(name, "accepted", (f"Accepted by {first.accepted}", first.reason, first.stacks))
+    lines = [first.reason]
+    if first.status == "fault":
+        lines += (f"{label}: {text}" for label, text in account([first], offer=True).items())
+        lines += [*first.links, f"Repeat: {repeat_command(report.request.options, [first])}"]
+    return JunitCase(name, first.status, (*lines, first.stacks))
 
 
 def _name(result: Result) -> str:
@@ -108,6 +125,7 @@ def _findings(report: Report, results: Sequence[Result]) -> list[tuple[list[Resu
 def _attention(report: Report) -> dict[str, list[str]]:
     return {
         "Not checked": unchecked_items(report),
+        "Accepted": accepted_items(report),
         "Warnings on the config": [*report.request.config.warnings],
     }
 

@@ -8,11 +8,21 @@ from dataclasses import replace
 from shardgate_compat.protocol import Job, Result
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import percent
-from shardgate_matrix.check.identity import by_cause, stopped
+from shardgate_matrix.check.identity import by_cause, cause_of, clusters, same_cause, stopped
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.common.wording import counted, shortened, some
 
-__all__ = ["account", "causes", "enforced", "links_of", "place", "row", "tally"]
+__all__ = [
+    "accept_option",
+    "accepted_groups",
+    "account",
+    "causes",
+    "enforced",
+    "links_of",
+    "place",
+    "row",
+    "tally",
+]
 
 #: Checks of a number that is only logged.
 _LOGGED = ("loss", "reported-norm", "gather-metrics")
@@ -34,8 +44,18 @@ def enforced(result: Result, options: Options) -> Result:
 
 
 def causes(results: Iterable[Result], status: str) -> list[list[Result]]:
-    """A group for each fault, or with the status "pass" for each warning."""
-    return by_cause(result for result in results if result.status == status)
+    """A group for each fault, or with the status "pass" for each warning. None of them is accepted."""
+    return by_cause(result for result in results if result.status == status and not result.accepted)
+
+
+def accepted_groups(results: Iterable[Result]) -> list[list[Result]]:
+    """A group for each finding that is accepted, and for each reason for which an accepted check is open."""
+    return clusters((result for result in results if result.accepted), same_cause)
+
+
+def accept_option(group: Iterable[Result]) -> str:
+    """What to type to accept these, and nothing else."""
+    return "--accept " + ",".join(dict.fromkeys(f"{result.check}:{cause_of(result)}" for result in group))
 
 
 def row(run: Result | Job) -> str:
@@ -48,10 +68,13 @@ def place(result: Result, *, variant: bool = True) -> str:
     return f"{row(result)}: {check}" + (f", at {result.place}" if result.place else "")
 
 
-def account(group: Sequence[Result]) -> dict[str, str]:
-    """What follows the first reason, by label: its size, whether it matters, the fix, and who has it."""
-    # The project's own tests have no size, impact or known fix.
-    if not (group and group[0].subject):
+def account(group: Sequence[Result], *, offer: bool = False) -> dict[str, str]:
+    """What follows the first reason, by label: its size, whether it matters, the fix, and who has it.
+
+    `offer` adds how to accept it, where the command at hand can.
+    """
+    # The project's own tests, and what is unchecked, have no size, impact or known fix.
+    if not (group and group[0].subject and group[0].impact):
         return {}
     first = group[0]
     parts = {
@@ -62,6 +85,7 @@ def account(group: Sequence[Result]) -> dict[str, str]:
             (each.fix for each in group if each.fix), _NO_FIX if first.impact in ("result", "masked") else ""
         ),
         "Known in": next((f"{each.releases}." for each in group if each.releases), ""),
+        "If intended": accept_option(group) if offer else "",
     }
     return {label: text for label, text in parts.items() if text}
 
@@ -72,22 +96,29 @@ def links_of(group: Sequence[Result]) -> list[str]:
 
 def tally(results: Sequence[Result]) -> str:
     """Findings by cause, and passes by check or model: never runs."""
-    faults, warnings = (len(causes(results, status)) for status in ("fault", "pass"))
-    gaps = len({result.reason for result in results if result.status == "unchecked"})
-    ran = [result for result in results if result.subject]
+    parts = []
+    if faults := causes(results, "fault"):
+        parts.append(counted(len(faults), "fault"))
+    if gaps := {result.reason for result in results if result.status == "unchecked" and not result.accepted}:
+        parts.append(f"{counted(len(gaps), 'thing')} could not be checked")
+    if warnings := causes(results, "pass"):
+        parts.append(counted(len(warnings), "warning"))
+    if accepted := accepted_groups(results):
+        parts.append(f"{len(accepted)} accepted")
+    return ", ".join([*parts, _passes([result for result in results if result.subject])])
+
+
+def _passes(ran: Sequence[Result]) -> str:
+    if not ran:
+        return "nothing ran"
     # Subjects have default models of their own, which are not the user's to count.
-    has_models = len({(each.subject, each.model) for each in ran}) > len({each.subject for each in ran})
-    noun = "model" if has_models else "check"
-    every = {getattr(each, noun) for each in ran}
-    failed = {getattr(each, noun) for each in ran if each.status != "pass"}
-    passed = f"{len(every - failed)} of " * bool(failed) + counted(len(every), noun)
-    parts = [
-        faults and counted(faults, "fault"),
-        gaps and f"{counted(gaps, 'thing')} could not be checked",
-        warnings and counted(warnings, "warning"),
-        f"{passed} passed" if ran else "nothing ran",
-    ]
-    return ", ".join(part for part in parts if part)
+    jobs = {(result.subject, result.model) for result in ran}
+    noun = "model" if len(jobs) > len({result.subject for result in ran}) else "check"
+    every = {getattr(result, noun) for result in ran}
+    failed = {getattr(result, noun) for result in ran if result.status != "pass" or result.accepted}
+    if failed:
+        return f"{len(every - failed)} of {counted(len(every), noun)} passed"
+    return f"{counted(len(every), noun)} passed"
 
 
 def _size(result: Result) -> str:

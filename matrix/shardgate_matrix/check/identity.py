@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
@@ -14,8 +13,12 @@ from shardgate_compat.protocol.verdict import Verdict
 T = TypeVar("T")
 Change = Literal["new", "fixed", "unchanged"]
 
+#: Stands for the cause of a finding that names none.
+OTHER = "other"
 #: The causes of a run that did not get as far as a comparison.
 _STOPS = ("crash", "hang", "import")
+#: How little a result says that a fault of another cause is gone.
+_DOUBT = {"pass": 0, "fault": 1, "unchecked": 2}
 #: Two factors this far apart are two faults. Counts differ by more, and other samples by less.
 _SCALE_RATIO = 1.2
 #: Paths, addresses and numbers, in the message of an exception.
@@ -23,7 +26,7 @@ _INCIDENTAL = re.compile(r"\S*/\S*|0x[0-9a-f]+|\d+")
 
 
 class Run(NamedTuple):
-    """One run of one check, named so that another release gives it the same name."""
+    """One result of one run of a check, named so that another release gives it the same name."""
 
     subject: str
     model: str
@@ -33,6 +36,14 @@ class Run(NamedTuple):
     variant: str
     #: Tells apart the runs that differ only in those sizes.
     ordinal: int
+    #: A run has a result for each cause that it finds. The second tells apart those of one cause.
+    cause: str = ""
+    repeat: int = 0
+
+    @property
+    def whole(self) -> Run:
+        """The run, whichever of its results this is."""
+        return self._replace(cause="", repeat=0)
 
 
 @dataclass(frozen=True)
@@ -44,34 +55,42 @@ class Compared:
 
 
 def by_run(results: Iterable[Result]) -> dict[Run, Result]:
-    seen: Counter[Run] = Counter()
-    runs = {}
-    for each in results:
-        run = Run(each.subject, each.model, each.world, each.check, each.variant_kind or each.variant, 0)
-        runs[run._replace(ordinal=seen[run])] = each
-        seen[run] += 1
+    """Every one of `results`, in their order."""
+    variants: dict[Run, list[str]] = {}
+    runs: dict[Run, Result] = {}
+    for result in results:
+        kind = result.variant_kind or result.variant
+        run = Run(result.subject, result.model, result.world, result.check, kind, 0)
+        seen = variants.setdefault(run, [])
+        if result.variant not in seen:
+            seen.append(result.variant)
+        run = run._replace(ordinal=seen.index(result.variant), cause=cause_of(result))
+        while run in runs:
+            run = run._replace(repeat=run.repeat + 1)
+        runs[run] = result
     return runs
 
 
 def counterpart(run: Run, others: dict[Run, Result]) -> Result | None:
-    """A check that cannot start has one result with no variant, which stands for all of its runs."""
+    """The same run's result of the same cause, or else the one that is furthest from a pass."""
     if run in others:
         return others[run]
+    of_check = {other: result for other, result in others.items() if other[:4] == run[:4]}
     # A command that did not get far enough to say how many ranks it has is on 0.
     worlds = [other.world for other in others if other[:2] == run[:2] and other.check == run.check]
-    if worlds and run.world not in worlds and 0 in (run.world, *worlds):
+    if worlds and not of_check and 0 in (run.world, *worlds):
         return counterpart(run._replace(world=worlds[0]), others)
-    if run.variant:
-        return others.get(run._replace(variant="", ordinal=0))
-    return next((result for other, result in others.items() if other[:4] == run[:4]), None)
+    # A check that cannot start has one result with no variant, which stands for all of its runs.
+    stand_in = Run(*run[:4], "", 0) if run.variant else next(iter(of_check), run).whole
+    for whole in (run.whole, stand_in):
+        if own := [result for other, result in of_check.items() if other.whole == whole]:
+            return max(own, key=lambda result: (cause_of(result) == run.cause, _DOUBT[result.status]))
+    return None
 
 
 def cause_of(result: Verdict) -> str:
     """The name by which it is accepted or waived."""
-    if result.status == "unchecked":
-        return "unchecked"
-    lacks_factor = result.cause == "scale" and (result.scale or 0) <= 0
-    return result.cause if result.cause and not lacks_factor else "other"
+    return "unchecked" if result.status == "unchecked" else result.cause or OTHER
 
 
 def stopped(result: Verdict) -> bool:
@@ -90,7 +109,7 @@ def same_fault(one: Result, other: Result) -> bool:
 
 def same_cause(one: Result, other: Result) -> bool:
     """Whether two findings, of any runs, are best told as one."""
-    if (one.status, one.cause) != (other.status, other.cause):
+    if (one.status, one.cause, one.accepted) != (other.status, other.cause, other.accepted):
         return False
     if stopped(one):
         return gist(one) == gist(other)
@@ -126,17 +145,31 @@ def is_gone(fault: Result, now: Result) -> bool:
 
 def compare(earlier: Sequence[Result], later: Sequence[Result]) -> list[Compared]:
     """Each of `later`, with what changed. A fault is new unless the same run is known to have had it."""
-    known = by_run(earlier)
+    known, runs = by_run(earlier), by_run(later)
+    failing = {run.whole for run, result in runs.items() if result.status != "pass"}
     compared = []
-    for run, result in by_run(later).items():
+    for run, result in runs.items():
         before = counterpart(run, known)
         change: Change = "unchanged"
         if result.status == "fault" and not (before and same_fault(before, result)):
             change = "new"
-        elif result.status == "pass" and before and before.status == "fault":
+        elif run.whole not in failing and before and before.status == "fault":
             change = "fixed"
         compared.append(Compared(result, change, before))
     return compared
+
+
+def fixed_faults(earlier: Sequence[Result], later: Sequence[Result]) -> list[Result]:
+    """Those of `earlier` whose run now passes, or has only faults that stood beside them before."""
+    runs = by_run(later)
+    # What is new or unchecked may hide them.
+    doubtful = {
+        run.whole
+        for run, now in zip(runs, compare(earlier, later), strict=True)
+        if now.change == "new" or now.result.status == "unchecked" or stopped(now.result)
+    }
+    clear = [result for run, result in runs.items() if run.whole not in doubtful]
+    return [old.result for old in compare(later, earlier) if old.change == "new" and old.before in clear]
 
 
 def gist(verdict: Verdict) -> str:

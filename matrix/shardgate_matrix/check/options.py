@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardgate_matrix.check.waivers import Waiver
 
 __all__ = ["MAX_ACCUMULATE", "MAX_DEADLINE", "MAX_SEED", "MAX_WORLD", "Options"]
 
@@ -39,3 +43,6 @@ class Options:
     resume: tuple[str, ...] = ()
     #: Whether each model is wrapped in LoRA.
     lora: bool = False
+    #: What ``--accept`` names, and the waivers of the project that the command was typed in.
+    accept: tuple[str, ...] = ()
+    waivers: tuple[Waiver, ...] = ()

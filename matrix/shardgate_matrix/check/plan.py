@@ -19,14 +19,11 @@ from shardgate_compat.protocol.catalog import (
 )
 from shardgate_matrix.check.launch import launch_jobs
 from shardgate_matrix.check.needs import frameworks_in
-from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.request import CONFIG_CHECK, Request
 from shardgate_matrix.check.scale import scaled_setup, worlds_of
 from shardgate_matrix.common.wording import listed
 
 __all__ = ["CONFIG_CHECK", "LeftOut", "Planned", "make_plan", "needs_of", "unchecked"]
-
-#: The check of a result that is about the request as a whole. It has no subject, model or world size.
-CONFIG_CHECK = "config"
 
 _BACKENDS = {"ddp": "plain data parallelism", "deepspeed": "DeepSpeed", "fsdp": "FSDP"}
 

@@ -17,8 +17,11 @@ EXIT_STATUS: dict[Status, int] = {"pass": 0, "fault": 1, "unchecked": 3}
 
 
 def worst(results: Iterable[Result]) -> Status:
-    """A fault outranks all else. A pass takes at least one result, and nothing but passes."""
-    statuses = {result.status for result in results}
+    """A fault outranks all else. A pass takes at least one result, and nothing but passes.
+
+    What is accepted stands in the way of nothing.
+    """
+    statuses = {result.status if result.is_blocking else "pass" for result in results}
     if "fault" in statuses:
         return "fault"
     return "pass" if statuses == {"pass"} else "unchecked"

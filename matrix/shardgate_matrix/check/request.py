@@ -14,10 +14,14 @@ from shardgate_matrix.cells.locks import Lock, read_lock
 from shardgate_matrix.check.command import command_errors, normalised
 from shardgate_matrix.check.needs import modules_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD, Options
+from shardgate_matrix.check.waivers import Waiver
 from shardgate_matrix.common.wording import listed, shortened, suggestion
 from shardgate_matrix.config import TrainingConfig, load_config
 
-__all__ = ["Request", "make_request", "narrowed", "repeat_command"]
+__all__ = ["CONFIG_CHECK", "Request", "make_request", "narrowed", "repeat_command"]
+
+#: The check of a result that is about the request as a whole. It has no subject, model or world size.
+CONFIG_CHECK = "config"
 
 _PRECISIONS: dict[str, Precision] = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _DEVICES: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
@@ -40,6 +44,8 @@ class Request:
     #: What the command imports from outside.
     modules: tuple[str, ...] = ()
     lock: Lock | None = None
+    #: What ``--accept`` names.
+    accepted: tuple[Waiver, ...] = ()
 
 
 def make_request(options: Options) -> Request:
@@ -68,6 +74,7 @@ def make_request(options: Options) -> Request:
         if name in other and name not in own:
             kind = "a config, and not of a command" if options.command else "a command. Put one after --"
             errors.append(f"--only: {name} is a check of {kind}.")
+    accepted = tuple(_accepted(word, errors) for word in _split("--accept", options.accept, errors))
     models = _split("--model", options.models, errors)
     if options.lora:
         models = tuple(dict.fromkeys(name.removesuffix(LORA) + LORA for name in models or ["llama"]))
@@ -104,6 +111,7 @@ def make_request(options: Options) -> Request:
         _DEVICES[options.device],
         modules=modules_of(options.command),
         lock=lock,
+        accepted=accepted,
     )
 
 
@@ -113,6 +121,17 @@ def _split(option: str, values: Sequence[str], errors: list[str]) -> tuple[str, 
         # An empty shell variable must not quietly widen or change what is checked.
         errors.append(f"{option}: is empty.")
     return tuple(dict.fromkeys(words))
+
+
+def _accepted(word: str, errors: list[str]) -> Waiver:
+    check, colon, cause = (part.strip() for part in word.partition(":"))
+    known = [*CHECKS | COMMAND_CHECKS, CONFIG_CHECK]
+    if check not in known:
+        hint = suggestion(check, known) or f" Choose from {listed(known)}."
+        errors.append(f"--accept: {shortened(check or word)} is not a check.{hint}")
+    elif colon and not re.fullmatch(r"[\w.-]+", cause):
+        errors.append(f"--accept: {shortened(word)} is not CHECK, CHECK:CAUSE or CHECK:unchecked.")
+    return Waiver(place=f"--accept {word}", checks=(check,), cause=cause)
 
 
 def narrowed(request: Request, like: Sequence[Result]) -> Request:

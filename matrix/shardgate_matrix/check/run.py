@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import Event, Plan, Progress
 from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
+from shardgate_matrix.check.acceptance import with_accepted
 from shardgate_matrix.check.command import require_program
 from shardgate_matrix.check.findings import enforced, row
 from shardgate_matrix.check.known import with_known
@@ -26,7 +27,7 @@ def run_check(request: Request, progress: Callable[[str], None]) -> Report:
         cell = cell_for(request, needs_for(request), progress)
     except CellUnavailable as error:
         return not_run(request, str(error))
-    return check_in(cell, request, progress)
+    return with_accepted(check_in(cell, request, progress), cell.versions)
 
 
 def cell_for(request: Request, needs: Sequence[str], progress: Callable[[str], None]) -> Cell:

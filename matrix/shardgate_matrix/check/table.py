@@ -12,7 +12,14 @@ from shardgate_matrix.common.terminal import Line
 __all__ = ["LABELS", "WORDS", "mark", "results_table", "rows_of"]
 
 LABELS = ("subject", "model", "ranks")
-WORDS = {"pass": "pass", "fault": "FAULT", "unchecked": "unchecked", "warning": "warning", "quiet": "-"}
+WORDS = {
+    "pass": "pass",
+    "fault": "FAULT",
+    "unchecked": "unchecked",
+    "warning": "warning",
+    "accepted": "accepted",
+    "quiet": "-",
+}
 
 
 def rows_of(results: Sequence[Result]) -> dict[tuple[str, str, str], list[Result]]:
@@ -27,7 +34,11 @@ def mark(results: Sequence[Result], *checks: str) -> str:
     """The worst that these checks found, as a key of `WORDS`."""
     if not (found := [result for result in results if result.check in checks]):
         return "quiet"
-    return "warning" if worst(found) == "pass" and any(result.impact for result in found) else worst(found)
+    if worst(found) != "pass":
+        return worst(found)
+    if any(result.accepted for result in found):
+        return "accepted"
+    return "warning" if any(result.impact for result in found) else "pass"
 
 
 def results_table(results: Sequence[Result], width: int) -> list[Line]:

@@ -11,6 +11,7 @@ from shardgate_matrix.cli import shared
 def command(
     options: Options,
     config: shared.ScriptOrConfig = None,
+    accept: shared.Accept = None,
     json_file: shared.JsonFile = None,
     markdown: shared.Markdown = None,
     html: shared.Html = None,
@@ -32,6 +33,7 @@ def command(
     from shardgate_matrix.check.torchrun import delay_termination, find_seat, run_quietly
     from shardgate_matrix.common.terminal import progress_line
 
+    options = shared.accepting(options, accept)
     if seat := find_seat():
         delay_termination()
     request = seat.adopt(make_request(options)) if seat else make_request(options)

@@ -110,6 +110,12 @@ Markdown = Annotated[
 Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.")]
 Lora = Annotated[bool, Option("--lora", help="Wrap each --model, or llama, in LoRA. Needs peft.")]
 Strict = Annotated[bool, Option("--strict", help="Count warnings as faults.")]
+Accept = Annotated[
+    _Many,
+    _option(
+        "--accept", "CHECK[:CAUSE],..", "A finding that is intended, or CHECK:unchecked. It is still shown."
+    ),
+]
 Verbose = Annotated[bool, Option("--verbose", help="Show all that ran and was changed, and whole stacks.")]
 
 STDOUT = Path("-")
@@ -197,6 +203,13 @@ def takes_check_options(command: Callable[..., int]) -> Callable[..., int]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def accepting(options: Options, accept: list[str] | None) -> Options:
+    """With what ``--accept`` names, and with the project's waivers."""
+    from shardgate_matrix.gate.policy import waivers_here
+
+    return replace(options, accept=tuple(accept or ()), waivers=waivers_here())
 
 
 def prepare_files(config: Path | None = None, **asked: Path | None) -> dict[str, Path]:

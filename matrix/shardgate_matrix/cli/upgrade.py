@@ -35,6 +35,7 @@ def command(
     candidates: _Candidates = None,
     config: _Config = None,
     base: _Base = None,
+    accept: shared.Accept = None,
     json_file: shared.JsonFile = None,
     markdown: shared.Markdown = None,
     github: _GitHub = False,
@@ -59,6 +60,7 @@ def command(
 
     if (base is None) == (not candidates):
         raise BadInput("Name either what to move to, such as transformers==5.27.1, or a git ref with --base.")
+    options = shared.accepting(options, accept)
     files = shared.prepare_files(config, json=json_file, markdown=markdown)
     if base is None:
         with progress_line() as progress:

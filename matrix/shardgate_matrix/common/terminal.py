@@ -29,6 +29,7 @@ THEME = Theme(
         "fault": "bold red",
         "unchecked": "yellow",
         "warning": "yellow",
+        "accepted": "blue",
     }
 )
 

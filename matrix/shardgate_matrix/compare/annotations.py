@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from shardgate_matrix.check.display import accepted_items
 from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.compare.display import culprit_sentence
 from shardgate_matrix.compare.upgrade import Upgrade
@@ -18,6 +19,8 @@ def annotations_of(upgrade: Upgrade) -> Iterator[str]:
         file, _, line = first.place.rpartition(":")
         text = " ".join(filter(None, [first.reason, first.fix]))
         yield _command(f"New fault in {place(first)}", text, file, line)
+    for item in accepted_items(upgrade.candidate):
+        yield f"::notice title=Accepted::{_escaped(item)}\n"
     for culprit in upgrade.culprits:
         if culprit.package:
             text = f"{culprit_sentence(culprit)} {culprit.fault.reason}"

@@ -31,7 +31,7 @@ def find_culprits(
     """One for each new fault that the earlier versions are seen not to have."""
     followed: list[Trail] = []
     for trail in trails(upgrade.today.results, upgrade.candidate.results):
-        if not any(same_cause(trail.fault, other.fault) for other in followed):
+        if not trail.fault.accepted and not any(same_cause(trail.fault, other.fault) for other in followed):
             followed.append(trail)
             culprit = _Search(upgrade.today.request, trail, progress).culprit(moves)
             # The package that brought one fault is the likeliest to have brought the next.

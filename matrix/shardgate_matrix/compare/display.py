@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from shardgate_compat.protocol import Result
 from shardgate_matrix.check.display import finding_blocks, fine_print
-from shardgate_matrix.check.findings import account, causes, place
+from shardgate_matrix.check.findings import accepted_groups, account, causes, place
 from shardgate_matrix.check.identity import Change, clusters, same_cause
 from shardgate_matrix.check.report import worst
 from shardgate_matrix.common.layout import section, stacked, table, wrapped
@@ -93,7 +93,9 @@ def culprit_sentence(culprit: Culprit) -> str:
 def upgrade_summary(upgrade: Upgrade) -> str:
     new, fixed, same = (len(causes(upgrade.faults(change), "fault")) for change in get_args(Change))
     parts = [f"{counted(new, 'new fault')}, {fixed} fixed, {same} unchanged"]
-    if gaps := {result.reason for result in upgrade.candidate.results if result.status == "unchecked"}:
+    if accepted := accepted_groups(upgrade.candidate.results):
+        parts.append(f"{len(accepted)} accepted")
+    if gaps := {result.reason for result in upgrade.gaps}:
         parts.append(f"{counted(len(gaps), 'thing')} could not be checked")
     if not upgrade.has_baseline:
         parts.append("and today's versions could not be checked")

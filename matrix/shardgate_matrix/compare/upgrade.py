@@ -8,7 +8,16 @@ from typing import Any
 
 from shardgate_compat.protocol import BadInput, Result, Status, to_data
 from shardgate_matrix.cells.wants import parse_wants
-from shardgate_matrix.check.identity import Change, Compared, by_run, compare, counterpart, is_gone
+from shardgate_matrix.check.acceptance import with_accepted
+from shardgate_matrix.check.identity import (
+    Change,
+    Compared,
+    by_run,
+    compare,
+    counterpart,
+    fixed_faults,
+    is_gone,
+)
 from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import Request
@@ -45,19 +54,22 @@ class Upgrade:
 
     @property
     def status(self) -> Status:
-        if any(each.change == "new" for each in self.compared):
+        if any(each.change == "new" and each.result.is_blocking for each in self.compared):
             return "fault"
-        is_whole = self.compared and all(each.result.status != "unchecked" for each in self.compared)
+        is_whole = self.compared and not self.gaps
         return "pass" if is_whole and self.has_baseline else "unchecked"
 
     def faults(self, change: Change) -> list[Result]:
         """The candidate's, or today's where they are fixed."""
-        sides = (
-            each.before if change == "fixed" else each.result
-            for each in self.compared
-            if each.change == change
-        )
-        return [result for result in sides if result and result.status == "fault"]
+        if change == "fixed":
+            return fixed_faults(self.today.results, self.candidate.results)
+        results = (each.result for each in self.compared if each.change == change)
+        return [result for result in results if result.status == "fault" and not result.accepted]
+
+    @property
+    def gaps(self) -> list[Result]:
+        results = self.candidate.results
+        return [result for result in results if result.status == "unchecked" and not result.accepted]
 
     @property
     def warnings(self) -> list[Result]:
@@ -75,6 +87,7 @@ class Upgrade:
             each.result
             for each in compare(later, self.today.results)
             if each.change == "new" and not (each.before and is_gone(each.result, each.before))
+            if each.result not in self.faults("fixed")
         ]
 
 
@@ -111,8 +124,10 @@ def judge_upgrade(today: Attempt, candidate: Attempt, named: Sequence[str]) -> U
     if today.installed and candidate.installed and not moved:
         notes.append("The candidates have the same version numbers as today's.")
     results = (*report.results, *_dropped(today.report.results, report.results))
-    report = replace(report, results=results, notes=(*report.notes, *notes))
-    return Upgrade(today.report, report, tuple(compare(today.report.results, results)), moved)
+    report = with_accepted(
+        replace(report, results=results, notes=(*report.notes, *notes)), candidate.installed
+    )
+    return Upgrade(today.report, report, tuple(compare(today.report.results, report.results)), moved)
 
 
 def _dropped(earlier: Sequence[Result], later: Sequence[Result]) -> list[Result]:

@@ -8,7 +8,13 @@ from xml.etree import ElementTree
 
 from shardgate_matrix.common.terminal import safe, safe_lines
 
-_TAGS = {"fault": "failure", "unchecked": "error", "waived": "skipped", "not required": "skipped"}
+_TAGS = {
+    "fault": "failure",
+    "unchecked": "error",
+    "accepted": "skipped",
+    "waived": "skipped",
+    "not required": "skipped",
+}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 

@@ -64,10 +64,23 @@ def table_row(cells: list[str]) -> str:
 def prose(text: str) -> str:
     """On one line, which it must not start: "1." would begin a list."""
     words = re.findall(r"`[^`]+`[.,:;]?(?!\S)|\S+", shortened(safe(text.replace("\n", " ")), _LONGEST))
-    return " ".join(
-        word if _PLAIN.fullmatch(word) or re.fullmatch(r"`[^`]+`[.,:;]?", word) else code(word)
-        for word in words
-    )
+    return " ".join(map(_word, words))
+
+
+def _word(word: str) -> str:
+    if _PLAIN.fullmatch(word) or re.fullmatch(r"`[^`]+`[.,:;]?", word):
+        return word
+    # The sentence's punctuation and brackets are no part of a name.
+    name = word.rstrip(".,:;") or word
+    opening = ""
+    if name.startswith("(") and name.count("(") > name.count(")"):
+        opening = "("
+    elif name.endswith(")") and name.count(")") > name.count("("):
+        name = name[:-1]
+    elif re.fullmatch(r"\([^()]+\)", name):
+        opening, name = "(", name[:-1]
+    inner = name[len(opening) :]
+    return f"{opening}{code(inner)}{word[len(name) :]}" if inner else code(word)
 
 
 def code(text: str) -> str:

@@ -38,8 +38,8 @@ def judge(gathered: Gathered, policy: Policy) -> GateVerdict:
     checkout, today = gathered.checkout, gathered.checkout.now.date()
     by_unit = map_reduce(gathered.folder.files.values(), lambda each: each.unit)
     proofs = [prove(demand, by_unit.get(demand.unit, ()), policy, checkout) for demand in gathered.demands]
-    sightings = sightings_in(proofs)
-    faults = find_faults(sightings, policy.waivers, today)
+    sightings = sightings_in(proofs, policy.waivers, today)
+    faults = find_faults(sightings, today)
     cells = tuple(_cells(proofs, faults))
     gaps = list(_matrix_gaps(gathered, proofs, policy))
     found = {

@@ -5,33 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from datetime import date
 
+from shardgate_compat.protocol.verdict import DROPPED
 from shardgate_matrix.check.identity import clusters, same_cause, stopped
+from shardgate_matrix.check.waivers import Waiver, waivers_for
 from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.gate.drafts import draft
 from shardgate_matrix.gate.proof import Proof
-from shardgate_matrix.gate.verdict import Blocker, Fault, WaiverUse
-from shardgate_matrix.gate.waivers import Sighting, Waiver, draft
+from shardgate_matrix.gate.verdict import Blocker, Fault, Sighting, WaiverUse, origin_of
 
 _SOON_DAYS = 14
 
 
-def sightings_in(proofs: Sequence[Proof]) -> list[Sighting]:
-    """Every result that counts."""
-    return [
-        Sighting(evidence, result, repeat)
-        for proof in proofs
-        for evidence in proof.evidence
-        for result, repeat in zip(evidence.results, evidence.repeats, strict=True)
-    ]
+def sightings_in(proofs: Sequence[Proof], waivers: Sequence[Waiver], today: date) -> list[Sighting]:
+    """Every result that counts. Each must earn its waiver by itself."""
+    sightings: list[Sighting] = []
+    for proof in proofs:
+        for evidence in proof.evidence:
+            covers = waivers_for(evidence.results, waivers, origin_of(evidence), today)
+            for result, repeat, waiver in zip(evidence.results, evidence.repeats, covers, strict=True):
+                sightings.append(Sighting(evidence, result, repeat, waiver))
+    return sightings
 
 
-def find_faults(sightings: Sequence[Sighting], waivers: Sequence[Waiver], today: date) -> tuple[Fault, ...]:
-    """Those that block come first. Each sighting must earn its waiver by itself."""
+def find_faults(sightings: Sequence[Sighting], today: date) -> tuple[Fault, ...]:
+    """Those that block come first."""
     covered: dict[Waiver | None, list[Sighting]] = {}
-    faulty = (seen for seen in sightings if seen.result.status == "fault")
     # A result with tensors has the most to show, so it stands for its fault.
-    for seen in sorted(faulty, key=lambda seen: not seen.result.expected_weights):
-        waiver = next((w for w in waivers if w.is_about(seen) and not w.objection(seen, today)), None)
-        covered.setdefault(waiver, []).append(seen)
+    for seen in sorted(sightings, key=lambda seen: not seen.result.expected_weights):
+        is_waived_gap = seen.waiver and seen.result.status == "unchecked" and seen.result.cause != DROPPED
+        if seen.result.status == "fault" or is_waived_gap:
+            covered.setdefault(seen.waiver, []).append(seen)
     found = [
         (waiver, group)
         for waiver, own in covered.items()
@@ -47,10 +50,11 @@ def find_faults(sightings: Sequence[Sighting], waivers: Sequence[Waiver], today:
 
 def fault_blocker(fault: Fault, proofs: Sequence[Proof], waivers: Sequence[Waiver], today: date) -> Blocker:
     objections = (
-        f"The waiver at {waiver.place} {waiver.objection(seen, today)}."
+        f"The waiver at {waiver.place} {waiver.objection(seen.result, seen.origin, today)}."
         for seen in fault.sightings
         for waiver in waivers
-        if waiver.is_about(seen) and (waiver.names(seen.result) or waiver.admits(seen.evidence.versions))
+        if waiver.is_about(seen.result, seen.origin)
+        and (waiver.names(seen.result) or waiver.admits(seen.evidence.versions))
     )
     # Each cell has its own explanation of the same bound.
     bounds = {
@@ -101,9 +105,9 @@ def use_of(
         if (waiver.expires - today).days < _SOON_DAYS:
             remark += " It expires soon."
         return WaiverUse(waiver, "in use", remark)
-    about = [seen for seen in sightings if waiver.is_about(seen)]
+    about = [seen for seen in sightings if waiver.is_about(seen.result, seen.origin)]
     inside = [seen.result for seen in about if waiver.admits(seen.evidence.versions)]
-    if any(result.status == "fault" and waiver.names(result) for result in inside):
+    if any(result.status != "pass" and waiver.names(result) for result in inside):
         if today > waiver.expires:
             return WaiverUse(waiver, "expired", "The fault is still there. Fix it, or set a new date.")
         return WaiverUse(

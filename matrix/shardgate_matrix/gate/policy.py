@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,6 +12,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, LAUNCH, SUBJECTS
+from shardgate_matrix.check.waivers import Waiver
+from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import (
     FLAG,
@@ -24,14 +27,16 @@ from shardgate_matrix.config.schema import (
     tables,
     whole,
 )
-from shardgate_matrix.gate.waivers import NARROWED, Waiver
 from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
+from shardgate_matrix.project.toml import MAX_BYTES, parse_toml
 
 Part = Literal["matrix", "audit", "bump"]
 PARTS: tuple[Part, ...] = get_args(Part)
 
 _GATE = (*TABLE, "gate")
 _MOST_WAIVERS = 500
+#: Causes that are too wide to waive without this other key.
+NARROWED = {"scale": "scale", "crash": "exception", "import": "exception"}
 _SENTENCE = (
     "names its fault by a sentence, which is no longer read. "
     "Delete this waiver, and `shardgate gate` prints the one to put in its place."
@@ -79,7 +84,7 @@ _NEEDED = {
     "check": _some(one_of(*CHECKS | COMMAND_CHECKS), "the name of one of shardgate's checks"),
     "subject": one_of(*SUBJECTS, LAUNCH, COMMAND),
     "model": matching("the name of a model, or a command", r".*\S.*"),
-    "cause": _words('the cause that the gate reports, such as "scale"'),
+    "cause": _words('the cause that the gate reports, such as "scale", or "unchecked"'),
     "versions": _some(Kind('a package and a range, such as "transformers>=5.0,<5.28"', _range)),
     "reason": _words("a sentence that says why a release may go out with this fault"),
     "expires": DAY,
@@ -129,7 +134,26 @@ def read_policy(document: Document) -> Policy:
     )
 
 
+def waivers_here() -> tuple[Waiver, ...]:
+    """Those of the nearest project, for a check that is started in the working directory."""
+    here = Path.cwd()
+    root = next((folder for folder in (here, *here.parents) if (folder / "pyproject.toml").is_file()), None)
+    if root is None:
+        return ()
+    file = Path(os.path.relpath(root / "pyproject.toml"))
+    text = read_text(file, limit=MAX_BYTES)
+    # What is wrong with a project that has no waivers is no reason to refuse a check.
+    if "shardgate" not in text or "waivers" not in text:
+        return ()
+    return tuple(
+        replace(waiver, configs=tuple(os.path.relpath(root / config) for config in waiver.configs))
+        for waiver in read_policy(parse_toml(text, str(file))).waivers
+        # In another folder the same words start another script.
+        if waiver.subject != COMMAND or root == here
+    )
+
+
 def _waiver(place: str, keys: dict[str, Any]) -> Waiver:
     keys["expires"] = date.fromisoformat(keys["expires"])
     keys["config"] = tuple(str(Path(config)) for config in keys.get("config", ()))
-    return Waiver(place, **{_FIELDS.get(name, name): value for name, value in keys.items()})
+    return Waiver(place=place, **{_FIELDS.get(name, name): value for name, value in keys.items()})

@@ -15,9 +15,10 @@ from shardgate_compat.protocol.verdict import DROPPED
 from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.check.identity import stopped
 from shardgate_matrix.check.plan import make_plan
+from shardgate_matrix.check.waivers import waivers_for
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.gate.policy import Policy
-from shardgate_matrix.gate.verdict import Checkout
+from shardgate_matrix.gate.verdict import Checkout, origin_of
 from shardgate_matrix.matrix.cell_list import Listing
 from shardgate_matrix.matrix.evidence import Evidence, EvidenceUnit, Inputs
 from shardgate_matrix.matrix.machine import mismatch
@@ -83,7 +84,7 @@ def prove(demand: Demand, found: Collection[Evidence], policy: Policy, checkout:
     counting = tuple(each for each, why in objections if not why)
     remedy = _remedy(demand.unit)
     # Results of two runs are never pieced together: one run must have got through everything.
-    holes = [tuple(_holes(demand, each, remedy)) for each in counting]
+    holes = [tuple(_holes(demand, each, remedy, policy, checkout)) for each in counting]
     if holes:
         # A fault that does not count is put to rest only by a later run.
         doubts = (
@@ -131,11 +132,17 @@ def _misfit(spec: CellSpec, evidence: Evidence) -> str:
     return ""
 
 
-def _holes(demand: Demand, evidence: Evidence, remedy: str) -> Iterator[Gap]:
+def _holes(
+    demand: Demand, evidence: Evidence, remedy: str, policy: Policy, checkout: Checkout
+) -> Iterator[Gap]:
     results = evidence.results
     if demand.environment not in ("", evidence.environment):
         yield Gap("The evidence is stale, from before a change to the installed packages.", remedy)
-    reasons = (r.reason for r in results if r.status not in ("pass", "fault") and not _is_dropped(r, results))
+    covers = waivers_for(results, policy.waivers, origin_of(evidence), checkout.now.date())
+    unwaived = (result for result, waiver in zip(results, covers, strict=True) if not waiver)
+    reasons = (
+        r.reason for r in unwaived if r.status not in ("pass", "fault") and not _is_dropped(r, results)
+    )
     for reason in dict.fromkeys(reasons):
         yield Gap(reason or "No reason was given.", f"Fix that, or take it out of [tool.shardgate]. {remedy}")
     # A command is asked for on 0 ranks where it decides their number itself.

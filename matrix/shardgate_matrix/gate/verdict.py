@@ -9,9 +9,9 @@ from typing import Literal
 from shardgate_compat.protocol import Result, Status
 from shardgate_matrix.audit.outcome import Audit
 from shardgate_matrix.bump.results import BumpReport
+from shardgate_matrix.check.waivers import Origin, Waiver
 from shardgate_matrix.common.wording import counted
 from shardgate_matrix.gate.policy import Part
-from shardgate_matrix.gate.waivers import Sighting, Waiver
 from shardgate_matrix.matrix.evidence import Evidence
 from shardgate_matrix.matrix.spec import CellSpec
 
@@ -25,9 +25,33 @@ class Checkout:
     now: datetime
 
 
+def origin_of(evidence: Evidence) -> Origin:
+    return Origin(evidence.unit.task, evidence.unit.profile, evidence.versions)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One result, in the evidence that holds it."""
+
+    evidence: Evidence
+    result: Result
+    repeat: str
+    #: The one that covers it.
+    waiver: Waiver | None
+
+    @property
+    def cell(self) -> tuple[str, str]:
+        """With its profile."""
+        return self.evidence.unit.cell, self.evidence.unit.profile
+
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self.evidence)
+
+
 @dataclass(frozen=True)
 class Fault:
-    """One cause, in however many environments, models and checks."""
+    """One cause, in however many environments, models and checks. Or an unchecked result that is waived."""
 
     number: int
     sightings: tuple[Sighting, ...]
@@ -120,15 +144,16 @@ class GateVerdict:
         """What follows the word."""
         faults = sum(each.status == "fault" for each in self.blockers)
         gaps = len(self.blockers) - faults
-        waived = sum(each.waiver is not None for each in self.faults)
+        waived: list[str] = [fault.first.result.status for fault in self.faults if fault.waiver]
         found = [
             *([counted(faults, "fault")] if faults else []),
             *([f"{counted(gaps, 'thing')} that could not be checked"] if gaps else []),
         ]
         text = f"{' and '.join(found)}." if found else "Every requirement is met."
-        return text + (
-            f" {counted(waived, 'fault')} {'is' if waived == 1 else 'are'} waived." if waived else ""
-        )
+        for status, noun in (("fault", "fault"), ("unchecked", "unchecked result")):
+            if count := waived.count(status):
+                text += f" {counted(count, noun)} {'is' if count == 1 else 'are'} waived."
+        return text
 
     @property
     def release(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
@@ -37,7 +37,7 @@ def declared_requests(options: Options) -> list[Request]:
     if is_named or not file.is_file() or (document := read_toml(file, file.name)).get(*TABLE) is None:
         return [make_request(options)]
     project = read_project(document)
-    given = {name: value for name, value in asdict(options).items() if value != getattr(Options(), name)}
+    given = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
     given["requirements"] = (*project.requirements, *options.requirements)
     return [make_request(replace(request.options, **given)) for request in project.requests]
 

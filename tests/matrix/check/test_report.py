@@ -96,6 +96,7 @@ def test_a_fault_says_what_how_much_what_hides_it_and_how_to_repeat_it():
         "  Impact: Adam hides it.",
         "  Fix: Do this.",
         "  Known in: transformers 5.",
+        "  If intended: --accept gradients:scale",
         "  Reported: https://example.org/1",
         "  Repeat: shardgate check --via trainer --model llama --world 2 --only gradients --seed 3",
     ]

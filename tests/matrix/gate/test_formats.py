@@ -14,6 +14,7 @@ from markdown_it import MarkdownIt
 
 from shardgate_compat.protocol import TensorError
 from shardgate_matrix.common.terminal import safe, show
+from shardgate_matrix.formats.markdown import prose
 from shardgate_matrix.formats.plots import error_plot, weight_table
 from shardgate_matrix.gate.display import render_verdict
 from shardgate_matrix.gate.formats import FORMATS
@@ -70,6 +71,11 @@ def test_markup_stays_text_in_the_page_which_asks_for_nothing():
     assert not {"img", "comment"} & {*page.tags} and page.tags.count("script") == 2
     assert all(value.startswith(("#", "data:")) for name, value in page.attributes if name in ("href", "src"))
     assert page.text.count("</script><img src=x onerror=alert(1)> <!-- ]]> &amp;") > 15
+
+
+def test_a_sentences_punctuation_stays_outside_code_spans():
+    text = prose("In a_b, c/d: (e_f) and (see g_h), f(x_y).")
+    assert text == "In `a_b`, `c/d`: (`e_f`) and (see `g_h`), `f(x_y)`."
 
 
 def test_markup_stays_text_in_markdown():
