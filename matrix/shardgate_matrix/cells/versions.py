@@ -102,6 +102,8 @@ def install(
             # To keep a version is not worth compiling it.
             *(f"--only-binary={name}" for name in wishes if is_compiled(order.baseline.packages.get(name))),
             *(f"--only-binary={name}" for name, line in optional.items() if "@" not in line),
+            # A local project may pin torch to an index of one CUDA build, which has few of the versions.
+            *(f"--no-sources-package={name}" for name in TORCH_FAMILY),
             *_cutoff(order),
             *more,
         ]
