@@ -187,7 +187,8 @@ class Collector:
                 raise BadInput(f"{project.document.source}: {missing}{suggestion(place.name, specs)}")
             requirements, python, as_of = spec.requirements, spec.python, spec.as_of
             needs = tuple(dict.fromkeys([*needs_in(spec, project), *needs]))
-        shared = project.requirements if project and (requirements or place.name) else ()
+        is_local = place == JobCell()
+        shared = project.requirements if project and (requirements or place.name or is_local) else ()
         lock = read_lock(place.lock, version_of(python)) if place.lock else None
         return prepare_cell(
             [*requirements, *shared],
@@ -195,8 +196,8 @@ class Collector:
             needs=needs,
             progress=self.progress,
             as_of=as_of,
-            # A suite may import any of the locked packages.
-            modules=["pytest"] if lock else [],
+            # A suite may import any of the locked or local packages.
+            modules=["pytest"] if lock or is_local else [],
             lock=lock,
         )
 

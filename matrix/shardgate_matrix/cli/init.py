@@ -13,7 +13,7 @@ def command(
     ] = Path(),
     dry_run: Annotated[bool, Option("--dry-run", help="Print the table and write nothing.")] = False,
 ) -> int:
-    """Add [tool.shardgate] to pyproject.toml, from the configs, models and dependencies that are found."""
+    """Add [tool.shardgate] to pyproject.toml, from the scripts, tests and configs that are found."""
     from shardgate_matrix.common.terminal import say, show
     from shardgate_matrix.project import inside
     from shardgate_matrix.project.starter import add_table, first_table

@@ -51,7 +51,7 @@ def run_matrix(
     """Each task's evidence is saved as soon as it ends. With `force`, none is reused."""
     run = _Run(project, profile, force, Digests(project))
     specs, ended = list(listing.cells), itertools.count(1)
-    world = max(world for request in project.requests for world in worlds_of(request))
+    world = max((world for request in project.requests for world in worlds_of(request)), default=1)
 
     def work(spec: CellSpec, tell: _Progress) -> Row:
         row = run.cell(spec, lambda doing: tell(f"{spec.name}: {doing}"))

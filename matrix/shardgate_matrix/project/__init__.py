@@ -39,7 +39,8 @@ def declared_requests(options: Options) -> list[Request]:
     project = read_project(document)
     given = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
     given["requirements"] = (*project.requirements, *options.requirements)
-    return [make_request(replace(request.options, **given)) for request in project.requests]
+    declared = [request.options for request in project.requests] or [Options()]
+    return [make_request(replace(own, **given)) for own in declared]
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ __all__ = ["LIBRARIES", "NamedCell", "Project", "read_project"]
 #: These lists may be empty. An empty one of the others would quietly mean its default.
 _MAY_BE_EMPTY = ("select", "with", "set", "pytest", "inputs", "configs", "commands")
 _OF_CONFIGS = ("configs", "via", "models", "set", "accumulate", "precision")
+_OF_CHECKS = ("worlds", "only", "seed", "deadline", "strict")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Project:
     exclude: tuple[NamedCell, ...]
     #: What every cell holds besides.
     requirements: tuple[str, ...]
-    #: One for each config, and then one for each command.
+    #: One for each config, and then one for each command. There may be none if `pytest` is run.
     requests: tuple[Request, ...]
     profiles: tuple[str, ...]
     #: The arguments for the project's own suite. None if it is not run.
@@ -87,8 +88,7 @@ def read_project(document: Document) -> Project:
     )
     requests: tuple[Request, ...] = ()
     config_errors: list[str] = []
-    # With only commands, shardgate's own loops are not what the project asks about.
-    if not lists["commands"] or any(table.get(name) for name in _OF_CONFIGS):
+    if _asks_for_loops(table):
         only = _among(options.only, CHECKS) if lists["commands"] else options.only
         requests, config_errors = reader.requests(replace(options, only=only), lists["configs"])
     requests += tuple(
@@ -120,6 +120,15 @@ def read_project(document: Document) -> Project:
     if config_errors:
         raise BadInput("\n".join(dict.fromkeys(config_errors)))
     return project
+
+
+def _asks_for_loops(table: dict[str, Any]) -> bool:
+    """Beside a project's own commands or tests, shardgate's loops run only if a key is meant for them."""
+    if any(table.get(name) for name in _OF_CONFIGS):
+        return True
+    if table.get("commands"):
+        return False
+    return "pytest" not in table or any(name in table for name in _OF_CHECKS)
 
 
 def _among(only: tuple[str, ...], checks: Collection[str]) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -16,25 +17,65 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.manifest import read_manifest, strings, text_of
+from shardgate_matrix.project.poetry import poetry_lines
 
-__all__ = ["cleaned", "declared_range", "project_requirements", "requirement_lines"]
+__all__ = [
+    "DependencyGroup",
+    "cleaned",
+    "declared_range",
+    "dependency_groups",
+    "project_requirements",
+    "requirement_lines",
+    "runtime_requirements",
+]
+
+Requirements = dict[str, tuple[Requirement, ...]]
 
 _MAX_FILES = 50
 _QUOTED_RANGE = re.compile(r"""["']([A-Za-z][\w.-]*(?:\[[\w,-]*\])? ?[<>=~!]=[^"'\n]+)["']""")
 
 
-def project_requirements(pyproject: Document) -> dict[str, tuple[Requirement, ...]]:
-    """By package, from the first place that names it. The working directory is the project's."""
-    found: dict[str, tuple[Requirement, ...]] = {}
-    for lines in _places(pyproject):
-        here: dict[str, tuple[Requirement, ...]] = {}
-        for line in cleaned(strings(lines)):
+@dataclass(frozen=True)
+class DependencyGroup:
+    """One list of requirements: the project's own, an extra, a group or a file."""
+
+    name: str
+    #: "runtime" is what the project cannot run without. "tools" are only for working on it.
+    kind: Literal["runtime", "optional", "tools"]
+    requirements: Requirements
+
+    @property
+    def is_for_tests(self) -> bool:
+        return bool({"test", "tests", "testing"}.intersection(re.split(r"[\W_]", self.name.lower())))
+
+
+def dependency_groups(pyproject: Document) -> list[DependencyGroup]:
+    """The most binding first. The working directory is the project's. A broken file is passed over."""
+    groups = []
+    for name, kind, lines in _places(pyproject):
+        found: Requirements = {}
+        for line in cleaned("\n".join(strings(lines)).splitlines()):
             with contextlib.suppress(InvalidRequirement):
                 requirement = Requirement(line)
-                name = canonicalize_name(requirement.name)
-                here[name] = (*here.get(name, ()), requirement)
-        found = {**here, **found}
+                package = canonicalize_name(requirement.name)
+                found[package] = (*found.get(package, ()), requirement)
+        if found:
+            groups.append(DependencyGroup(name, kind, found))
+    return groups
+
+
+def project_requirements(pyproject: Document) -> Requirements:
+    """By package, from the first place that names it."""
+    found: Requirements = {}
+    for group in dependency_groups(pyproject):
+        if group.kind != "tools":
+            found = {**group.requirements, **found}
     return found
+
+
+def runtime_requirements(pyproject: Document) -> Requirements:
+    """What installing the project brings along."""
+    return next((group.requirements for group in dependency_groups(pyproject) if group.kind == "runtime"), {})
 
 
 def declared_range(requirements: tuple[Requirement, ...], python: str) -> SpecifierSet:
@@ -44,22 +85,47 @@ def declared_range(requirements: tuple[Requirement, ...], python: str) -> Specif
     return SpecifierSet(",".join(str(each.specifier) for each in holding))
 
 
-def _places(pyproject: Document) -> Iterator[Any]:
-    """What the project cannot run without comes before what is optional. A broken file is passed over."""
-    yield pyproject.get("project", "dependencies")
-    script = ""
+def _places(pyproject: Document) -> Iterator[tuple[str, Literal["runtime", "optional", "tools"], Any]]:
+    poetry, manifest = pyproject.get("tool", "poetry", "dependencies"), None
+    yield "", "runtime", pyproject.get("project", "dependencies")
+    yield "", "runtime", poetry_lines(poetry)
     with contextlib.suppress(BadInput):
         manifest = read_manifest(Path())
-        script = manifest.setup_py.text
-        yield manifest.option("options", "install_requires").splitlines()
-        yield manifest.literal("install_requires")
-    yield _lines(Path("requirements.txt"))
+        yield "", "runtime", manifest.option("options", "install_requires")
+        yield "", "runtime", manifest.literal("install_requires")
+    yield "", "runtime", _lines(Path("requirements.txt"))
+
+    yield "", "optional", poetry_lines(poetry, optional=True)
     for key in (("project", "optional-dependencies"), ("dependency-groups",)):
-        if isinstance(groups := pyproject.get(*key), dict):
-            yield from groups.values()
-    yield from map(_lines, sorted([*Path().glob("requirements?*.txt"), *Path().glob("requirements/*.txt")]))
+        for name, lines in _entries(pyproject.get(*key)):
+            yield name, "optional", lines
+    for file in sorted([*Path().glob("requirements?*.txt"), *Path().glob("requirements/*.txt")]):
+        yield file.stem, "optional", _lines(file)
     # Where setup.py computes its lists, the ranges are still written somewhere in it.
-    yield from ([text] for text in _QUOTED_RANGE.findall(script))
+    for text in _QUOTED_RANGE.findall(manifest.setup_py.text if manifest else ""):
+        yield "", "optional", text
+
+    if manifest:
+        for name, lines in _entries(manifest.literal("extras_require")):
+            yield name, "tools", lines
+        if manifest.setup_cfg.has_section(section := "options.extras_require"):
+            for name, lines in manifest.setup_cfg.items(section):
+                yield name, "tools", lines
+    for file in sorted([*Path().glob("?*requirements.txt"), *Path().glob("test*/requirements*.txt")]):
+        yield str(file), "tools", _lines(file)
+    for tool in ("rye", "uv"):
+        yield "dev", "tools", pyproject.get("tool", tool, "dev-dependencies")
+    for name, lines in _entries(pyproject.get("tool", "pdm", "dev-dependencies")):
+        yield name, "tools", lines
+    for name, _ in _entries(pyproject.get("tool", "hatch", "envs")):
+        yield name, "tools", pyproject.get("tool", "hatch", "envs", name, "dependencies")
+    yield "dev", "tools", poetry_lines(pyproject.get("tool", "poetry", "dev-dependencies"))
+    for name, _ in _entries(pyproject.get("tool", "poetry", "group")):
+        yield name, "tools", poetry_lines(pyproject.get("tool", "poetry", "group", name, "dependencies"))
+
+
+def _entries(table: Any) -> list[tuple[str, Any]]:
+    return [(str(name), value) for name, value in table.items()] if isinstance(table, dict) else []
 
 
 def _lines(file: Path) -> list[str]:

@@ -7,18 +7,15 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.project.manifest import read_source
+from shardgate_matrix.project.sources import EXAMPLE, remoteness
 
-__all__ = ["commands_in", "remoteness"]
+__all__ = ["TrainingScript", "scripts_in"]
 
-#: What is shipped comes first, then what the project's tests run, then the rest.
-_ASIDE = (
-    re.compile(r"tests?|testing"),
-    re.compile(r"bench(mark(s|ing)?)?|docs?|examples?|demos?|tutorials?|notebooks?|third_party|vendor"),
-)
 #: Only a file with one of these is worth parsing.
 _STEPS = re.compile(r"\.(step|train|fit)\(")
 _TRAINS = re.compile(r"(?i)trainer\w*\.(train|fit)$")
@@ -39,35 +36,36 @@ _DATA = re.compile(
 )
 
 
-def remoteness(file: Path) -> int:
-    """0 for a file of the project proper, 1 for one of its tests, and 2 for an example or the like."""
-    folders = [name.lower().strip("_") for name in file.parent.parts]
-    return max((i for i, kind in enumerate(_ASIDE, 1) if any(map(kind.fullmatch, folders))), default=0)
+@dataclass(frozen=True)
+class TrainingScript:
+    command: str
+    #: The file that the command names, and the scripts that this starts.
+    files: tuple[Path, ...]
+    #: Whether it seems to need no arguments, and no data that is missing.
+    is_ready: bool
 
 
-def commands_in(texts: Mapping[Path, str]) -> dict[str, bool]:
-    """Each command, and whether it is the project's own job and should run as it is."""
+def scripts_in(texts: Mapping[Path, str]) -> list[TrainingScript]:
     scripts = {file: text for file, text in texts.items() if file.suffix == ".py" and _is_job(file, text)}
-    found: dict[str, bool] = {}
+    found = []
     # A shell script knows the launcher and the arguments, so it stands for the scripts that it starts.
     shells = {file: _started(file, text, scripts) for file, text in texts.items() if file.suffix == ".sh"}
     for file, text in texts.items():
         if started := shells.get(file):
             # Commands run from the top, where a script that expects its own folder finds nothing.
             is_lost = file.parent != Path() and not re.search(rf"\bcd\s|/{re.escape(started[0].name)}", text)
-            command, needs = (
-                "bash",
-                is_lost or bool(_SHELL_NEEDS.search(text) or any(map(remoteness, started))),
-            )
+            command, needs = "bash", is_lost or bool(_SHELL_NEEDS.search(text))
         elif file in scripts and not any(file in some for some in shells.values()):
             command = "torchrun --nproc-per-node 2" if _TAKES_RANKS.search(text) else "python"
             # Started by its path, a module of a package may not find the rest of it.
             in_package = file.parent != Path() and file.with_name("__init__.py") in texts
+            in_package &= remoteness(file) != EXAMPLE or "from ." in text
             needs = in_package or bool(_NEEDS_ARGUMENTS.search(text))
         else:
             continue
-        lacks_data = any(_lacks_data(each, texts[each]) for each in (file, *(started or ())))
-        found[f"{command} {shlex.quote(str(file))}"] = not (needs or lacks_data or remoteness(file))
+        files = (file, *(started or ()))
+        is_ready = not needs and not any(_lacks_data(script, texts[script]) for script in files)
+        found.append(TrainingScript(f"{command} {shlex.quote(str(file))}", files, is_ready))
     return found
 
 
