@@ -65,7 +65,7 @@ class _Request:
                 fingerprint(self.sources, [want.name for want in self.wants if want.name]),
                 *([self.as_of] if self.as_of else []),
                 *(sorted(self.baseline.versions.items()) if self.is_whole else []),
-                *(want.line for want in self.locked),
+                *(want.line + want.digest for want in self.locked),
             ]
         )
 
@@ -166,7 +166,7 @@ def _request(
 
 
 def _meets(want: Want, version: str) -> bool:
-    return want.kind != "url" and want.allows(version)
+    return want.kind in ("exact", "range") and want.allows(version)
 
 
 def _find_or_build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> Cell:

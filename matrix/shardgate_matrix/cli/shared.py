@@ -248,10 +248,11 @@ def publish(
     render: Callable[[int], Iterable[Line]],
     files: Mapping[str, Path],
     data: dict[str, Any],
+    stream: TextIO | None = None,
     **formats: Callable[[], str],
 ) -> None:
     """Give the results as text of the right width, and as files. Neither is lost because the other fails."""
-    stream = text_stream(files)
+    stream = stream or text_stream(files)
     try:
         show(render(width_of(stream)), stream)
     finally:

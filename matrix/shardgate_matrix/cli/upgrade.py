@@ -1,12 +1,13 @@
 """``shardgate upgrade``."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import BadInput, Status
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
@@ -52,27 +53,51 @@ def command(
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import emit, progress_line
     from shardgate_matrix.compare.annotations import annotations_of
-    from shardgate_matrix.compare.base import review_data, run_review
-    from shardgate_matrix.compare.display import render_review, render_upgrade
-    from shardgate_matrix.compare.markdown import review_markdown, upgrade_markdown
+    from shardgate_matrix.compare.display import render_upgrade
+    from shardgate_matrix.compare.markdown import upgrade_markdown
     from shardgate_matrix.compare.upgrade import run_upgrade, upgrade_data
-    from shardgate_matrix.project import declared_requests
 
     if (base is None) == (not candidates):
         raise BadInput("Name either what to move to, such as transformers==5.27.1, or a git ref with --base.")
     options = shared.accepting(options, accept)
     files = shared.prepare_files(config, json=json_file, markdown=markdown)
-    if base is None:
-        with progress_line() as progress:
-            upgrade = run_upgrade(make_request(options), candidates or (), progress)
-        render, data = partial(render_upgrade, upgrade, verbose=verbose), upgrade_data(upgrade)
-        text, upgrades, status = partial(upgrade_markdown, upgrade), [upgrade], upgrade.status
-    else:
-        with progress_line() as progress:
-            review = run_review(declared_requests(options), base, progress)
-        render, data = partial(render_review, review, verbose=verbose), review_data(review)
-        text, upgrades, status = partial(review_markdown, review), [*review.upgrades], review.status
+    if base is not None:
+        return EXIT_STATUS[_review(options, base, files, github=github, verbose=verbose)]
+    with progress_line() as progress:
+        upgrade = run_upgrade(make_request(options), candidates or (), progress)
     if github:
-        emit("".join(line for each in upgrades for line in annotations_of(each)), shared.text_stream(files))
-    shared.publish(render, files, data, markdown=text)
-    return EXIT_STATUS[status]
+        emit("".join(annotations_of(upgrade)), shared.text_stream(files))
+    render = partial(render_upgrade, upgrade, verbose=verbose)
+    shared.publish(render, files, upgrade_data(upgrade), markdown=partial(upgrade_markdown, upgrade))
+    return EXIT_STATUS[upgrade.status]
+
+
+def _review(options: Options, base: str, files: dict[str, Path], *, github: bool, verbose: bool) -> Status:
+    """The verdict is given before the search for its cause, so that a job that runs out of time has it."""
+    from shardgate_matrix.common.scratch import scratch_folder
+    from shardgate_matrix.common.terminal import emit, progress_line
+    from shardgate_matrix.compare.annotations import annotations_of, culprit_annotations
+    from shardgate_matrix.compare.base import review_data, run_review, with_culprits
+    from shardgate_matrix.compare.display import render_causes, render_review
+    from shardgate_matrix.compare.markdown import review_markdown
+    from shardgate_matrix.project import declared_requests
+
+    requests, stream = declared_requests(replace(options, lock=None)), shared.text_stream(files)
+    # What is written to stdout or to a pipe cannot be replaced, so it waits for the search.
+    early = {name: path for name, path in files.items() if path.is_file() or not path.exists()}
+    early = {name: path for name, path in early.items() if path != shared.STDOUT}
+    with scratch_folder() as scratch:
+        with progress_line() as progress:
+            review = run_review(requests, base, options.lock, scratch, progress)
+        if github:
+            emit("".join(line for upgrade in review.upgrades for line in annotations_of(upgrade)), stream)
+        render = partial(render_review, review, verbose=verbose)
+        markdown = partial(review_markdown, review)
+        shared.publish(render, early, review_data(review), stream, markdown=markdown)
+        with progress_line() as progress:
+            review = with_culprits(review, progress)
+    if github:
+        emit("".join(line for upgrade in review.upgrades for line in culprit_annotations(upgrade)), stream)
+    render = partial(render_causes, review)
+    shared.publish(render, files, review_data(review), markdown=partial(review_markdown, review))
+    return review.status

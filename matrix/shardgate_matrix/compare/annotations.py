@@ -11,7 +11,7 @@ from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.compare.display import culprit_sentence
 from shardgate_matrix.compare.upgrade import Upgrade
 
-__all__ = ["annotations_of"]
+__all__ = ["annotations_of", "culprit_annotations"]
 
 
 def annotations_of(upgrade: Upgrade) -> Iterator[str]:
@@ -21,6 +21,9 @@ def annotations_of(upgrade: Upgrade) -> Iterator[str]:
         yield _command(f"New fault in {place(first)}", text, file, line)
     for item in accepted_items(upgrade.candidate):
         yield f"::notice title=Accepted::{_escaped(item)}\n"
+
+
+def culprit_annotations(upgrade: Upgrade) -> Iterator[str]:
     for culprit in upgrade.culprits:
         if culprit.package:
             text = f"{culprit_sentence(culprit)} {culprit.fault.reason}"

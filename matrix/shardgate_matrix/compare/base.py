@@ -2,97 +2,190 @@
 
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from shardgate_compat.protocol import Result, Status
 from shardgate_matrix.cells.interpreters import version_of
-from shardgate_matrix.cells.locks import Lock, read_lock
+from shardgate_matrix.cells.locks import PROJECT_FILES, Lock
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import SCHEMA
 from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.run import needs_for
+from shardgate_matrix.common.wording import some
 from shardgate_matrix.compare.attempts import Attempt
-from shardgate_matrix.compare.culprits import find_culprits
-from shardgate_matrix.compare.moves import Move, commit_of, lock_at, lock_files, moves_between, used_by
+from shardgate_matrix.compare.changes import Changes, dependency_files
+from shardgate_matrix.compare.culprits import Budget, find_culprits
+from shardgate_matrix.compare.moves import Move, moved_elsewhere, moves_between, used_by
+from shardgate_matrix.compare.sides import Sides, read_sides, stated_in
+from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.upgrade import Upgrade, judge_upgrade, run_both, upgrade_data
 
-__all__ = ["Review", "review_data", "run_review"]
+__all__ = ["Review", "review_data", "run_review", "with_culprits"]
 
 _WORST_FIRST: tuple[Status, ...] = ("fault", "unchecked", "pass")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Review:
     ref: str
     files: tuple[Path, ...]
     #: One for each config or command that uses something which moved, the worst first.
     upgrades: tuple[Upgrade, ...]
+    #: For each of those, the moves that may be to blame for a new fault.
+    suspects: tuple[list[Move], ...]
     #: The moves that no check uses, and those that only a GPU would show.
     unrelated: dict[str, tuple[str, str]]
     for_gpus: dict[str, tuple[str, str]]
-    #: The folders and archives that only one side names. Neither side installs them.
+    #: The local folders and archives that changed. Neither side installs them.
     local: tuple[str, ...]
+    #: A sentence for each other change that could not be tried.
+    gaps: tuple[str, ...]
 
     @property
     def is_settled(self) -> bool:
         """Whether the worst comparison gives the verdict."""
-        return bool(self.upgrades) and not (self.local and self.upgrades[0].status == "pass")
+        return bool(self.upgrades) and not ((self.local or self.gaps) and self.upgrades[0].status == "pass")
 
     @property
     def status(self) -> Status:
         # A move of torch takes its CUDA libraries along, and is still worth a verdict.
         if self.is_settled:
             return self.upgrades[0].status
-        return "unchecked" if self.for_gpus or self.local else "pass"
+        return "unchecked" if self.for_gpus or self.local or self.gaps else "pass"
 
 
-def run_review(requests: Sequence[Request], ref: str, progress: Callable[[str], None]) -> Review:
-    """The requests share their ``--lock`` and ``--python``. Without the first, every lock file counts."""
-    options, commit = requests[0].options, commit_of(ref)
-    python, files = version_of(options.python), [options.lock] if options.lock else lock_files()
-    upgrades: dict[tuple[object, ...], Upgrade] = {}
-    every: dict[str, tuple[str, str]] = {}
-    for_gpus: dict[str, tuple[str, str]] = {}
-    used: set[str] = set()
-    local: set[str] = set()
-    for file in files:
-        before, after = lock_at(commit, file, python), read_lock(file, python)
-        moves = moves_between(before, after)
-        local |= set(before.local) ^ set(after.local) if before.packages else set()
-        every |= {move.name: move.versions for move in moves}
-        for number, request in enumerate(requests if moves else ()):
-            earlier, later = _with_lock(request, before), _with_lock(request, after)
-            names = used_by(earlier, before, after) | used_by(later, before, after)
-            # What --with names is the same on both sides.
-            names -= {want.name for want in parse_wants(request.options.requirements)}
-            used |= names & {move.name for move in moves}
-            unseen = [m for m in moves if m.name in names and m.is_for_gpus and request.device == "cpu"]
-            for_gpus |= {move.name: move.versions for move in unseen}
-            seen = [move for move in moves if move.name in names and move not in unseen]
-            # A requirements file is often exported from another lock file, and moves with it.
-            key = (number, *((move.name, move.versions) for move in seen))
-            if seen and key not in upgrades:
-                upgrades[key] = _compare(earlier, later, seen, progress)
-    ordered = sorted(upgrades.values(), key=lambda upgrade: _WORST_FIRST.index(upgrade.status))
-    unrelated = {name: versions for name, versions in every.items() if name not in used}
-    return Review(ref, tuple(files), tuple(ordered), unrelated, for_gpus, tuple(sorted(local)))
+@dataclass(frozen=True)
+class _Comparison:
+    upgrade: Upgrade
+    #: The moves that may be to blame.
+    suspects: list[Move]
+
+
+@dataclass
+class _Tally:
+    """What the files have shown so far."""
+
+    requests: Sequence[Request]
+    progress: Callable[[str], None]
+    comparisons: dict[tuple[object, ...], _Comparison] = field(default_factory=dict)
+    moved: dict[str, tuple[str, str]] = field(default_factory=dict)
+    for_gpus: dict[str, tuple[str, str]] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+    local: set[str] = field(default_factory=set)
+    gaps: list[str] = field(default_factory=list)
+
+    def add(self, sides: Sides) -> None:
+        self.local.update(sides.local)
+        self.gaps += sides.gaps
+        here: set[str] = set()
+        elsewhere: dict[str, Path] = {}
+        for before, after in sides.pairs:
+            if sides.unresolved and not (self._is_frozen(before) and self._is_frozen(after)):
+                self.gaps.append(sides.unresolved)
+            moves = moves_between(before, after)
+            self.moved |= {move.name: move.versions for move in moves if move.is_other_version}
+            here.update(move.name for move in moves)
+            elsewhere.update(dict.fromkeys(sorted(moved_elsewhere(before, after)), after.path))
+            for number in range(len(self.requests) if moves else 0):
+                self._try(number, before, after, moves)
+        for name, file in elsewhere.items():
+            if name not in here:
+                self.gaps.append(
+                    f"{name} moved in {file} only for another platform, Python or extra. "
+                    "Check it there, or with --python."
+                )
+
+    def _is_frozen(self, lock: Lock) -> bool:
+        """Whether it pins all that the checks need, as ``pip freeze`` does. Nothing else can move that."""
+        has_ranges = any(entry.want.kind == "range" for entry in lock.packages.values())
+        if has_ranges or lock.path.name in PROJECT_FILES:
+            return False
+        needs = {name for request in self.requests for name in needs_for(_with_lock(request, lock))}
+        return needs <= lock.packages.keys()
+
+    def _try(self, number: int, before: Lock, after: Lock, moves: list[Move]) -> None:
+        request = self.requests[number]
+        earlier, later = _with_lock(request, before), _with_lock(request, after)
+        names = used_by(earlier, before, after) | used_by(later, before, after)
+        # What --with names is the same on both sides.
+        names -= {want.name for want in parse_wants(request.options.requirements)}
+        seen, by_index = [], defaultdict(list)
+        for move in moves:
+            if move.name not in names:
+                continue
+            self.used.add(move.name)
+            if move.other_index:
+                by_index[move.other_index].append(move.name)
+            if move.is_for_gpus and request.device == "cpu":
+                self.for_gpus[move.name] = move.versions
+            elif move.is_other_version:
+                seen.append(move)
+        for index, packages in by_index.items():
+            self.gaps.append(f"{after.path} now takes {some(packages)} from {index}, which was not tried.")
+        # A requirements file is often exported from another lock file, and moves with it.
+        key = (number, *((move.name, move.versions) for move in seen))
+        if seen and key not in self.comparisons:
+            self.comparisons[key] = _compare(earlier, later, seen, self.progress)
+
+
+def run_review(
+    requests: Sequence[Request], ref: str, lock: Path | None, scratch: Path, progress: Callable[[str], None]
+) -> Review:
+    """The requests share their ``--python``. Without `lock`, every dependency file counts.
+
+    `scratch` holds the earlier side's archives, which `with_culprits` needs too.
+    """
+    commit, python = commit_of(ref), version_of(requests[0].options.python)
+    files = [Path(os.path.relpath(lock))] if lock else dependency_files(python)
+    locks = [stated_in(file, python) for file in files]
+    inputs = [file for stated in locks for file in (stated.path, *stated.included)]
+    tally = _Tally(requests, progress)
+    changes = Changes(Trees(commit, scratch.resolve(), inputs), python, locks)
+    if lock is None:
+        tally.gaps += changes.unread()
+    for sides in read_sides(changes, progress):
+        tally.add(sides)
+    ordered = sorted(tally.comparisons.values(), key=lambda done: _WORST_FIRST.index(done.upgrade.status))
+    return Review(
+        ref=ref,
+        files=tuple(files),
+        upgrades=tuple(done.upgrade for done in ordered),
+        suspects=tuple(done.suspects for done in ordered),
+        unrelated={name: versions for name, versions in tally.moved.items() if name not in tally.used},
+        for_gpus=tally.for_gpus,
+        local=tuple(sorted(tally.local)),
+        gaps=tuple(dict.fromkeys(tally.gaps)),
+    )
+
+
+def with_culprits(review: Review, progress: Callable[[str], None]) -> Review:
+    """Search for the package and the release that brought each new fault. The verdict stays as it is."""
+    budget, upgrades = Budget(), []
+    for upgrade, suspects in zip(review.upgrades, review.suspects, strict=True):
+        upgrades.append(replace(upgrade, culprits=tuple(find_culprits(upgrade, suspects, budget, progress))))
+    return replace(review, upgrades=tuple(upgrades))
 
 
 def _with_lock(request: Request, lock: Lock) -> Request:
     return replace(request, lock=lock, options=replace(request.options, lock=lock.path))
 
 
-def _compare(earlier: Request, later: Request, moves: list[Move], progress: Callable[[str], None]) -> Upgrade:
+def _compare(
+    earlier: Request, later: Request, moves: list[Move], progress: Callable[[str], None]
+) -> _Comparison:
     today, candidate = run_both(earlier, later, progress)
     results = (*candidate.report.results, *_not_as_locked(candidate, moves))
     candidate = replace(candidate, report=replace(candidate.report, results=results))
     upgrade = judge_upgrade(today, candidate, [move.name for move in moves])
     # What is in neither environment cannot be to blame.
     suspects = [move for move in moves if move.name in {*today.installed, *candidate.installed}]
-    return replace(upgrade, culprits=tuple(find_culprits(upgrade, suspects, progress)))
+    return _Comparison(upgrade, suspects)
 
 
 def _not_as_locked(candidate: Attempt, moves: Sequence[Move]) -> Iterator[Result]:
@@ -121,5 +214,6 @@ def review_data(review: Review) -> dict[str, Any]:
         "unrelated": review.unrelated,
         "for_gpus": review.for_gpus,
         "local": list(review.local),
+        "gaps": list(review.gaps),
         "comparisons": comparisons,
     }

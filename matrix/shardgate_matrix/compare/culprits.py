@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
@@ -19,21 +20,39 @@ from shardgate_matrix.compare.moves import Move
 from shardgate_matrix.compare.upgrade import Culprit, Upgrade
 from shardgate_matrix.index.releases import IndexUnavailable
 
-__all__ = ["find_culprits"]
+__all__ = ["Budget", "find_culprits"]
 
-#: Each try builds an environment and runs a check. The likeliest packages are tried first.
-_MOST_PACKAGES = 8
+#: Each try builds an environment and runs a check. Eight find one of 2 packages, and one of its 64 releases.
+_MOST_TRIES = 8
+_MOST_SECONDS = 600
+
+
+class _BudgetSpent(Exception):
+    pass
+
+
+@dataclass
+class Budget:
+    """For all the searches of one review. The verdict is known by then, and must not wait long."""
+
+    tries: int = 0
+    start: float = field(default_factory=time.monotonic)
+
+    def spend(self) -> None:
+        if self.tries >= _MOST_TRIES or time.monotonic() - self.start > _MOST_SECONDS:
+            raise _BudgetSpent
+        self.tries += 1
 
 
 def find_culprits(
-    upgrade: Upgrade, moves: Sequence[Move], progress: Callable[[str], None]
+    upgrade: Upgrade, moves: Sequence[Move], budget: Budget, progress: Callable[[str], None]
 ) -> Iterator[Culprit]:
     """One for each new fault that the earlier versions are seen not to have."""
     followed: list[Trail] = []
     for trail in trails(upgrade.today.results, upgrade.candidate.results):
         if not trail.fault.accepted and not any(same_cause(trail.fault, other.fault) for other in followed):
             followed.append(trail)
-            culprit = _Search(upgrade.today.request, trail, progress).culprit(moves)
+            culprit = _Search(upgrade.today.request, trail, budget, progress).culprit(moves)
             # The package that brought one fault is the likeliest to have brought the next.
             moves = sorted(moves, key=lambda move: move.name != culprit.package)
             yield culprit
@@ -44,33 +63,47 @@ class _Search:
     #: With the earlier lock file.
     request: Request
     trail: Trail
+    budget: Budget
     progress: Callable[[str], None]
 
     def culprit(self, moves: Sequence[Move]) -> Culprit:
-        for move in moves[:_MOST_PACKAGES]:
-            if len(moves) == 1 or (move.after and self._side(move.name, move.after.want.line) == "bad"):
-                place = move.after or move.before
-                assert place
-                ends = self._boundary(move)
-                return Culprit(
-                    self.trail.fault, move.name, *move.versions, str(place.file), place.line, *ends
-                )
+        """The likeliest packages come first."""
+        try:
+            for move in moves:
+                if len(moves) == 1 or (move.after and self._side(move.name, move.after.want.line) == "bad"):
+                    place = move.after or move.before
+                    assert place
+                    found = Culprit(self.trail.fault, move.name, *move.versions, str(place.file), place.line)
+                    return self._with_releases(found, move)
+        except _BudgetSpent:
+            return Culprit(self.trail.fault, is_cut_short=True)
         return Culprit(self.trail.fault)
 
-    def _boundary(self, move: Move) -> tuple[str, str]:
-        """The last good release and the first bad one."""
+    def _with_releases(self, culprit: Culprit, move: Move) -> Culprit:
+        """With the last good release and the first bad one."""
         if not (move.before and move.after and move.before.want.kind == move.after.want.kind == "exact"):
-            return "", ""
+            return culprit
         try:
             good, bad = (Version(version.partition("+")[0]) for version in move.versions)
             releases = releases_between(move.name, good, bad, version_of(self.request.options.python))
         except (BadInput, IndexUnavailable, ValueError):
-            return "", ""
+            return culprit
         line = [good, *(release.version for release in releases[1:-1] if not release.unusable), bad]
-        last, first = narrow(len(line), lambda at: self._side(move.name, f"{move.name}=={line[at]}"))
-        return str(line[last]), str(line[first])
+        nearest = {"good": str(good), "bad": str(bad)}
+
+        def side_at(position: int) -> Side:
+            side = self._side(move.name, f"{move.name}=={line[position]}")
+            nearest[side] = str(line[position])
+            return side
+
+        try:
+            last, first = narrow(len(line), side_at)
+        except _BudgetSpent:
+            return replace(culprit, is_cut_short=True, between=(nearest["good"], nearest["bad"]))
+        return replace(culprit, last_good=str(line[last]), first_bad=str(line[first]))
 
     def _side(self, name: str, requirement: str) -> Side:
+        self.budget.spend()
         request = with_requirements(self.request, [requirement, *self.request.options.requirements])
         tried = attempt(
             narrowed(request, [self.trail.fault]),

@@ -35,10 +35,21 @@ def render_upgrade(upgrade: Upgrade, width: int, *, verbose: bool = False) -> li
             section("Versions that change", [moves(upgrade.moved)], width),
             *(section(title, items, width) for title, items in upgrade_lists(upgrade).items()),
             *finding_blocks(upgrade.candidate, shown, width, verbose=verbose),
-            section("Cause", culprit_sentences(upgrade), width),
-            [[(upgrade.status.upper(), upgrade.status), (f": {upgrade_summary(upgrade)}", "")]],
+            [_verdict(upgrade)],
         ]
     )
+
+
+def render_causes(review: Review, width: int) -> list[Line]:
+    """What the search adds to `render_review`, and the answer again."""
+    sentences = [text for upgrade in review.upgrades for text in culprit_sentences(upgrade)]
+    if not sentences:
+        return []
+    return [[], *stacked([section("Cause", sentences, width), [_verdict(review.upgrades[0])]])]
+
+
+def _verdict(upgrade: Upgrade) -> Line:
+    return [(upgrade.status.upper(), upgrade.status), (f": {upgrade_summary(upgrade)}", "")]
 
 
 def render_review(review: Review, width: int, *, verbose: bool = False) -> list[Line]:
@@ -57,6 +68,8 @@ def review_summary(review: Review) -> str:
     """Where no comparison gives the verdict."""
     ref = re.sub(r"^([0-9a-f]{12})[0-9a-f]{28,}$", r"\1", review.ref)
     where = f"since {ref} in {listed(review.files, 'or')}"
+    if review.gaps:
+        return f"Not all that changed {where} could be tried."
     if review.local:
         return f"A local package changed {where}. Compare the two with `shardgate upgrade` and --with."
     if review.for_gpus:
@@ -66,11 +79,12 @@ def review_summary(review: Review) -> str:
 
 def review_lists(review: Review) -> dict[str, list[str]]:
     lists = {
-        "Moved, and not used by the checks": review.unrelated,
-        "Moved, and not seen by a CPU": review.for_gpus,
+        "Moved, and not used by the checks": [moves(review.unrelated)],
+        "Moved, and not seen by a CPU": [moves(review.for_gpus)],
+        "Changed, and not checked since they are local": list(review.local),
+        "Not checked": list(review.gaps),
     }
-    local = {"Changed, and not checked since they are local": list(review.local)} if review.local else {}
-    return {title: [moves(moved)] for title, moved in lists.items() if moved} | local
+    return {title: items for title, items in lists.items() if any(items)}
 
 
 def culprit_sentences(upgrade: Upgrade) -> list[str]:
@@ -82,11 +96,19 @@ def culprit_sentences(upgrade: Upgrade) -> list[str]:
 
 def culprit_sentence(culprit: Culprit) -> str:
     name = culprit.package
+    if not name and culprit.is_cut_short:
+        return "The search reached its limit before it found the package that brought the fault."
     if not name:
         return "No package that was moved alone brought the fault in. It may take several together."
     text = f"{name} {culprit.before} to {culprit.after} brought the fault."
     if good := culprit.last_good:
         text += f" The last good release is {name} {good}, and the first bad one {culprit.first_bad}."
+    if culprit.between:
+        good, bad = culprit.between
+        text += (
+            f" The search for the release reached its limit. {good} is good and {bad} is bad, and"
+            f" `shardgate bisect {name} --good {good} --bad {bad}` with your command or config goes on."
+        )
     return text
 
 

@@ -1,29 +1,23 @@
-"""What moved in a lock file since a git ref, and which of that can change training. Nothing is installed."""
+"""What moved between two locks, and which of that can change training. Nothing is installed."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.imports import footprint
 from shardgate_matrix.cells.companions import providers, requirements_of
 from shardgate_matrix.cells.environments import local_environment
-from shardgate_matrix.cells.locks import MAX_BYTES, Lock, Locked, is_for_gpus, read_lock
+from shardgate_matrix.cells.locks import Lock, Locked, is_for_gpus
+from shardgate_matrix.cells.sources import TORCH_FAMILY
 from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
-from shardgate_matrix.common.files import decoded, require_at_most
-from shardgate_matrix.common.git import GitFailed, ask, content_at
-from shardgate_matrix.common.wording import shortened
 
-__all__ = ["Move", "commit_of", "lock_at", "lock_files", "moves_between", "used_by"]
+__all__ = ["Move", "moved_elsewhere", "moves_between", "used_by"]
 
-_LOCK_FILES = ("uv.lock", "pylock*.toml", "poetry.lock", "requirements*.txt", "requirements/*.txt")
 #: The libraries rest on these, even where neither the lock file nor this environment says so.
 _UNDERNEATH = ("numpy", "tokenizers", "safetensors", "huggingface-hub")
 #: The frameworks load these by themselves, when they are installed or an argument asks.
@@ -44,57 +38,45 @@ class Move:
     @property
     def is_for_gpus(self) -> bool:
         """Whether a CPU would run the same code on both sides, as it does for another CUDA build of torch."""
-        return is_for_gpus(self.name) or bool(
-            self.before and self.after and self.before.want == self.after.want
-        )
+        is_same = bool(self.before and self.after and self.before.want == self.after.want)
+        return is_for_gpus(self.name) or (is_same and self.is_other_version)
 
+    @property
+    def is_other_version(self) -> bool:
+        if self.before is None or self.after is None:
+            return True
+        # The two sides keep one archive in two folders, and its version holds its digest.
+        if self.before.want.kind == "local":
+            return self.before.version != self.after.version
+        return (self.before.version, self.before.want) != (self.after.version, self.after.want)
 
-def lock_files() -> list[Path]:
-    """Those of the working directory."""
-    if found := [file for pattern in _LOCK_FILES for file in sorted(Path().glob(pattern))]:
-        return found
-    raise BadInput(f"--base: {Path.cwd()} has no {', '.join(_LOCK_FILES)}. Name the lock file with --lock.")
-
-
-def commit_of(ref: str) -> str:
-    try:
-        found = ask(
-            Path(), "rev-parse", "--quiet", "--verify", "--end-of-options", f"{ref}^{{commit}}", none=1
-        )
-    except GitFailed as error:
-        raise BadInput(f"--base: {error}") from None
-    if not found:
-        raise BadInput(
-            f"--base: git knows no commit {shortened(ref)!r}. A shallow clone must fetch it first."
-        )
-    return found[0]
-
-
-def lock_at(commit: str, path: Path, python: str) -> Lock:
-    """Empty if there was no such file."""
-
-    def text_of(file: Path) -> str:
-        content = content_at(commit, Path(os.path.realpath(file)))
-        require_at_most(MAX_BYTES, len(content or b""), file)
-        return decoded(content or b"", file)
-
-    try:
-        is_new = content_at(commit, Path(os.path.realpath(path))) is None
-        return Lock(path) if is_new else read_lock(path, python, text_of)
-    except BadInput as error:
-        raise BadInput(f"--base: in commit {commit[:12]}, {error}") from None
+    @property
+    def other_index(self) -> str:
+        """Where it comes from now, if that changed. We install from the user's own indexes on both sides."""
+        if self.before is None or self.after is None or self.before.index == self.after.index:
+            return ""
+        # Each CUDA build of torch has an index of its own.
+        is_other_build = self.name in TORCH_FAMILY and self.is_other_version
+        if is_other_build or self.after.want.kind != "exact" or self.before.want.kind != "exact":
+            return ""
+        return self.after.index or "the default index"
 
 
 def moves_between(before: Lock, after: Lock) -> list[Move]:
     """The libraries that are most likely to change training come first."""
     names = sorted({*before.packages, *after.packages}, key=lambda n: (n not in FRAMEWORKS, n == "torch", n))
     moves = (Move(name, before.packages.get(name), after.packages.get(name)) for name in names)
-    return [
-        move
-        for move in moves
-        if not (move.before and move.after)
-        or (move.before.version, move.before.want) != (move.after.version, move.after.want)
-    ]
+    return [move for move in moves if move.is_other_version or move.other_index]
+
+
+def moved_elsewhere(before: Lock, after: Lock) -> set[str]:
+    """The training libraries that moved for another platform or Python."""
+    old, new = (
+        {(entry.want.name, entry.version) for entry in (*lock.packages.values(), *lock.elsewhere)}
+        for lock in (before, after)
+    )
+    others = {entry.want.name for entry in (*before.elsewhere, *after.elsewhere)}
+    return {name for name, _ in old ^ new} & others & {*FRAMEWORKS, *_UNDERNEATH}
 
 
 def used_by(request: Request, *locks: Lock) -> set[str]:

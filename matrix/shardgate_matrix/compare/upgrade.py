@@ -40,6 +40,9 @@ class Culprit:
     #: Empty unless both versions are releases on the index.
     last_good: str = ""
     first_bad: str = ""
+    #: Whether the search used up its budget. It then names the releases that it had come down to, if any.
+    is_cut_short: bool = False
+    between: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import ssl
 import warnings
 from datetime import datetime
@@ -26,6 +27,11 @@ from urllib3.exceptions import InsecureRequestWarning
 from shardgate_matrix.cells.sources import CPU_INDEX, local_path
 
 _MAX_BYTES = 64 << 20
+_ARCHIVES = (".whl", ".tar.gz", ".zip", ".tar.bz2", ".tgz", ".egg")
+#: What indexes and file servers put on a page, even if it has no files.
+_LISTING = re.compile(
+    r"pypi:repository-version|links for|simple index|index of|directory listing", re.IGNORECASE
+)
 _RETRY = Retry(
     3,
     connect=0,
@@ -51,20 +57,30 @@ def read_page(url: str, transport: dict[str, str], seconds: float) -> list[Distr
         elif path.is_dir() and not (path / "index.html").is_file():
             return [_linked(Link("", file.as_uri(), {})) for file in path.iterdir()]
         else:
-            body = (path / "index.html" if path.is_dir() else path).read_bytes() if path.exists() else b""
+            body = (path / "index.html" if path.is_dir() else path).read_bytes() if path.exists() else None
     except (OSError, ValueError) as error:
         cause: BaseException = error
         while inner := cause.__cause__ or cause.__context__:  # The outer ones repeat the URL.
             cause = inner
         raise UnreadablePage(str(cause)) from None
+    if body is None:
+        return []
     text = body.decode("utf-8-sig", "replace")
     try:
         if not text.lstrip().startswith("{"):
-            return [_linked(link) for link in parse_links_stream([text])]
+            return _links_in(text)
         files = json.loads(text)["files"]
         return [DistributionPackage.from_json_data({"url": "", "hashes": {}, **file}) for file in files]
     except (KeyError, RecursionError, TypeError, UnsupportedRepoVersionError, ValueError):
         raise UnreadablePage("the answer is not a package's page") from None
+
+
+def _links_in(page: str) -> list[DistributionPackage]:
+    """A proxy or an index may answer with a login page and status 200, which must not read as no releases."""
+    files = [_linked(link) for link in parse_links_stream([page])]
+    if _LISTING.search(page) or any(file.filename.endswith(_ARCHIVES) for file in files):
+        return files
+    raise UnreadablePage("the answer is not a package's page, and may be a login page")
 
 
 def _linked(link: Link) -> DistributionPackage:
@@ -85,7 +101,7 @@ class _Adapter(HTTPAdapter):
         return host, {**pool, "ssl_context": ssl.create_default_context()} if verify is True else pool
 
 
-def _download(url: str, transport: dict[str, str], seconds: float) -> bytes:
+def _download(url: str, transport: dict[str, str], seconds: float) -> bytes | None:
     parts = urlsplit(url)
     is_trusted = {parts.netloc.rpartition("@")[2], parts.hostname} & {
         *transport.get("UV_INSECURE_HOST", "").split()
@@ -108,7 +124,7 @@ def _download(url: str, transport: dict[str, str], seconds: float) -> bytes:
         )
         # PyTorch's indexes answer 403 for a package that they lack, and uv makes the same exception.
         if response.status_code in ((403, 404) if parts.hostname == urlsplit(CPU_INDEX).hostname else (404,)):
-            return b""
+            return None
         if response.status_code != 200:
             raise UnreadablePage(f"HTTP {response.status_code} {response.reason}")
         body = bytearray()

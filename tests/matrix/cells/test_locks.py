@@ -12,6 +12,9 @@ from tests.matrix.cells.helpers import Shop, output, wheel
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
 GIT = "https://example.invalid/peft"
+COMMIT = "abcd" * 10
+PYPI = 'source = { registry = "https://pypi.org/simple" }'
+UV_HEAD = 'version = 1\nrequires-python = ">=3.10"\n'
 LOCKS = {
     "requirements.txt": f"""\ufeff--extra-index-url https://example.invalid/cu128\r
 -e .\r
@@ -23,31 +26,39 @@ numpy==2.3.0 ; python_version >= "3.11"\r
     # via\r
     #   torch\r
 pywin32==311 ; sys_platform == "win32"\r
--e git+{GIT}@abc#egg=peft\r
+-e git+{GIT}@{COMMIT}#egg=peft\r
 """,
     "uv.lock": f"""version = 1
+requires-python = ">=3.10"
 [[package]]
 name = "torch"
 version = "2.9.1+cu128"
-dependencies = [{{ name = "numpy" }}, {{ name = "pywin32", marker = "sys_platform == 'win32'" }}]
+source = {{ registry = "https://example.invalid/cu128" }}
+dependencies = [
+    {{ name = "numpy", version = "2.3.0", {PYPI}, marker = "python_full_version >= '3.11'" }},
+    {{ name = "numpy", version = "1.26.4", {PYPI}, marker = "python_full_version < '3.11'" }},
+    {{ name = "pywin32", marker = "sys_platform == 'win32'" }},
+]
 [[package]]
 name = "numpy"
 version = "2.3.0"
-resolution-markers = ["python_full_version >= '3.11' and extra == 'extra-4-mine-gpu'"]
+{PYPI}
 [[package]]
 name = "numpy"
 version = "1.26.4"
-resolution-markers = ["python_full_version < '3.11'"]
+{PYPI}
 [[package]]
 name = "pywin32"
 version = "311"
+{PYPI}
 [[package]]
 name = "peft"
 version = "0.1"
-source = {{ git = "{GIT}?rev=main#abc" }}
+source = {{ git = "{GIT}?rev=main#{COMMIT}" }}
 [[package]]
 name = "mine"
 source = {{ editable = "." }}
+dependencies = [{{ name = "torch" }}, {{ name = "peft" }}]
 """,
     "poetry.lock": f"""
 [[package]]
@@ -66,11 +77,12 @@ markers = 'sys_platform == "win32"'
 [[package]]
 name = "peft"
 version = "0.1"
-source = {{ type = "git", url = "{GIT}", reference = "main", resolved_reference = "abc" }}
+source = {{ type = "git", url = "{GIT}", reference = "main", resolved_reference = "{COMMIT}" }}
 [[package]]
 name = "mine"
 version = "1"
 source = {{ type = "directory", url = "." }}
+[metadata]
 """,
     "pylock.toml": f"""lock-version = "1.0"
 [[packages]]
@@ -87,7 +99,7 @@ version = "311"
 marker = "sys_platform == 'win32'"
 [[packages]]
 name = "peft"
-vcs = {{ type = "git", url = "{GIT}", commit-id = "abc" }}
+vcs = {{ type = "git", url = "{GIT}", commit-id = "{COMMIT}" }}
 [[packages]]
 name = "mine"
 directory = {{ path = "." }}
@@ -106,10 +118,17 @@ def test_every_format_says_the_same(name):
     Path("more/base.txt").write_text("torch>=2\n-r ../requirements.txt\n")
     lock = lock_of(LOCKS[name], name)
     lines = {each.want.line.replace(" ", "") for each in lock.packages.values()}
-    assert (lines, len(lock.local)) == ({"torch==2.9.1", "numpy==2.3.0", f"peft@git+{GIT}@abc"}, 1)
+    assert (lines, len(lock.local)) == ({"torch==2.9.1", "numpy==2.3.0", f"peft@git+{GIT}@{COMMIT}"}, 1)
     torch, numpy = lock.packages["torch"], lock.packages["numpy"]
     assert torch.version in LOCKS[name].splitlines()[torch.line - 1]
     assert "numpy" in torch.requires or numpy.required_by == ("torch",)
+
+
+def test_a_constraint_narrows_a_range_and_a_marker_may_stand_on_the_next_line():
+    Path("constraints.txt").write_text("trl<2\n")
+    lock = lock_of("# C:\\\ntrl>=1\n-c constraints.txt\npeft==1 \\\n  ; python_version < '3'\nnumpy==2\n")
+    found = {name: (entry.version, entry.line) for name, entry in lock.packages.items()}
+    assert found == {"trl": ("<2,>=1", 1), "numpy": ("2", 6)}
 
 
 @pytest.mark.parametrize(
@@ -131,9 +150,13 @@ def test_a_url_says_which_package_it_is(url):
         ("requirements.txt", "torch\n<<<<<<< HEAD", "requirements.txt:2: <<<<<<< HEAD is not a requirement"),
         ("requirements.txt", "-r absent.txt", "absent.txt: cannot be read"),
         ("uv.lock", "[[package]", "uv.lock: is not valid TOML"),
-        ("uv.lock", "[[package]]\nname = 'torch'", "uv.lock: has a package that cannot be read"),
-        ("uv.lock", "package = 3", "uv.lock: has a package that cannot be read"),
-        ("pyproject.toml", "[project]", "pyproject.toml: is not a uv.lock"),
+        ("uv.lock", f"{UV_HEAD}[[package]]\nname = 'torch'", "uv.lock: has a package that cannot be read"),
+        ("uv.lock", f"{UV_HEAD}package = 3", "uv.lock: has a package that cannot be read"),
+        ("uv.lock", UV_HEAD.replace("1", "99", 1), "uv.lock: uv cannot read it"),
+        ("uv.lock", f"{UV_HEAD}[[package]]\nname = 'a'\nversion = '1'\n{PYPI}", "uv would install none"),
+        ("poetry.lock", "package = [{}]\n[metadata]", "poetry.lock: has a package that cannot be read"),
+        ("ruff.toml", "line-length = 1", "ruff.toml: is not a uv.lock"),
+        ("pyproject.toml", "[tool.poetry.dependencies]", "pyproject.toml: has no list of dependencies"),
     ],
 )
 def test_a_broken_lock_file_is_bad_input(name, text, message):

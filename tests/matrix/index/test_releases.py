@@ -134,6 +134,8 @@ def test_an_extra_index_that_is_slow_or_down_is_an_error_and_not_a_shorter_list(
     "text",
     [
         "{",
+        "",
+        '<title>Sign in</title><form action="/login"></form><a href="/help">Help</a>',
         '{"files": 3}',
         '{"files": [{}]}',
         '{"error": "try later"}',
@@ -144,6 +146,11 @@ def test_a_page_that_makes_no_sense_is_an_error(text, page):
     page.write_text(text)
     with pytest.raises(IndexUnavailable, match="not a package's page"):
         list_releases("my-lib", "3.11")
+
+
+def test_a_package_with_no_files_has_no_releases(page):
+    page.write_text("<h1>Links for my-lib</h1>")
+    assert list_releases("my-lib", "3.11") == ()
 
 
 def test_a_busy_index_is_asked_again_but_not_for_ever(page, tmp_path, monkeypatch):

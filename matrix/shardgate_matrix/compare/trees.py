@@ -1,0 +1,143 @@
+"""Copies of the repository at a commit and as it is now, in which uv may read and build."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.cells.locks import archive_of
+from shardgate_matrix.common.git import GitFailed, ask, content_at
+from shardgate_matrix.common.wording import shortened
+
+__all__ = ["Trees", "commit_of"]
+
+#: Besides lock files and archives, what a resolver or a build backend reads: VERSION and README.md too.
+_PACKAGING_SUFFIXES = ("", ".cfg", ".in", ".md", ".py", ".rst", ".toml", ".txt")
+#: A larger file of those kinds is data.
+_LARGEST_BYTES = 1 << 20
+_LINK_MODE = "120000"
+
+
+def commit_of(ref: str) -> str:
+    try:
+        found = ask(
+            Path(), "rev-parse", "--quiet", "--verify", "--end-of-options", f"{ref}^{{commit}}", none=1
+        )
+    except GitFailed as error:
+        raise BadInput(f"--base: {error}") from None
+    if not found:
+        raise BadInput(
+            f"--base: git knows no commit {shortened(ref)!r}. A shallow clone must fetch it first."
+        )
+    return found[0]
+
+
+@dataclass
+class Trees:
+    commit: str
+    scratch: Path
+    #: The lock files and all that they include. They are copied whatever their names, even if ignored.
+    inputs: list[Path]
+
+    @cached_property
+    def changed(self) -> set[Path]:
+        """The absolute paths of the files and submodules that were edited, added or deleted."""
+        edited = self._paths("diff", "--name-only", "--no-renames", "--no-relative", "-z", self.commit, "--")
+        untracked = self._paths("ls-files", "-z", "--others", "--exclude-standard")
+        ignored = {file.resolve() for file in self.inputs} - self._tracked
+        return {path for path in edited | untracked | ignored if "site-packages" not in path.parts}
+
+    def has_changed(self, files: Iterable[Path]) -> bool:
+        return any({_absolute(file), file.resolve()} & self.changed for file in files)
+
+    def changed_archives(self) -> dict[Path, str]:
+        """The package of each."""
+        return {path: archive[0] for path in sorted(self.changed) if (archive := archive_of(path))}
+
+    @cached_property
+    def before(self) -> Path:
+        """The working directory's place in the copy of the commit."""
+        copy = self._copy("before", self._tracked - self.changed)
+        links = []
+        for row in self._rows("ls-tree", "-r", "-z", "--long", self.commit):
+            facts, _, name = row.partition("\t")
+            (mode, kind, _, size), path = facts.split(), self._top / name
+            if kind == "blob" and path in self.changed and self._is_wanted(path, int(size)):
+                target = _made_room(copy / name)
+                content = content_at(self.commit, path) or b""
+                if mode == _LINK_MODE:
+                    links.append((target, os.fsdecode(content)))
+                else:
+                    target.write_bytes(content)
+        for target, destination in links:  # Last, so that nothing is written through one.
+            target.symlink_to(destination)
+        return self._working_directory(copy)
+
+    @cached_property
+    def after(self) -> Path:
+        return self._working_directory(self._copy("after", self._tracked | self.changed))
+
+    def without_scratch(self, text: str) -> str:
+        """A message about either copy, in the user's own paths."""
+        for folder in (self.before, self.after):
+            text = text.replace(f"{folder}/", "").replace(str(folder), ".")
+        return text
+
+    @cached_property
+    def _top(self) -> Path:
+        return Path(ask(Path(), "rev-parse", "--show-toplevel")[0])
+
+    @cached_property
+    def _tracked(self) -> set[Path]:
+        return self._paths("ls-files", "-z", "--recurse-submodules")
+
+    @cached_property
+    def _inputs(self) -> set[Path]:
+        return {*map(_absolute, self.inputs), *map(Path.resolve, self.inputs)}
+
+    def _rows(self, *arguments: str) -> list[str]:
+        return "\n".join(ask(self._top, *arguments)).split("\0")[:-1]
+
+    def _paths(self, *arguments: str) -> set[Path]:
+        return {self._top / name for name in self._rows(*arguments)}
+
+    def _is_wanted(self, path: Path, size: int) -> bool:
+        if path in self._inputs or archive_of(path):
+            return True
+        return path.suffix in _PACKAGING_SUFFIXES and size <= _LARGEST_BYTES
+
+    def _copy(self, name: str, paths: set[Path]) -> Path:
+        copy = self.scratch / name
+        # A build backend may take the project's version from its tags.
+        ask(self.scratch, "clone", "--quiet", "--shared", "--no-checkout", "--", str(self._top), name)
+        for path in sorted(paths):
+            if not path.is_relative_to(self._top):
+                raise BadInput(f"--base: {path} is outside the repository, so it has no earlier version.")
+            if path.is_symlink() or (path.is_file() and self._is_wanted(path, path.stat().st_size)):
+                target = _made_room(copy / path.relative_to(self._top))
+                shutil.copyfile(path, target, follow_symlinks=False)
+        return copy
+
+    def _working_directory(self, copy: Path) -> Path:
+        folder = copy / Path.cwd().relative_to(self._top)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _made_room(file: Path) -> Path:
+    """Makes its folder, which a link must not lead out of the copy."""
+    if file.parent.resolve() != file.parent:
+        raise BadInput(
+            f"--base: {file.parent.name} is both a link and a folder to git. Commit that change first."
+        )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
