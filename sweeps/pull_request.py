@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shardgate_matrix.cells import local_versions
 from shardgate_matrix.cells.installer import pip_sources, uv_program
+from tests.github import git
 
 SCRIPT = """
 import torch
@@ -35,12 +36,6 @@ CASES = [
 ]
 
 
-def git(folder, *arguments):
-    identity = ["-c", "user.name=sample", "-c", "user.email=sample@example.invalid"]
-    command = ["git", *identity, *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout.strip()
-
-
 def commit_versions(folder, lock, moved):
     """Make a commit with these versions, and the repository if there is none. Returns the commit."""
     torch = local_versions()["torch"].partition("+")[0]
@@ -58,7 +53,7 @@ def commit_versions(folder, lock, moved):
         subprocess.run(command, cwd=folder, env=os.environ | sources.variables, check=True)
     else:
         (folder / lock).write_text("\n".join(pins))
-    git(folder, "init")
+    git(folder, "init", "--initial-branch=main")
     git(folder, "add", ".")
     git(folder, "commit", "--message", "Move versions")
     return git(folder, "rev-parse", "HEAD")

@@ -17,11 +17,11 @@ from pathlib import Path
 
 import yaml
 
-from sweeps.pull_request import commit_versions, git
+from sweeps.pull_request import commit_versions
+from tests.github import Runner, git
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = yaml.safe_load((ROOT / "examples/github/shardgate.yml").read_text())["jobs"]
-ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 PYPROJECT = """
 [build-system]
 requires = ["hatchling"]
@@ -134,38 +134,15 @@ def run_workflow(folder):
 
 def run_action(home, moved, event, repository):
     """The first exit status that is not 0, the log and summary, and whether it commented."""
-    base = commit_versions(home / "origin", "requirements.txt", {})
-    commit_versions(home / "origin", "requirements.txt", moved)
-    git(home, "clone", "--depth=1", (home / "origin").as_uri(), "work")
-    (home / "shardgate").mkdir()
-    (home / "shardgate/env").symlink_to(sys.prefix)
-    # A gh that only notes down how it was called.
-    (home / "gh").write_text(f'#!/bin/sh\necho "$@" >> {home}/calls\n')
-    (home / "gh").chmod(0o755)
-    for name in ("calls", "output", "summary"):
-        (home / name).touch()
-    runner = runner_variables(home) | {"GITHUB_EVENT_NAME": event, "GITHUB_REPOSITORY": "own/sample"}
-    runner |= {"RUNNER_TEMP": str(home), "PATH": f"{home}{os.pathsep}{runner['PATH']}"}
-    context = {f"inputs.{name}": each.get("default", "") for name, each in ACTION["inputs"].items()}
-    context |= {"inputs.base": base, "inputs.command": "python \\\n  train.py\n", "runner.temp": str(home)}
-    context |= {"inputs.arguments": "--only gradients", "github.event.pull_request.number": "7"}
-    context |= {"github.token": "none", "github.job": "shardgate"}
-    log = ""
-    for step in ACTION["runs"]["steps"]:
-        # The one condition is that the pull request is not a fork's.
-        if "uses" in step or step.get("id") == "install" or ("if" in step and repository != "own/sample"):
-            continue
-        outputs = (line.split("=", 1) for line in (home / "output").read_text().splitlines())
-        context |= {f"steps.compare.outputs.{key}": value for key, value in outputs}
-        command, variables = (
-            ["bash", "-eo", "pipefail", "-c", step["run"]],
-            runner | variables_of(step, context),
-        )
-        done = subprocess.run(command, cwd=home / "work", env=variables, stdout=subprocess.PIPE, text=True)
-        log += done.stdout
-        if done.returncode:
-            break
-    return done.returncode, log + (home / "summary").read_text(), "body=@" in (home / "calls").read_text()
+    runner = Runner(home, event=event, repository=repository)
+    commit_versions(runner.origin, "requirements.txt", {})
+    git(runner.origin, "checkout", "-b", "pull")
+    commit_versions(runner.origin, "requirements.txt", moved)
+    runner.merge("pull")
+    inputs = {"command": "python \\\n  train.py\n", "arguments": "--only gradients"}
+    status, said = runner.run("action.yml", inputs)
+    runner.run("comment/action.yml")
+    return status, said, "shardgate: " in runner.comment
 
 
 def main(only_action):

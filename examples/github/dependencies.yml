@@ -3,11 +3,10 @@ name: training
 
 on:
   pull_request:
-    paths: ["**.lock", "**/pylock*.toml", "**/requirements*.txt"]
+    paths: ["**.lock", "**/pylock*.toml", "**/pyproject.toml", "**/setup.*", "**.txt", "**.whl"]
 
 permissions:
   contents: read
-  pull-requests: write # Only for the comment.
 
 jobs:
   shardgate:
@@ -18,3 +17,13 @@ jobs:
       - uses: OWNER/shardgate@REF
         with:
           command: torchrun --nproc-per-node 8 train.py
+
+  # The only job that may write. Add no step that checks out or runs the pull request's code.
+  comment:
+    needs: shardgate
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    permissions:
+      pull-requests: write
+    steps:
+      - uses: OWNER/shardgate/comment@REF

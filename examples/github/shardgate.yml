@@ -17,6 +17,7 @@ jobs:
       until: ${{ steps.cells.outputs.until }}
     steps:
       - uses: actions/checkout@v7
+        with: { persist-credentials: false }
       - uses: actions/setup-python@v7
         with: { python-version: "3.11", cache: pip, cache-dependency-path: requirements-ci.txt }
       - run: pip install -r requirements-ci.txt
@@ -37,6 +38,7 @@ jobs:
     runs-on: ${{ matrix.profile == 'cpu' && 'ubuntu-latest' || matrix.profile }}
     steps:
       - uses: actions/checkout@v7
+        with: { persist-credentials: false }
       - uses: actions/setup-python@v7
         with:
           # The last is the one that shardgate runs on.
@@ -68,6 +70,7 @@ jobs:
     runs-on: ${{ matrix.profile == 'cpu' && 'ubuntu-latest' || matrix.profile }}
     steps:
       - uses: actions/checkout@v7
+        with: { persist-credentials: false }
       - uses: actions/setup-python@v7
         with: { python-version: "3.11", cache: pip, cache-dependency-path: requirements-ci.txt }
       - run: pip install -r requirements-ci.txt
@@ -89,7 +92,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-        with: { fetch-depth: 0 } # The version check reads the tags.
+        with: { fetch-depth: 0, persist-credentials: false } # The version check reads the tags.
       - uses: actions/setup-python@v7
         with: { python-version: "3.11", cache: pip, cache-dependency-path: requirements-ci.txt }
       - run: pip install -r requirements-ci.txt
