@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
+from shardgate_compat.protocol.secrets import masked, without_known
+
 FORMAT = 1
 SUFFIX = ".audit"
 
@@ -116,7 +118,12 @@ def skips(reason: str, count: int) -> str:
 
 
 def encode(record: Record) -> str:
-    return json.dumps({"format": FORMAT, **vars(record)}) + "\n"
+    entries = [
+        entry._replace(test=without_known(entry.test), reason=masked(entry.reason))
+        for entry in record.entries
+    ]
+    notes = list(map(masked, record.notes))
+    return json.dumps({"format": FORMAT, **vars(record), "entries": entries, "notes": notes}) + "\n"
 
 
 def decode(text: str) -> Record:

@@ -7,6 +7,7 @@ import random
 import time
 from typing import Any, NoReturn
 
+from shardgate_compat.command.given import record_given
 from shardgate_compat.command.order import Handover, Order, Resize, Stopped
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import users_line
@@ -22,6 +23,7 @@ class Process:
     def __init__(self, order: Order) -> None:
         self.order, self.journal = order, Journal(order.folder)
         self._told: set[object] = set()
+        record_given(self.journal)
 
     def tell(self, event: object) -> None:
         if event not in self._told:

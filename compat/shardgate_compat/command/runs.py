@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.command import guard
+from shardgate_compat.command.given import Given
 from shardgate_compat.command.order import (
     ALONE,
     MAX_WORLD,
@@ -32,6 +33,7 @@ from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import is_users
 from shardgate_compat.protocol import Adjustment, Job, Plan
+from shardgate_compat.protocol.secrets import remember
 from shardgate_compat.ranks import Launcher, Outcome, RanksFailed
 
 _OUTPUT_LINES = 25
@@ -184,6 +186,8 @@ class Runs:
         return self._explain(recording, failed, outputs)
 
     def _explain(self, recording: Recording, failed: Outcome | None, outputs: Sequence[str]) -> Recording:
+        for given in recording.of(Given):
+            remember(given.words, variables=given.variables)
         output = (failed.output + failed.traceback if failed else outputs[0]).replace(
             f"{self.scratch}/fs", ""
         )

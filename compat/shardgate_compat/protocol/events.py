@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from shardgate_compat.protocol.data import from_data, to_data
 from shardgate_compat.protocol.results import Result
+from shardgate_compat.protocol.secrets import masked_data
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ _EVENTS: dict[str, type[Event]] = {kind.__name__: kind for kind in typing.get_ar
 
 
 def encode_event(event: Event) -> str:
-    return json.dumps({"event": type(event).__name__, **to_data(event)}) + "\n"
+    data = to_data(event)
+    # Only the worker knows the secrets that a launch script computed. The model is the plan's.
+    if isinstance(event, Judged):
+        data = masked_data(data, keep=["model"])
+    return json.dumps({"event": type(event).__name__, **data}) + "\n"
 
 
 def decode_event(line: str) -> Event:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Event, Plan, decode_event, to_data
+from shardgate_compat.protocol.secrets import masked
 from shardgate_matrix.cells.cache import default_cache
 from shardgate_matrix.cells.cell import Cell, foreign_variables
 from shardgate_matrix.cells.extensions import stage_extensions
@@ -171,5 +172,6 @@ def ending_of(status: int) -> str:
 
 def log_tail(log: Path) -> str:
     with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        return file.read().decode(errors="replace").strip()
+        # A secret is known by the name before it, which the cut must not take away.
+        file.seek(max(0, log.stat().st_size - 2 * _LOG_TAIL_BYTES))
+        return masked(file.read().decode(errors="replace"))[-_LOG_TAIL_BYTES:].strip()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.secrets import masked
 from shardgate_compat.protocol.verdict import Verdict
 
 T = TypeVar("T")
@@ -176,7 +177,7 @@ def gist(verdict: Verdict) -> str:
     """What it says, without what differs from one run or machine to the next."""
     crash = verdict.crash
     said = f"{crash.exception}: {crash.message}" if crash else verdict.reason
-    return " ".join(_INCIDENTAL.sub("", said).split()).rstrip(". ")
+    return " ".join(_INCIDENTAL.sub("", masked(said)).split()).rstrip(". ")
 
 
 def _is_near(one: float | None, other: float | None) -> bool:

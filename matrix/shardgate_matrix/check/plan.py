@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from shardgate_compat.protocol.catalog import (
     SUBJECTS,
     packages_needed,
 )
+from shardgate_compat.protocol.secrets import masked_command
 from shardgate_matrix.check.launch import launch_jobs
 from shardgate_matrix.check.needs import frameworks_in
 from shardgate_matrix.check.request import CONFIG_CHECK, Request
@@ -90,7 +90,7 @@ def _for_command(request: Request, installed: Collection[str]) -> Planned:
     options = request.options
     job = Job(
         COMMAND,
-        shlex.join(options.command),
+        masked_command(options.command),
         0,
         request.checks or tuple(COMMAND_CHECKS),
         device=request.device,

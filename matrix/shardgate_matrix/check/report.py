@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardgate_compat.protocol import Adjustment, Result, Status, to_data
+from shardgate_compat.protocol.secrets import masked_words
 from shardgate_matrix.check.plan import Planned
 from shardgate_matrix.check.request import Request, repeat_command
 
@@ -69,7 +70,7 @@ def report_data(report: Report) -> dict[str, Any]:
         "versions": report.versions,
         "python": report.python,
         "config": None if options.config is None else str(options.config),
-        "command": list(options.command) or None,
+        "command": masked_words(options.command) or None,
         "device": report.request.device,
         "seed": options.seed,
         "warnings": list(report.request.config.warnings),

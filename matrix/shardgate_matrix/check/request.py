@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardgate_compat.protocol import BadInput, Device, Precision, Result
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, LORA, SUBJECTS
+from shardgate_compat.protocol.imports import footprint
+from shardgate_compat.protocol.secrets import masked_command, remember
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import Lock, read_lock
 from shardgate_matrix.check.command import command_errors, normalised
@@ -51,6 +52,7 @@ class Request:
 def make_request(options: Options) -> Request:
     """Raises one `BadInput` that lists everything wrong with the options and the config."""
     options = normalised(options)
+    _remember_secrets(options)
     errors = list(command_errors(options))
 
     def choose(option: str, values: Sequence[str], known: Mapping[str, object]) -> tuple[str, ...]:
@@ -113,6 +115,16 @@ def make_request(options: Options) -> Request:
         lock=lock,
         accepted=accepted,
     )
+
+
+def _remember_secrets(options: Options) -> None:
+    """A project's declaration gives options too, so the command line is not enough."""
+    command = (*options.command, *options.resume)
+    files = [
+        *filter(None, (options.config, options.lock)),
+        *(footprint(command, ".").files if command else ()),
+    ]
+    remember([*command, *options.settings, *options.requirements], files)
 
 
 def _split(option: str, values: Sequence[str], errors: list[str]) -> tuple[str, ...]:
@@ -196,5 +208,5 @@ def _command(options: Options) -> str:
                 words += [flag, str(each)]
     words += ["--strict"] * options.strict + ["--lora"] * options.lora
     if options.resume:
-        words += ["--resume-args", shlex.join(options.resume)]
-    return shlex.join([*words, "--", *options.command] if options.command else words)
+        words += ["--resume-args", masked_command(options.resume)]
+    return masked_command([*words, "--", *options.command] if options.command else words)

@@ -16,6 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from shardgate_compat.protocol import Crash, Result
 from shardgate_compat.protocol.catalog import COMMAND
+from shardgate_compat.protocol.secrets import masked_command
 from shardgate_compat.protocol.verdict import DROPPED, Verdict
 from shardgate_matrix.check.identity import OTHER, cause_of, gist, stopped
 
@@ -148,11 +149,11 @@ def _job(result: Result) -> tuple[str, str, int]:
 
 
 def _is_of(result: Result, model: str) -> bool:
-    """A command may be quoted and spaced in many ways."""
+    """A command may be quoted and spaced in many ways, and written with or without its secrets."""
     if result.subject != COMMAND:
         return model == result.model
     try:
-        return shlex.join(shlex.split(model)) == result.model
+        return masked_command(shlex.split(model)) == result.model
     except ValueError:
         return False
 

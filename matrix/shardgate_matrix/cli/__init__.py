@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import io
 import shlex
 import signal
 import sys
@@ -11,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.secrets import forget, remember
 from shardgate_matrix.common.terminal import say
 
 __all__ = ["main"]
@@ -42,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
-        return _guarded(_dispatch, arguments)
+        return _guarded(arguments)
     finally:
         # A handler that the command put in its place is meant to last until the process ends.
         if signal.getsignal(signal.SIGTERM) is _terminate:
@@ -54,10 +57,10 @@ def _terminate(number: int, _frame: object) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _guarded(function: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
-    """Python and typer both exit with 1 on an exception, and 1 must only ever mean a fault."""
+def _guarded(arguments: Sequence[str] | None) -> int:
+    """Python exits with 1 on an exception, and 1 must only ever mean a fault."""
     try:
-        return function(*args, **kwargs)
+        return _dispatch(arguments)
     except KeyboardInterrupt:
         say("Interrupted.")
         return _INTERRUPTED
@@ -74,6 +77,10 @@ def _guarded(function: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
 def _dispatch(arguments: Sequence[str] | None) -> int:
     import typer
 
+    arguments = sys.argv[1:] if arguments is None else arguments
+    forget()
+    remember(arguments)
+    chosen: list[Callable[[], int]] = []
     app = typer.Typer(
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -93,15 +100,27 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
         if hasattr(module, "COMMANDS"):
             group = typer.Typer(help=module.HELP, no_args_is_help=True, rich_markup_mode=None)
             for inner, command in module.COMMANDS.items():
-                group.command(inner)(_exiting(command))
+                group.command(inner)(_deferred(command, chosen))
             app.add_typer(group, name=name)
         else:
-            app.command(name)(_exiting(module.command))
+            app.command(name)(_deferred(module.command, chosen))
+    status, complaint = _INTERNAL_ERROR, io.StringIO()
     try:
-        app(args=_with_command(sys.argv[1:] if arguments is None else arguments), prog_name="shardgate")
+        # The parser quotes the words that it cannot place.
+        with contextlib.redirect_stderr(complaint):
+            app(args=_with_command(arguments), prog_name="shardgate")
     except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else _INTERNAL_ERROR
-    return _INTERNAL_ERROR
+        status = _status_of(stop)
+    if complaint.getvalue():
+        say(complaint.getvalue().rstrip("\n"))
+    try:
+        return chosen[0]() if chosen else status
+    except SystemExit as stop:
+        return _status_of(stop)
+
+
+def _status_of(stop: SystemExit) -> int:
+    return stop.code if isinstance(stop.code, int) else _INTERNAL_ERROR
 
 
 def _with_command(arguments: Sequence[str]) -> list[str]:
@@ -116,12 +135,14 @@ def _with_command(arguments: Sequence[str]) -> list[str]:
     return list(arguments)
 
 
-def _exiting(command: Callable[..., int]) -> Callable[..., NoReturn]:
-    @functools.wraps(command)
-    def run(**options: Any) -> NoReturn:
-        raise SystemExit(_guarded(command, **options))
+def _deferred(command: Callable[..., int], chosen: list[Callable[[], int]]) -> Callable[..., None]:
+    """For the parser to call. The command itself runs once the parser is done."""
 
-    return run
+    @functools.wraps(command)
+    def choose(**options: Any) -> None:
+        chosen.append(functools.partial(command, **options))
+
+    return choose
 
 
 def _print_version(asked: bool) -> None:

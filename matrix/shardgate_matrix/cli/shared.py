@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput, Plan
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, MINIATURES, SUBJECTS
+from shardgate_compat.protocol.secrets import masked_data
 from shardgate_matrix.check.command import is_script, words_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
 from shardgate_matrix.common.files import require_writable, write_atomic
@@ -276,7 +277,7 @@ def deliver(lines: Iterable[Line], stream: TextIO, path: Path | None, data: dict
 
 
 def _json(data: dict[str, Any]) -> str:
-    return json.dumps(data, indent=2, allow_nan=False) + "\n"
+    return json.dumps(masked_data(data), indent=2, allow_nan=False) + "\n"
 
 
 def moment_of(text: str | None) -> datetime | None:

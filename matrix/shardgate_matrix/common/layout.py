@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from shardgate_compat.protocol.secrets import masked
 from shardgate_matrix.common.terminal import THEME, Line, Style, text_of
 
 _UNLIMITED = 1 << 16
@@ -23,7 +24,7 @@ def stacked(blocks: Iterable[list[Line]]) -> list[Line]:
 def wrapped(text: str, width: int, first: str = "", rest: str = "", style: Style = "") -> list[Line]:
     """`first` and `rest` indent its lines. Its own line breaks are kept, and no path or address is broken."""
     pieces: list[str] = []
-    for paragraph in (text_of([(each, "")]) for each in text.split("\n") if each.strip()):
+    for paragraph in (text_of([(each, "")]) for each in masked(text).split("\n") if each.strip()):
         room = max(width - max(len(first), len(rest)), *map(cell_len, paragraph.plain.split()))
         pieces += (line.plain.rstrip() for line in paragraph.wrap(_CONSOLE, room))
     return [[((rest if number else first) + piece, style)] for number, piece in enumerate(pieces)]

@@ -1,4 +1,4 @@
-"""Everything that reaches the terminal goes through here, so that users' text stays text."""
+"""All that reaches the terminal goes through here, so that users' text stays text and holds no secret."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from rich.text import Text
 from rich.theme import Theme
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.secrets import masked
 
 #: "heading", "quiet", a status, "warning", or any style of rich's.
 Style = str
@@ -35,13 +36,16 @@ THEME = Theme(
 
 
 def safe(text: str) -> str:
-    """`text` on one line, with whatever a terminal would obey or hide written as an escape."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """`text` on one line and without secrets, with whatever a terminal would obey or hide as an escape.
+
+    Markdown, pages and JUnit take their text from here too.
+    """
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in masked(text))
 
 
 def safe_lines(text: str) -> str:
     """As `safe`, but with its line breaks."""
-    return "\n".join(map(safe, text.split("\n")))
+    return "\n".join(map(safe, masked(text).split("\n")))
 
 
 def text_of(line: Line) -> Text:
@@ -82,7 +86,7 @@ def emit(text: str, stream: TextIO) -> None:
 
 def say(message: str) -> None:
     """Print a message of one or more lines on stderr."""
-    show(([(line, "")] for line in message.split("\n")), sys.stderr)
+    show(([(line, "")] for line in masked(message).split("\n")), sys.stderr)
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from typing import Any
 
+from shardgate_compat.protocol.secrets import masked
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
@@ -32,7 +34,7 @@ def capped(lines: Sequence[str], most: int, rest: str = "and {} more") -> list[s
 
 def shortened(text: str, limit: int = 80) -> str:
     """Users' text, fit to stand inside a one-line message."""
-    text = text.replace("\n", "\\n")
+    text = masked(text).replace("\n", "\\n")
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from shardgate_compat.protocol.secrets import masked
 from shardgate_matrix.check.display import accepted_items
 from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.compare.display import culprit_sentence
@@ -39,4 +40,4 @@ def _command(title: str, text: str, file: str, line: str) -> str:
 
 
 def _escaped(text: str, more: str = "") -> str:
-    return re.sub(rf"[%\x00-\x1f{more}]", lambda found: f"%{ord(found[0]):02X}", text)
+    return re.sub(rf"[%\x00-\x1f{more}]", lambda found: f"%{ord(found[0]):02X}", masked(text))

@@ -14,6 +14,7 @@ from pathlib import Path
 from shardgate_compat.hunt.messages import Answer
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.catalog import COMMAND
+from shardgate_compat.protocol.secrets import without_known
 from shardgate_matrix.cells import Cell, run_python
 from shardgate_matrix.cells.worker import IMPORT_SECONDS
 from shardgate_matrix.common.files import require_writable, write_atomic
@@ -59,7 +60,7 @@ def save_script(failure: Failure, trigger: str, versions: Mapping[str, str], fol
     # A library's message goes into a docstring, where it must stay text.
     escaped = (safe(text).replace("\\", "\\\\").replace('"', "'") for text in paragraphs)
     wrapped = (textwrap.fill(text, 106, break_long_words=False, break_on_hyphens=False) for text in escaped)
-    text = '"""' + "\n\n".join(wrapped) + '\n"""\n\n' + failure.answer.script.code
+    text = '"""' + "\n\n".join(wrapped) + '\n"""\n\n' + without_known(failure.answer.script.code)
     words = re.sub(r"\W", "_", f"{result.subject}_{result.check}_{result.cause}")
     path = folder / f"{words}_{hashlib.sha256(text.encode()).hexdigest()[:6]}.py"
     try:

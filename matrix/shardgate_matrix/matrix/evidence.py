@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Result, Status, from_data, to_data
+from shardgate_compat.protocol.secrets import masked_data
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import stopped
@@ -157,6 +158,9 @@ def save(folder: Path, evidence: Evidence) -> None:
     """Write it, and then remove what it supersedes. Raises `BadInput` if it cannot be written."""
     earlier = read_folder(folder, evidence.unit)
     data = {"format": FORMAT, "status": evidence.status, **to_data(evidence)}
+    # The rest is compared, and the unit and the models were masked when they got their names.
+    for name in ("results", "repeats", "notes", "bounds", "not_applicable"):
+        data[name] = masked_data(data[name], keep=["model"])
     checksum = digest(data)
     file = folder / f"{evidence.unit.stem}.{checksum[:8]}.json"
     with contextlib.suppress(OSError):  # Writing says what is wrong.

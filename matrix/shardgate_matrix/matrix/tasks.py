@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import to_data
 from shardgate_compat.protocol.catalog import SUBJECTS
+from shardgate_compat.protocol.secrets import masked_command
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.sources import local_path, redact
 from shardgate_matrix.cells.wants import parse_wants
@@ -33,12 +33,13 @@ class MatrixTask:
 
 
 def tasks_of(project: Project) -> tuple[MatrixTask, ...]:
-    checks = (MatrixTask(_name_of(request), request) for request in project.requests)
-    return (*checks, *([MatrixTask(PYTEST, None)] if project.pytest is not None else []))
-
-
-def _name_of(request: Request) -> str:
-    return shlex.join(request.options.command) or str(request.options.config or "checks")
+    tasks: dict[str, MatrixTask] = {}
+    for request in project.requests:
+        name = masked_command(request.options.command) or str(request.options.config or "checks")
+        if name in tasks:  # The two commands differ only in a secret.
+            name += f" #{len(tasks) + 1}"
+        tasks[name] = MatrixTask(name, request)
+    return (*tasks.values(), *([MatrixTask(PYTEST, None)] if project.pytest is not None else []))
 
 
 def modules_in(project: Project) -> list[str]:

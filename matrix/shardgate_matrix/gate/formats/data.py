@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from shardgate_compat.protocol import to_data
+from shardgate_compat.protocol.secrets import masked_data
 from shardgate_matrix.audit.outcome import audit_data
 from shardgate_matrix.bump.results import bump_data
 from shardgate_matrix.check.report import SCHEMA
@@ -13,7 +14,7 @@ from shardgate_matrix.gate.verdict import GateVerdict
 
 
 def as_json(verdict: GateVerdict) -> str:
-    return json.dumps(_data(verdict), indent=2, allow_nan=False) + "\n"
+    return json.dumps(masked_data(_data(verdict)), indent=2, allow_nan=False) + "\n"
 
 
 def _data(verdict: GateVerdict) -> dict[str, Any]:
