@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shardgate_compat.command.order import RANK_MACRO, Program
+from shardgate_compat.command.order import GPUS_VARIABLE, RANK_MACRO, LauncherName, Program
 from shardgate_compat.patches import around, when_imported
 
 _LIGHTNING = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
@@ -17,9 +17,14 @@ _LIGHTNING = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lig
 def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Program], NoReturn]) -> None:
     """`inherited` is the worker's environment. What the command has added to it goes along."""
 
-    def start(words: Sequence[Any], ranks: int, variables: Mapping[str, str] = os.environ) -> NoReturn:
+    def start(
+        words: Sequence[Any],
+        ranks: int,
+        variables: Mapping[str, str] = os.environ,
+        launcher: LauncherName = "plain",
+    ) -> NoReturn:
         added = {name: value for name, value in variables.items() if inherited.get(name) != value}
-        hand_over(Program(tuple(map(str, words)), str(Path.cwd()), added, ranks))
+        hand_over(Program(tuple(map(str, words)), str(Path.cwd()), added, ranks, launcher))
 
     def torchrun(module: Any) -> None:
         @around(module, "launch_agent")
@@ -28,7 +33,8 @@ def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Progr
         ) -> Any:
             if not isinstance(entrypoint, str):
                 return original(config, entrypoint, arguments, *rest, **more)
-            return start([entrypoint, *arguments], config.nproc_per_node * config.min_nodes)
+            ranks = config.nproc_per_node * config.max_nodes
+            return start([entrypoint, *arguments], ranks, launcher="torchrun")
 
     def count_gpus(module: Any) -> None:
         @around(module, "determine_local_world_size")
@@ -38,7 +44,12 @@ def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Progr
     def accelerate(module: Any) -> None:
         @around(module, "_validate_launch_command")
         def validate(original: Any, *args: Any) -> Any:
+            asked = args[0].num_processes
             arguments, *others = original(*args)
+            # With no config, it takes all the GPUs that it counts. Here it counts none.
+            if others[0] is None and not arguments.cpu:
+                arguments.num_processes = asked or gpus()
+                arguments.multi_gpu = arguments.num_processes > 1
             # Its launchers for several machines would log in to them.
             arguments.num_machines, arguments.machine_rank, arguments.mpirun_hostfile = 1, 0, None
             arguments.deepspeed_multinode_launcher = arguments.main_process_ip = None
@@ -75,7 +86,7 @@ def intercept_launchers(inherited: Mapping[str, str], hand_over: Callable[[Progr
             return gpus() if devices in ("auto", "-1") else len(listed) if "," in devices else int(devices)
 
     def gpus() -> int:
-        return int(os.environ["SHARDGATE_GPUS"])
+        return int(os.environ[GPUS_VARIABLE])
 
     started_with = dict(os.environ)
     when_imported("torch.distributed.launcher.api", torchrun)

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from shardgate_compat.command.guard.mirror import View
 from shardgate_compat.protocol import Device
+
+if TYPE_CHECKING:
+    from shardgate_compat.command.guard.monitor import Confinement
 
 #: Names the pickled `Order` for the processes that the command starts by itself.
 ORDER_VARIABLE = "SHARDGATE_ORDER"
+#: How many GPUs the script is told that there are, and the process that the worker forked for this rank.
+GPUS_VARIABLE, RANK_PID_VARIABLE = "SHARDGATE_GPUS", "SHARDGATE_RANK_PID"
+#: The file in a run's folder that says why a rank could not be confined.
+UNPROTECTED = "unprotected"
 #: In an argument, stands for the number of the rank, as it does for torchrun.
 RANK_MACRO = "${local_rank}"
 #: The ranks that a command gets unless ``--world`` says otherwise.
@@ -18,6 +28,8 @@ WORLD = 2
 MAX_WORLD = 8
 #: The purposes for which each process trains as if it were the only one.
 ALONE = ("reference", "packing")
+#: Decides the variables that tell a rank who it is. "plain" sets only RANK, WORLD_SIZE and their like.
+LauncherName = Literal["plain", "torchrun", "slurm", "mpi"]
 
 
 @dataclass(frozen=True)
@@ -28,9 +40,10 @@ class Program:
     variables: dict[str, str] = field(default_factory=dict)
     #: How many ranks a launcher starts, as it is written. 0 with no launcher.
     ranks: int = 0
+    launcher: LauncherName = "plain"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Order:
     """Imports no torch when it is unpickled, for not every Python that a command starts trains."""
 
@@ -56,6 +69,8 @@ class Order:
     dimensions: tuple[tuple[str, tuple[int, ...]], ...] = ()
     #: The kinds of those that stay on in this run. None for the job as it is.
     keeps: frozenset[str] | None = None
+    #: None if the user has chosen to run without.
+    confinement: Confinement | None = None
 
     @property
     def alone(self) -> bool:
@@ -65,6 +80,16 @@ class Order:
     def mirror(self) -> Path:
         """The same for all runs, so that a path which one of them has worked out holds in the next."""
         return self.scratch / "fs"
+
+    @property
+    def view(self) -> View:
+        return View(str(self.mirror), (str(self.scratch.parent),))
+
+
+def load_order() -> tuple[Order, dict[str, str]]:
+    """In a process that the command has started: the order, and the environment that its rank began with."""
+    order, inherited = pickle.loads(Path(os.environ[ORDER_VARIABLE]).read_bytes())
+    return order, inherited
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import random
+import signal
 import time
 from typing import Any, NoReturn
 
 from shardgate_compat.command.given import record_given
-from shardgate_compat.command.order import Handover, Order, Resize, Stopped
+from shardgate_compat.command.order import RANK_PID_VARIABLE, Handover, Order, Resize, Stopped
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.patches import when_imported
@@ -20,8 +21,10 @@ _WAIT_SECONDS = 20.0
 
 
 class Process:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, *, is_child: bool = False) -> None:
+        """`is_child` says that the command has started this interpreter, as a shell script does."""
         self.order, self.journal = order, Journal(order.folder)
+        self._is_child = is_child
         self._told: set[object] = set()
         record_given(self.journal)
 
@@ -48,8 +51,11 @@ class Process:
         while len(list(self.order.folder.glob("*.done"))) < world and time.monotonic() < until:
             time.sleep(0.01)
         flush_output()
-        # A shell must not go on as if a job that never ran had finished.
-        os._exit(75 if isinstance(event, Handover) else 0)
+        if self._is_child:
+            # If this process exited, the shell would run the lines after the job. All end with the rank.
+            os.kill(int(os.environ[RANK_PID_VARIABLE]), signal.SIGKILL)
+            time.sleep(_WAIT_SECONDS)
+        os._exit(0)
 
     def decline(self, reason: str) -> NoReturn:
         self.stop(Stopped(reason, users_line()))

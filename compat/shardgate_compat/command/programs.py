@@ -5,27 +5,34 @@ from __future__ import annotations
 import os
 import re
 import runpy
+import select
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from shardgate_compat.command import cluster
 from shardgate_compat.command.order import Program
 
 _PYTHON = re.compile(r"python[\d.]*")
 #: The interpreter's options that change nothing that matters here.
 _HARMLESS = ("-u", "-B", "-s", "-q")
+#: Long enough for a job to import its libraries and be handed over. A daemon must not hold us for ever.
+_BACKGROUND_SECONDS = 60
 
 
 def parse_command(words: Sequence[str], directory: str) -> Program:
-    """Takes ``NAME=value`` words off the front, as a shell does."""
+    """Takes ``NAME=value`` words off the front, as a shell does, and then Slurm's or MPI's launcher."""
     rest = list(words)
     variables: dict[str, str] = {}
     while rest[1:] and (rest[0] == "env" or re.match(r"[A-Za-z_]\w*=", rest[0])):
         name, equals, value = rest.pop(0).partition("=")
         variables |= {name: value} if equals else {}
-    return Program(tuple(rest), directory, variables)
+    # Whoever sets a world size by hand runs the same command for each rank.
+    size = variables.get("WORLD_SIZE", "")
+    is_one_of_several = "RANK" in variables and size.isdigit() and int(size) > 1
+    return cluster.unwrap(Program(tuple(rest), directory, variables, int(size) if is_one_of_several else 0))
 
 
 def python_arguments(words: Sequence[str]) -> list[str] | None:
@@ -50,7 +57,7 @@ def run_program(words: Sequence[str]) -> None:
     """Raises if it fails."""
     if (arguments := python_arguments(words)) is None:
         first = sys.executable if _PYTHON.fullmatch(Path(words[0]).name) else words[0]
-        subprocess.run([first, *words[1:]], check=True, stdin=subprocess.DEVNULL)
+        _run_to_the_end([first, *words[1:]])
         return
     sys.orig_argv = [sys.executable, *arguments]
     extra = [
@@ -67,3 +74,11 @@ def run_program(words: Sequence[str]) -> None:
     except SystemExit as ending:
         if ending.code:
             raise RuntimeError(f"it exited with {ending.code!r}") from ending
+
+
+def _run_to_the_end(words: Sequence[str]) -> None:
+    """Waits also for what it leaves in the background, as ``nohup torchrun ... &`` does."""
+    reading, held = os.pipe()
+    subprocess.run(words, check=True, stdin=subprocess.DEVNULL, pass_fds=[held])
+    os.close(held)
+    select.select([reading], [], [], _BACKGROUND_SECONDS)

@@ -7,6 +7,7 @@ import itertools
 import pickle
 import re
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,11 @@ from typing import Any
 
 from shardgate_compat.command import guard
 from shardgate_compat.command.given import Given
+from shardgate_compat.command.guard.monitor import Monitor
 from shardgate_compat.command.order import (
     ALONE,
     MAX_WORLD,
+    UNPROTECTED,
     WORLD,
     Experiment,
     Handover,
@@ -33,6 +36,8 @@ from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import is_users
 from shardgate_compat.protocol import Adjustment, Job, Plan
+from shardgate_compat.protocol.catalog import COMMAND
+from shardgate_compat.protocol.proxy import ProxyFolder
 from shardgate_compat.protocol.secrets import remember
 from shardgate_compat.ranks import Launcher, Outcome, RanksFailed
 
@@ -46,6 +51,14 @@ _NEEDS_RANKS = re.compile(
 _OWN_SPLIT = (
     "The ranks split the model in a way that shardgate cannot turn off to compare with, such as collectives "
     "of the script's own, or the pipeline engine of DeepSpeed or of shardgate."
+)
+_UNPROTECTED = (
+    "The command was not started, because this machine cannot protect your files from it: {}. "
+    "To run it anyway, pass --unprotected."
+)
+_ALONE = (
+    "Its launcher started {} processes, and each trained alone: they joined no process group of torch's. "
+    "Take the rank and the world size from the variables that this launcher sets."
 )
 
 
@@ -61,8 +74,14 @@ class Runs:
         #: The ranks that the job's mesh has turned out to need, and its dimensions.
         self._needed = 0
         self._dimensions: tuple[tuple[str, tuple[int, ...]], ...] = ()
-        self._program = parse_command(job.command, f"{self.scratch}/fs{self._directory}")
+        self._program = parse_command(job.command, str(self._directory))
         self.adjustments: list[Adjustment] = []
+        self._confines, self._may_be_unprotected = True, plan.unprotected or job.subject != COMMAND
+        self._records_reads = plan.records_reads
+        #: If the plan records reads: the paths that the job's processes opened or looked for, and the
+        #: folders that they listed. `touched` is None where the kernel cannot tell.
+        self.touched: set[str] | None = set() if plan.records_reads and sys.platform == "linux" else None
+        self.listed: set[str] = set()
 
     def train(self) -> Recording:
         """The job itself."""
@@ -84,6 +103,8 @@ class Runs:
             recording = self._run("train", None, self._prepared)
         (self.scratch / "fs").rename(self.trained)
         self.adjustments += recording.of(Adjustment)
+        if (proxy := ProxyFolder.find()) and proxy.dropped.exists():
+            self._note("network", "only downloads were sent, and other requests were dropped")
         if self._program.ranks not in (0, self.world):
             self.adjustments.append(
                 Adjustment("ranks", "capped", f"{self.world}, from {self._program.ranks}")
@@ -159,33 +180,67 @@ class Runs:
             program = replace(program, words=(*program.words, *self.job.resume))
         gpus = 1 if alone else self._needed or self.job.world or WORLD
         order = Order(
-            program, folder, self.scratch, self.job.device, self.job.seed, gpus, purpose, self._wide
+            program=program,
+            folder=folder,
+            scratch=self.scratch,
+            device=self.job.device,
+            seed=self.job.seed,
+            gpus=gpus,
+            purpose=purpose,
+            wide=self._wide,
+            widest=max(self.job.world, WORLD),
+            dimensions=self._dimensions,
+            keeps=keeps,
         )
-        order = replace(order, widest=max(self.job.world, WORLD), dimensions=self._dimensions, keeps=keeps)
         shutil.rmtree(order.mirror, ignore_errors=True)
-        guard.make_mirror(
-            order.mirror, self._directory, base=base, copy_small=python_arguments(program.words) is None
-        )
-        outputs: list[str] = []
-        failed = None
-        try:
-            self.launcher.run(
-                run_rank,
-                order,
-                world=self.world if program.ranks and not alone else 1,
-                deadline=self.deadline,
-                device=self.job.device,
-                join=False,
-                on_output=lambda _, text: outputs.append(text),
-            )
-        except RanksFailed as error:
-            failed = error.worst
+        guard.make_mirror(order.mirror, self._directory, base=base)
+        if self.trained.exists() and base != self.trained:
+            guard.keep_downloads(self.trained, order.mirror)
+        world = self.world if program.ranks and not alone else 1
+        failed, outputs = self._launch(order, world)
         recording = Recording.read(Journal(folder).read())
+        refusals = (folder / UNPROTECTED).read_text().splitlines() if (folder / UNPROTECTED).exists() else []
         with contextlib.suppress(OSError):
             shutil.rmtree(folder)
-        return self._explain(recording, failed, outputs)
+        if not refusals:
+            return self._explain(recording, failed, outputs, world)
+        if not self._may_be_unprotected:
+            return replace(recording, trouble=_UNPROTECTED.format(refusals[0]))
+        self._confines, self.touched = False, None
+        self._note("protection", f"none from the kernel: {refusals[0]}")
+        return self._run(purpose, experiment, base, keeps, copies)
 
-    def _explain(self, recording: Recording, failed: Outcome | None, outputs: Sequence[str]) -> Recording:
+    def _launch(self, order: Order, world: int) -> tuple[Outcome | None, list[str]]:
+        """The rank that failed first, if one did, and what each rank printed."""
+        outputs: list[str] = []
+        proxy = ProxyFolder.find()
+        monitor = Monitor(order.view, proxy.port if proxy else 0, self._note)
+        records_reads = self._records_reads and order.purpose == "train"
+        try:
+            with monitor.running(records_reads=records_reads) as confinement:
+                self.launcher.run(
+                    run_rank,
+                    replace(order, confinement=confinement if self._confines else None),
+                    world=world,
+                    deadline=self.deadline,
+                    device=self.job.device,
+                    join=False,
+                    on_output=lambda _, text: outputs.append(text),
+                )
+        except RanksFailed as error:
+            return error.worst, outputs
+        finally:
+            if self.touched is not None:
+                self.touched |= monitor.touched
+                self.listed |= monitor.listed
+        return None, outputs
+
+    def _note(self, key: str, detail: str) -> None:
+        self.adjustments.append(Adjustment(key, "changed", detail))
+
+    def _explain(
+        self, recording: Recording, failed: Outcome | None, outputs: Sequence[str], world: int
+    ) -> Recording:
         for given in recording.of(Given):
             remember(given.words, variables=given.variables)
         output = (failed.output + failed.traceback if failed else outputs[0]).replace(
@@ -213,6 +268,8 @@ class Runs:
             return replace(recording, trouble=f"The command {what}.", place=passes[0].place if passes else "")
         if len(recording.ranks) < recording.of(Model)[0].world:
             return replace(recording, trouble="Some of its ranks trained nothing.")
+        if len(recording.ranks) < world:
+            return replace(recording, trouble=_ALONE.format(world))
         return recording
 
 

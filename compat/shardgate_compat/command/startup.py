@@ -5,21 +5,40 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardgate_compat.command import guard
+from shardgate_compat.command import cluster, guard
+from shardgate_compat.command.guard import kernel
+from shardgate_compat.command.guard.mirror import Use
 from shardgate_compat.command.launchers import intercept_launchers
-from shardgate_compat.command.order import ORDER_VARIABLE, RANK_MACRO, Handover, Order, Program, Shim
+from shardgate_compat.command.order import (
+    GPUS_VARIABLE,
+    ORDER_VARIABLE,
+    RANK_MACRO,
+    RANK_PID_VARIABLE,
+    UNPROTECTED,
+    Handover,
+    Order,
+    Program,
+    Shim,
+    load_order,
+)
 from shardgate_compat.command.process import Process
-from shardgate_compat.command.programs import run_program
-from shardgate_compat.patches import around, when_imported
+from shardgate_compat.command.programs import python_arguments, run_program
+from shardgate_compat.patches import around, around_aliases, when_imported
 from shardgate_compat.shims import install_shims
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-#: What makes a script think that it is part of a larger job, or is ours to set.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_MEETING_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
+#: What a script would inherit from a job that shardgate itself runs in.
 _DROPPED = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "PYTHONSAFEPATH")
-_OURS = (*_RANK_VARIABLES, "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TMPDIR", ORDER_VARIABLE, "PYTHONPATH")
+_OURS = (
+    *(*_RANK_VARIABLES, *_MEETING_VARIABLES, ORDER_VARIABLE, cluster.TASK_VARIABLE),
+    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TMPDIR", "PYTHONPATH"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
+)
 _START = "import shardgate_compat.command.startup as startup\nstartup.start_child()\n"
 
 
@@ -33,61 +52,124 @@ class _Shims(set[str]):
 
 def run_rank(order: Order) -> None:
     """The body of a forked rank."""
-    program, rank = order.program, os.environ["RANK"]
-    os.environ.update(SHARDGATE_PORT=os.environ["MASTER_PORT"], SHARDGATE_GPUS=str(order.gpus))
-    os.environ.update({name: value for name, value in program.variables.items() if name not in _OURS})
-    for name in list(os.environ):
-        if name.startswith(_DROPPED) or (name in _RANK_VARIABLES and not program.ranks):
-            del os.environ[name]
-    os.environ["TMPDIR"] = str(order.scratch / "t")
-    Path(os.environ["TMPDIR"]).mkdir(exist_ok=True)
+    program = order.program
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     site = order.folder / f"site-{rank}"
     site.mkdir()
     (site / "sitecustomize.py").write_text(_START)
+    _set_variables(order, rank, world, site)
+    os.chdir(order.view.locate(program.directory, Use.EDIT))
+    os.environ["PWD"] = str(Path.cwd())
+    process = Process(order)
+    if order.confinement:
+        _confine(process, site)
+    guard.move_homes(order.view)
+    guard.redirect(order.view, process.changed)
+    cluster.install(order.scratch)
+    (site / "order").write_bytes(pickle.dumps((order, dict(os.environ))))
+    _install(process, dict(os.environ))
+    if python_arguments(program.words) is None and order.device == "cpu":
+        # A shell script may count these. Each Python that it starts hides them again.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(order.gpus)))
+    run_program([word.replace(RANK_MACRO, str(rank)) for word in program.words])
+
+
+def start_child() -> None:
+    """Called by ``sitecustomize`` in every interpreter that the command starts."""
+    order, inherited = load_order()
+    process = Process(order, is_child=True)
+    if order.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    guard.redirect(order.view, process.changed)
+    _install(process, inherited)
+    if not order.program.ranks and sys.orig_argv[1:2] != ["-c"]:
+        _hand_over_when_it_trains(process, inherited)
+
+
+def _set_variables(order: Order, rank: int, world: int, site: Path) -> None:
+    program = order.program
+    os.environ["SHARDGATE_PORT"] = os.environ["MASTER_PORT"]
+    for name in list(os.environ):
+        if name.startswith(_DROPPED) or name in _RANK_VARIABLES:
+            del os.environ[name]
+    os.environ.update({name: value for name, value in program.variables.items() if name not in _OURS})
+    if program.ranks:
+        os.environ.update(cluster.rank_variables(program.launcher, rank, world))
+    else:
+        for name in _MEETING_VARIABLES:
+            if name not in program.variables:
+                del os.environ[name]
+    (order.scratch / "t").mkdir(exist_ok=True)
     paths = [
         site,
         program.variables.get("PYTHONPATH"),
         Path(__file__).parents[2],
         os.environ.get("PYTHONPATH"),
     ]
-    os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-    os.environ |= {"TORCHDYNAMO_DISABLE": "1", "TOKENIZERS_PARALLELISM": "false", "MPLBACKEND": "Agg"}
-    (site / "order").write_bytes(pickle.dumps((order, dict(os.environ))))
-    os.environ[ORDER_VARIABLE] = str(site / "order")
-    os.chdir(program.directory)
-    os.environ["PWD"] = program.directory
-    _install(Process(order), dict(os.environ), child=False)
-    run_program([word.replace(RANK_MACRO, rank) for word in program.words])
+    os.environ |= {
+        GPUS_VARIABLE: str(order.gpus),
+        ORDER_VARIABLE: str(site / "order"),
+        RANK_PID_VARIABLE: str(os.getpid()),
+        "TMPDIR": str(order.scratch / "t"),
+        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+        "TORCHDYNAMO_DISABLE": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "MPLBACKEND": "Agg",
+    }
 
 
-def start_child() -> None:
-    """Called by ``sitecustomize`` in every interpreter that the command starts."""
-    order, inherited = pickle.loads(Path(os.environ[ORDER_VARIABLE]).read_bytes())
-    _install(Process(order), inherited, child=True)
+def _confine(process: Process, site: Path) -> None:
+    confinement = process.order.confinement
+    assert confinement is not None
+    # It is opened first, for if the monitor cannot answer, nothing can be opened for writing afterwards.
+    with (process.order.folder / UNPROTECTED).open("a") as refusals:
+        try:
+            kernel.confine(confinement, process.order.view.writable)
+            kernel.prove(confinement.canary, site / "proof")
+        except kernel.Unprotected as reason:
+            print(reason, file=refusals, flush=True)
+            os._exit(1)
 
 
-def _install(process: Process, inherited: dict[str, str], child: bool) -> None:
+def _install(process: Process, inherited: Mapping[str, str]) -> None:
     order = process.order
-    sys.dont_write_bytecode = True
-    guard.protect(order.mirror, order.scratch.parent, process.changed)
     if order.device == "cpu":
         install_shims(_Shims(process))
-    process.seed(int(os.environ.get("RANK", 0)))
-    if not order.program.ranks:
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+    process.seed(next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0))
+    # A task of Slurm or MPI may itself be a launcher, one to a host.
+    if not order.program.ranks or order.program.launcher in cluster.LAUNCHERS.values():
         intercept_launchers(inherited, lambda program: process.stop(Handover(program)))
-    started = dict(os.environ)
 
     def with_torch(torch: Any) -> None:
         from shardgate_compat.command.fit import fit
         from shardgate_compat.command.pilot import Pilot
 
         fit(Pilot(process))
-        if child and "RANK" not in started and sys.orig_argv[1:2] != ["-c"]:
-            # A shell has started the job itself. From here on, forks of the worker can run it.
-            @around(torch.optim.Optimizer, "__init__")
-            def hand_over(*_: Any, **__: Any) -> None:
-                added = {name: value for name, value in started.items() if inherited.get(name) != value}
-                process.stop(Handover(Program(tuple(sys.orig_argv), directory, added)))
 
-    directory = str(Path.cwd())
+    when_imported("torch", with_torch)
+
+
+def _hand_over_when_it_trains(process: Process, inherited: Mapping[str, str]) -> None:
+    """A shell has started this Python. If it is the job, forks of the worker can run it from here on."""
+    added = {name: value for name, value in os.environ.items() if inherited.get(name) != value}
+    # An mpirun that is called by its full path is the real one.
+    ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
+    if task := os.environ.get(cluster.TASK_VARIABLE):
+        program = pickle.loads(Path(task).read_bytes())
+    elif ranks > 1:
+        program = Program(tuple(sys.orig_argv), str(Path.cwd()), added, ranks, "mpi")
+    elif "RANK" in os.environ:  # The script starts its ranks by itself.
+        return
+    else:
+        program = Program(tuple(sys.orig_argv), str(Path.cwd()), added)
+
+    def hand_over(*_: Any, **__: Any) -> None:
+        process.stop(Handover(program))
+
+    def with_torch(torch: Any) -> None:
+        around(torch.optim.Optimizer, "__init__")(hand_over)
+        if program.ranks:
+            around_aliases("torch.distributed", "init_process_group")(hand_over)
+
     when_imported("torch", with_torch)

@@ -13,7 +13,16 @@ from importlib.metadata import entry_points
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-__all__ = ["MAX_BYTES", "MAX_FILES", "PROGRAMS", "SHELL_SUFFIXES", "Footprint", "footprint", "imported_names"]
+__all__ = [
+    "CLUSTER_PROGRAMS",
+    "MAX_BYTES",
+    "MAX_FILES",
+    "PROGRAMS",
+    "SHELL_SUFFIXES",
+    "Footprint",
+    "footprint",
+    "imported_names",
+]
 
 MAX_FILES = 2000
 #: A larger file is listed, but not read.
@@ -31,6 +40,8 @@ PROGRAMS = {
     "torchrun": "torch",
     "trl": "trl",
 }
+#: Launchers that need not be installed, because a check stands in for them.
+CLUSTER_PROGRAMS = ("mpiexec", "mpirun", "sbatch", "srun")
 _LOADERS = ("importlib.import_module", "importlib.util.spec_from_file_location", "runpy", "hydra")
 #: Frameworks import DeepSpeed themselves when a flag, an argument or a config asks for it.
 _ASKS_FOR_DEEPSPEED = re.compile(r"-*(use[_-])?deepspeed([_-]\w*|strategy|plugin)?|zero_optimization", re.I)

@@ -70,3 +70,7 @@ class Plan:
     deadline: float = 120.0
     #: Whether the worker is one of several under torchrun, whose ranks the jobs use.
     torchrun: bool = False
+    #: Whether a command runs also where this machine cannot confine it.
+    unprotected: bool = False
+    #: Whether to record which files the jobs read, list or look for.
+    records_reads: bool = False

@@ -5,6 +5,7 @@ requests/KEY.json   which cell answered a request, and on what that answer rests
 releases/KEY        a cell that holds a release, from which later cells can link it
 bytecode/           what the cells' ``__pycache__`` folders link to
 index/KEY.json      the releases that an index listed
+fetched/URL/KEY     what checked commands downloaded
 """
 
 from __future__ import annotations
@@ -91,6 +92,10 @@ class Cache:
     @property
     def bytecode(self) -> Path:
         return self.root / "bytecode"
+
+    @property
+    def fetched(self) -> Path:
+        return self.root / "fetched"
 
     def python(self, cell: str) -> Path:
         return self.root / "cells" / cell / "bin" / "python"

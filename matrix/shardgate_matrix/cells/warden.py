@@ -116,6 +116,12 @@ def _main() -> int:
     threading.Thread(target=kill_at_end_of_pipe, daemon=True).start()
     status = child.wait()
     _kill_all_below(child.pid)
+    # The guard links to the shared memory that a command has made, in case it is killed before it tidies up.
+    for link in Path(order["scratch"]).glob("*/*/*.leftover"):
+        with contextlib.suppress(OSError):
+            leftover = Path("/dev/shm", link.readlink().name)
+            shutil.rmtree(leftover, ignore_errors=True)
+            leftover.unlink()
     if os.getppid() != order["parent"]:
         shutil.rmtree(order["scratch"], ignore_errors=True)
     return status if status >= 0 else 128 - status

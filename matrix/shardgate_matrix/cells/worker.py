@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Event, Plan, decode_event, to_data
+from shardgate_compat.protocol.proxy import PROXY_VARIABLE, ProxyFolder
 from shardgate_compat.protocol.secrets import masked
 from shardgate_matrix.cells.cache import default_cache
 from shardgate_matrix.cells.cell import Cell, foreign_variables
@@ -67,7 +68,7 @@ def started(
     directory = Path(plan.directory).absolute()
     if not directory.is_dir():
         raise BadInput(f"{plan.directory} is not a folder.")
-    with _scratch() as scratch:
+    with _scratch() as scratch, _proxy_for(plan, scratch) as proxy:
         start = _stage(cell, scratch / "path", module)
         plan_file, events, log = scratch / "plan.json", scratch / "events.jsonl", scratch / "worker.log"
         plan_file.write_text(json.dumps(to_data(dataclasses.replace(plan, directory=str(directory)))))
@@ -76,7 +77,7 @@ def started(
             os.mkfifo(scratch / pipe)
         with guarded(
             [cell.python, start, plan_file, events],
-            variables={**_variables(cell, start.parent, scratch), "PYTHONSAFEPATH": "1"},
+            variables={**_variables(cell, start.parent, scratch), **proxy, "PYTHONSAFEPATH": "1"},
             cwd=directory,
             log=log,
             scratch=scratch,
@@ -105,6 +106,18 @@ def _scratch() -> Iterator[Path]:
     """A temporary folder. While it lasts, the cache is not pruned."""
     with default_cache().in_use(), scratch_folder() as folder:
         yield folder
+
+
+@contextlib.contextmanager
+def _proxy_for(plan: Plan, scratch: Path) -> Iterator[dict[str, str]]:
+    """Serves the downloads of the plan's commands. Yields the variables that tell the worker so."""
+    if not any(job.command for job in plan.jobs):
+        yield {}
+        return
+    from shardgate_matrix.cells.proxy import download_proxy  # Its cryptography is slow to import.
+
+    with download_proxy(ProxyFolder(scratch / "proxy"), default_cache().fetched):
+        yield {PROXY_VARIABLE: str(scratch / "proxy")}
 
 
 def _stage(cell: Cell, folder: Path, module: str = "") -> Path:

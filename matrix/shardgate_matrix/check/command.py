@@ -15,7 +15,7 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.catalog import LIBRARIES
-from shardgate_compat.protocol.imports import PROGRAMS, SHELL_SUFFIXES
+from shardgate_compat.protocol.imports import CLUSTER_PROGRAMS, PROGRAMS, SHELL_SUFFIXES
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.common.wording import shortened, suggestion
 
@@ -69,6 +69,8 @@ def normalised(options: Options) -> Options:
     is_python = re.fullmatch(r"python[\d.]*", path.name)
     if is_script(word):
         program = ["python" if word.endswith(".py") else "bash", word]
+    elif path.name in CLUSTER_PROGRAMS:
+        program = [path.name]
     elif "/" in word and isfile(word) and (is_python or _is_in_environment(path)):
         # Without its folder it is looked for in whichever environment is checked.
         program = ["python" if is_python else path.name]
@@ -106,6 +108,8 @@ def require_program(command: Sequence[str], python: Path, installed: Sequence[st
     paths = [word.removeprefix("PATH=") for word in command if word.startswith("PATH=")]
     path = os.pathsep.join([*paths, str(python.parent), os.environ.get("PATH", os.defpath)])
     package = PROGRAMS.get(program)
+    if program in CLUSTER_PROGRAMS:
+        return
     if package not in installed and not shutil.which(program, path=path):
         advice = f"Add --with {package}." if package else "Check its name, or add its package with --with."
         if " " in program:

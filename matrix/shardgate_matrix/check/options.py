@@ -41,6 +41,8 @@ class Options:
     #: The user's own command, which is checked in place of a config, and the arguments that make it resume.
     command: tuple[str, ...] = ()
     resume: tuple[str, ...] = ()
+    #: Whether a command runs also where this machine cannot protect the user's files.
+    unprotected: bool = False
     #: Whether each model is wrapped in LoRA.
     lora: bool = False
     #: What ``--accept`` names, and the waivers of the project that the command was typed in.

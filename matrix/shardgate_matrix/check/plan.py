@@ -106,7 +106,7 @@ def _for_command(request: Request, installed: Collection[str]) -> Planned:
 
 def _plan(request: Request, jobs: Iterable[Job]) -> Plan:
     deadline = request.options.deadline or Plan.deadline
-    return Plan(tuple(jobs), str(Path.cwd()), deadline, request.torchrun)
+    return Plan(tuple(jobs), str(Path.cwd()), deadline, request.torchrun, request.options.unprotected)
 
 
 def unchecked(job: Job, reason: str) -> list[Result]:

@@ -207,6 +207,8 @@ def _command(options: Options) -> str:
             for each in value if isinstance(value, tuple) else (value,):
                 words += [flag, str(each)]
     words += ["--strict"] * options.strict + ["--lora"] * options.lora
+    if options.unprotected:
+        words.append("--unprotected")
     if options.resume:
         words += ["--resume-args", masked_command(options.resume)]
     return masked_command([*words, "--", *options.command] if options.command else words)

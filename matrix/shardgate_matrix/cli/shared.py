@@ -117,6 +117,9 @@ Accept = Annotated[
         "--accept", "CHECK[:CAUSE],..", "A finding that is intended, or CHECK:unchecked. It is still shown."
     ),
 ]
+Unprotected = Annotated[
+    bool, Option("--unprotected", help="Run a command although this machine cannot protect your files.")
+]
 Verbose = Annotated[bool, Option("--verbose", help="Show all that ran and was changed, and whole stacks.")]
 
 STDOUT = Path("-")
@@ -138,6 +141,7 @@ _CHECK_OPTIONS: dict[str, Any] = {
     "seed": Seed,
     "deadline": Deadline,
     "strict": Strict,
+    "unprotected": Unprotected,
 }
 
 

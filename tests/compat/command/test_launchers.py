@@ -1,5 +1,6 @@
 """However a job is started, its ranks run here, with the arguments and variables that the launcher gives."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -106,3 +107,73 @@ def test_what_was_changed_is_listed(check_command):
     found = check_command("torchrun --nproc-per-node 8 job.py --flag", only=ONLY)["gradients"]
     assert {each.key for each in found.adjustments} >= {"ranks", "device", "optimizer"}
     assert found.precision == "bf16"
+
+
+#: Takes its rank from the launcher that is named last on its command line, and from no other.
+CLUSTER_JOB = """
+import os, sys, torch, torch.distributed as dist
+
+NAMES = {
+    "torchrun": ("ROLE_RANK", "ROLE_WORLD_SIZE"),
+    "mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "slurm": ("SLURM_PROCID", "SLURM_NTASKS"),
+    "plain": ("RANK", "WORLD_SIZE"),
+}
+rank, world = (int(os.environ.get(name, default)) for name, default in zip(NAMES[sys.argv[-1]], (0, 1)))
+if world > 1:
+    dist.init_process_group("nccl", rank=rank, world_size=world)
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.manual_seed(rank)
+for _ in range(3):
+    model(torch.randn(5, 4)).square().mean().backward()  # Never reduced.
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+BATCH_SCRIPTS = {
+    "tasks.sbatch": """#!/bin/bash
+#SBATCH -N 2  # two hosts
+#SBATCH --ntasks-per-node=4
+set -eu
+module load cuda
+cd "$SLURM_SUBMIT_DIR"
+export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+srun python -c "open('prepared', 'w')"
+test -f prepared
+srun --label -J test python cluster.py slurm
+""",
+    "hosts.sh": """#SBATCH --nodes=2 --gres=gpu:a100:1
+srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE cluster.py torchrun
+""",
+    "wrapper.sh": "RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS python cluster.py plain\n",
+}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "torchrun --nnodes 1:4 --nproc-per-node 1 cluster.py torchrun",
+        "accelerate launch --num_processes 8 cluster.py torchrun",
+        "accelerate launch cluster.py torchrun",
+        "mpirun -np 8 --map-by node --mca pml ob1 -x A=b python cluster.py mpi",
+        "srun -N2 --gpus-per-node 4 python cluster.py slurm",
+        "srun -n 8 bash wrapper.sh",
+        "RANK=0 WORLD_SIZE=8 python cluster.py plain",
+        "bash tasks.sbatch",
+        "sbatch hosts.sh",
+        "bash -c 'torchrun --nproc_per_node=$(nvidia-smi -L | wc -l) cluster.py torchrun > train.log &'",
+    ],
+)
+def test_a_job_for_many_gpus_gets_two_ranks_and_its_launchers_variables(check_command, tmp_path, command):
+    for name, text in (BATCH_SCRIPTS | {"cluster.py": CLUSTER_JOB}).items():
+        (tmp_path / name).write_text(text)
+    found = check_command(f"PATH={Path(sys.executable).parent}:{os.defpath} {command}", only=["agreement"])
+    assert (found["agreement"].status, found["agreement"].world) == ("fault", 2), alarms(found)
+
+
+def test_tasks_that_each_train_alone_are_no_pass(check_command, tmp_path):
+    (tmp_path / "cluster.py").write_text(CLUSTER_JOB)
+    found = check_command("srun -n 8 python cluster.py plain", only=["agreement"])["agreement"]
+    assert found.status == "unchecked"
+    assert "each trained alone" in found.reason

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardgate_compat.command.cluster import rank_variables
 from shardgate_compat.command.process import Process
 from shardgate_compat.observe.places import caller, is_users
 from shardgate_compat.patches import around, around_aliases, when_imported
@@ -218,8 +219,19 @@ def fit_ranks(process: Process) -> None:
     """Ranks meet on a port of ours, so that a fixed one is no obstacle, and spawned ones are forked."""
     cpu = process.order.device == "cpu"
 
+    def ask_mpi(*_: Any, **__: Any) -> None:
+        """The ranks of our mpirun have its variables, and no MPI between them."""
+        rank, world = (int(os.environ.get(f"OMPI_COMM_WORLD_{name}", 0)) for name in ("RANK", "SIZE"))
+        if not world:
+            rank, world = int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1))
+        os.environ.update(rank_variables("plain", rank, world))
+
+    when_imported("deepspeed.comm.comm", lambda comm: around(comm, "mpi_discovery")(ask_mpi))
+
     def join(original: Any, backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any) -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["SHARDGATE_PORT"])
+        if backend == "mpi":
+            ask_mpi()
         original(backend, None if str(init_method).startswith("tcp:") else init_method, *args, **kwargs)
 
     around_aliases("torch.distributed", "init_process_group")(join)

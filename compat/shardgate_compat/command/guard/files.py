@@ -6,15 +6,17 @@ import builtins
 import io
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from stat import S_IFDIR, S_IFLNK, S_IFMT, S_IFREG
 from typing import Any
 
-from shardgate_compat.command.guard.mirror import Use, View
+from shardgate_compat.command.guard.mirror import Use, View, use_of_flags
 from shardgate_compat.command.guard.replacing import Replacements
 from shardgate_compat.patches import around, when_imported
 
@@ -37,9 +39,7 @@ def _by_mode(file: Any = None, mode: str = "r", *_: Any, **__: Any) -> Use:
 
 
 def _by_flags(path: Any, flags: int, *_: Any, **__: Any) -> Use:
-    uses = {os.O_EXCL: Use.CREATE, os.O_TRUNC: Use.OVERWRITE, os.O_WRONLY | os.O_RDWR | os.O_CREAT: Use.EDIT}
-    reading = Use.INSPECT if flags & os.O_NOFOLLOW else Use.READ
-    return next((use for flag, use in uses.items() if flags & flag), reading)
+    return use_of_flags(flags)
 
 
 def _source_and_target(source: Use, target: Use) -> list[_Argument]:
@@ -178,6 +178,17 @@ class _Listing(Iterator[_Entry], AbstractContextManager["_Listing"]):
     __exit__ = close
 
 
+@dataclass(frozen=True)
+class _WrittenModules:
+    """Finds the modules that the job has written itself, as ``trust_remote_code`` does. It is asked last."""
+
+    view: View
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        places = [self.view.locate(os.fspath(folder), Use.READ) for folder in path or sys.path]
+        return PathFinder.find_spec(name, [place for place in places if place.startswith(self.view.root)])
+
+
 def redirect(view: View, replacements: Replacements) -> None:
     to = partial(_Redirect, view, opened={})
 
@@ -208,6 +219,8 @@ def redirect(view: View, replacements: Replacements) -> None:
     replacements.add(io, "open", open_file)
     builtins.open = io.open
     around(subprocess.Popen, "__init__")(to([_Argument(10, "cwd", Use.EDIT)]))
+    around(SourceFileLoader, "get_data")(to([_Argument(1, "path", Use.READ)]))
+    sys.meta_path.append(_WrittenModules(view))
     for module, name, argument in _NATIVE:
         when_imported(module, partial(native, name, argument))
 
@@ -221,5 +234,5 @@ def hide(path: Path | str) -> None:
     """Make a folder look as if the user had left it empty. What this run wrote there stays."""
     view = current_view()
     if view is None:
-        raise RuntimeError("hide() would delete real files: call protect() first.")
+        raise RuntimeError("hide() would delete real files: call redirect() first.")
     view.hide(os.fspath(path))

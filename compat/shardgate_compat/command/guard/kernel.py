@@ -1,42 +1,106 @@
-"""Has Linux refuse the writes that were not redirected, through Landlock."""
+"""Has the kernel confine this process and all that it starts, and proves that it did."""
 
 from __future__ import annotations
 
 import ctypes
-import errno
+import json
 import os
-import struct
+import queue
+import re
+import signal
+import socket
+import subprocess
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-# These system calls have the same numbers on every architecture that torch runs on.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION = _PATH_BENEATH = 1
-_NO_NEW_PRIVILEGES = 38
-#: The first version of Landlock that knows each right: write, remove and make; move; truncate.
-_RIGHTS = {1: 0b1_1111_1111_0010, 2: 1 << 13, 3: 1 << 14}
+from shardgate_compat.command.guard import seccomp
+from shardgate_compat.command.guard.monitor import Confinement
+from shardgate_compat.patches import around
 
 
-def allow_writes_only_in(folders: Iterable[str]) -> bool:
-    """Binds this thread and all that it starts, for good. False if the kernel cannot do it."""
-    if sys.platform != "linux":
-        return False
-    libc = ctypes.CDLL(None, use_errno=True)
+class Unprotected(Exception):
+    """The message says why this machine cannot confine a process."""
 
-    def call(*args: int | bytes) -> int:
-        return int(libc.syscall(*(ctypes.c_long(each) if isinstance(each, int) else each for each in args)))
 
-    version = call(_CREATE_RULESET, 0, 0, _ASK_VERSION)
-    rights = sum(right for since, right in _RIGHTS.items() if version >= since)
-    if not rights or (rules := call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)) < 0:
-        return False
+def confine(confinement: Confinement, writable: Sequence[str]) -> None:
+    """Raises `Unprotected`."""
+    if sys.platform == "darwin":
+        _enter_sandbox(sandbox_profile(writable, _listening_ports() - {confinement.proxy_port}))
+    else:
+        _enter_filter(confinement.monitor, confinement.records_reads)
+
+
+def prove(canary: Path, own: Path) -> None:
+    """This user may change `canary`, and the job must not. It must be able to make `own`."""
     try:
-        for folder in folders:
-            handle = os.open(folder, os.O_PATH)
-            call(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
-            os.close(handle)
-        libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        # E2BIG: sixteen ancestors have done this already.
-        return call(_RESTRICT_SELF, rules, 0) == 0 or ctypes.get_errno() == errno.E2BIG
-    finally:
-        os.close(rules)
+        canary.chmod(0o600)
+    except OSError:
+        pass
+    else:
+        raise Unprotected("a file outside the check's folder could still be changed")
+    try:
+        own.touch()
+    except OSError as error:
+        raise Unprotected(f"it does not let shardgate inspect the job's calls ({error.strerror})") from None
+
+
+def _enter_filter(monitor: str, records_reads: bool) -> None:
+    listeners: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.connect(monitor)
+        # Under the filter, sending would wait for the very listener that is sent. An older thread is free.
+        sender = threading.Thread(target=lambda: socket.send_fds(channel, [b"."], listeners.get()))
+        sender.start()
+        try:
+            listener = seccomp.install_filter(records_reads)
+        except OSError as error:
+            listeners.put([])
+            raise Unprotected(f"its kernel gives no seccomp listener ({error.strerror})") from None
+        else:
+            listeners.put([listener])
+        finally:
+            sender.join()
+    os.close(listener)
+
+
+def restart_interrupted_calls() -> None:
+    """A DataLoader handles SIGCHLD, which would make a held-back call, even a mkdir, fail with EINTR."""
+
+    @around(signal, "signal")
+    def handle(original: Any, number: int, handler: Any) -> Any:
+        previous = original(number, handler)
+        if number == signal.SIGCHLD:
+            signal.siginterrupt(number, False)
+        return previous
+
+
+def sandbox_profile(writable: Sequence[str], taken_ports: set[int]) -> str:
+    """For macOS. A later rule overrules an earlier one."""
+    folders = " ".join(f"(subpath {json.dumps(folder, ensure_ascii=False)})" for folder in writable)
+    rules = [
+        "(version 1)",
+        "(allow default)",
+        "(deny file-write* signal network-outbound)",
+        f"(allow file-write* {folders})",
+        '(allow file-write-data (regex #"^/dev/(null|zero|tty|ptmx|fd/)"))',
+        "(allow signal (target same-sandbox))",
+        f'(allow network-outbound (remote ip "localhost:*") {folders})',
+        '(allow network-outbound (literal "/private/var/run/mDNSResponder"))',
+    ]
+    for port in sorted(taken_ports):
+        rules.append(f'(deny network-outbound (remote ip "localhost:{port}"))')
+    return "\n".join(rules)
+
+
+def _listening_ports() -> set[int]:
+    table = subprocess.run(["/usr/sbin/netstat", "-anp", "tcp"], capture_output=True, text=True).stdout
+    return {int(port) for port in re.findall(r"\.(\d+)\s+\S+\s+LISTEN", table)}
+
+
+def _enter_sandbox(profile: str) -> None:
+    error = ctypes.c_char_p()
+    if ctypes.CDLL(None).sandbox_init(profile.encode(), ctypes.c_uint64(0), ctypes.byref(error)):
+        raise Unprotected(f"macOS refused the sandbox ({os.fsdecode(error.value or b'')})")

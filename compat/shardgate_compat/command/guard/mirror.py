@@ -26,15 +26,14 @@ from itertools import islice
 from pathlib import Path
 
 #: Starts a placeholder's target. It tells ours from the user's own links, even after a rename.
-_MARK = "/./././"
-#: The working directory, and the modification times of the files that the mirror began with.
+MARK = "/./././"
+#: The modification times of the files that the mirror began with.
 _START = ".shardgate-start"
 #: Gets the mode or time stamp that is meant for a large file, which is not worth a copy.
 _DECOY = ".shardgate-decoy"
 _MAX_LINKS = 40
 _PREPARED_ENTRIES = 3000
 _SMALL_FILE = 1 << 20
-_SMALL_FILES_IN_ALL = 64 << 20
 
 
 class Use(enum.Enum):
@@ -47,6 +46,17 @@ class Use(enum.Enum):
     OVERWRITE = enum.auto()
     EDIT = enum.auto()
     LABEL = enum.auto()  # Set its mode, owner or times.
+
+
+def use_of_flags(flags: int) -> Use:
+    """For the flags of the system call ``open``."""
+    if flags & os.O_EXCL:
+        return Use.CREATE
+    if flags & os.O_TRUNC:
+        return Use.OVERWRITE
+    if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        return Use.EDIT
+    return Use.INSPECT if flags & os.O_NOFOLLOW else Use.READ
 
 
 @dataclass(frozen=True)
@@ -114,10 +124,10 @@ class View:
                 known, place = trail[0]
             elif not _mode(place) and _mode(known) and not posix.access(f"{trail[-1][0]}/", os.R_OK):
                 with suppress(OSError):  # Its folder can be entered but not listed, as /home often is.
-                    posix.symlink(_MARK + known, place)
+                    self._stand_for(known, place)
             target = _target(place)
-            if target.startswith(_MARK):
-                real = target.removeprefix(_MARK)
+            if target.startswith(MARK):
+                real = target.removeprefix(MARK)
                 place = real if use in (Use.READ, Use.INSPECT) else self._own(place, real, use, bool(todo))
             elif target and (todo or use not in (Use.INSPECT, Use.CREATE, Use.MOVE)):
                 if (links := links + 1) > _MAX_LINKS:
@@ -156,10 +166,13 @@ class View:
 
     def fill(self, folder: str, real: str) -> None:
         with suppress(PermissionError):
-            for name in posix.listdir(f"{real}/"):
-                link = _target(f"{real}/{name}")  # The user's own links stay links, within the view.
-                target = self.root + link if link.startswith("/") else link
-                posix.symlink(target or f"{_MARK}{real}/{name}", f"{folder}/{name}")
+            for name in posix.listdir(MARK + real):
+                self._stand_for(f"{real}/{name}", f"{folder}/{name}")
+
+    def _stand_for(self, real: str, place: str) -> None:
+        link = _target(real)  # The user's own links stay links, within the view.
+        target = self.root + link if link.startswith("/") else link
+        posix.symlink(target or MARK + real, place)
 
     @contextmanager
     def _locked(self, kind: int) -> Iterator[None]:
@@ -192,11 +205,8 @@ def _target(path: str) -> str:
         return ""
 
 
-def make_mirror(mirror: Path, directory: Path, *, base: Path | None = None, copy_small: bool = False) -> Path:
-    """Make the view in `mirror`, as a copy of `base` if given, and return `directory`'s place in it.
-
-    `copy_small` copies the small files under `directory`, so that a shell can redirect output to them.
-    """
+def make_mirror(mirror: Path, directory: Path, *, base: Path | None = None) -> Path:
+    """Make the view in `mirror`, as a copy of `base` if given, and return `directory`'s place in it."""
     view = View(str(mirror.resolve()))
     mirror.mkdir(parents=True, exist_ok=True)
     if base is None:
@@ -204,17 +214,36 @@ def make_mirror(mirror: Path, directory: Path, *, base: Path | None = None, copy
     else:
         _copy(str(base.resolve()), view.root)
     start = view.locate(str(directory.absolute()), Use.EDIT)
-    _prepare(view, start, _SMALL_FILES_IN_ALL if copy_small else 0)
+    _prepare(view, start)
     (mirror / _DECOY).touch()
-    (mirror / _START).write_text(json.dumps({"directory": shown(mirror, start), "times": _times(mirror)}))
+    (mirror / _START).write_text(json.dumps(_times(mirror)))
     return Path(start)
 
 
-def project_of(mirror: Path) -> Path:
-    return Path(json.loads((mirror / _START).read_text())["directory"])
+def keep_downloads(earlier: Path, mirror: Path) -> None:
+    """Give `mirror` what an earlier run fetched from the Hub and what `datasets` built from its files."""
+    view = View(str(mirror))
+    for folder in _downloads(str(earlier)):
+        place = view.locate(shown(earlier, folder), Use.EDIT)
+        if Path(place).resolve().is_relative_to(mirror):  # No kernel guards this process.
+            shutil.rmtree(place, ignore_errors=True)
+            shutil.copytree(folder, place, symlinks=True, copy_function=os.link)
+
+
+def _downloads(folder: str) -> Iterator[str]:
+    for entry in list(posix.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            yield from [entry.path] if _is_download(entry.path) else _downloads(entry.path)
+
+
+def _is_download(folder: str) -> bool:
+    """A data set that a script saves has a state.json as well."""
+    is_built = _mode(f"{folder}/dataset_info.json") and not _mode(f"{folder}/state.json")
+    return bool(is_built or (_mode(f"{folder}/blobs") and _mode(f"{folder}/snapshots")))
 
 
 def _copy(base: str, root: str) -> None:
+    downloads = tuple(f"{folder}/" for folder in _downloads(base))
     for entry in _entries(base):
         place = root + entry.path.removeprefix(base)
         if entry.is_symlink():
@@ -223,20 +252,19 @@ def _copy(base: str, root: str) -> None:
             posix.symlink(root + target.removeprefix(base) if inside else target, place)
         elif entry.is_dir():
             posix.mkdir(place)
+        elif entry.path.startswith(downloads):
+            posix.link(entry, place)
         elif entry.is_file() and entry.name != _DECOY:
             shutil.copy2(entry, place)
 
 
-def _prepare(view: View, start: str, bytes_left: int) -> None:
-    """Make real folders near the working directory, for writers that we cannot redirect."""
+def _prepare(view: View, start: str) -> None:
+    """Make real folders near the working directory, for programs that do not follow links, as ``find``."""
     folders, entries_left, seen = deque([start]), _PREPARED_ENTRIES, {start, view.root}
     while folders:
         for entry in list(os.scandir(folders.popleft())):
             with suppress(OSError):
-                if entry.is_file() and (size := entry.stat().st_size) < min(bytes_left, _SMALL_FILE):
-                    view.locate(entry.path, Use.EDIT)
-                    bytes_left -= size
-                elif entry.is_dir() and entry.name != ".git" and not Path(entry, "pyvenv.cfg").exists():
+                if entry.is_dir() and entry.name != ".git" and not Path(entry, "pyvenv.cfg").exists():
                     with os.scandir(entry) as inside:
                         count = len(list(islice(inside, entries_left + 1)))
                     if count <= entries_left and (place := view.locate(entry.path, Use.EDIT)) not in seen:
@@ -253,20 +281,21 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def _times(mirror: Path) -> dict[str, int]:
-    return {
-        shown(mirror, entry.path): entry.stat().st_mtime_ns
-        for entry in _entries(str(mirror))
-        if entry.is_file(follow_symlinks=False) and entry.name not in (_START, _DECOY)
-    }
+    downloads = tuple(f"{folder}/" for folder in _downloads(str(mirror)))
+    times = {}
+    for entry in _entries(str(mirror)):
+        is_ignored = entry.name in (_START, _DECOY) or entry.name.endswith(".lock")
+        if entry.is_file(follow_symlinks=False) and not is_ignored and not entry.path.startswith(downloads):
+            times[shown(mirror, entry.path)] = entry.stat().st_mtime_ns
+    return times
 
 
 def written(mirror: Path) -> list[Path]:
-    """The regular files that have been written since the mirror was made, as paths inside it."""
-    before = json.loads((mirror / _START).read_text())["times"]
+    """The files that the job has made, downloads and locks aside, as paths inside the mirror."""
+    before = json.loads((mirror / _START).read_text())
     return sorted(mirror / name[1:] for name, time in _times(mirror).items() if before.get(name) != time)
 
 
-def shown(mirror: Path, path: Path | str) -> str:
+def shown(mirror: Path | str, path: Path | str) -> str:
     """The path as the user knows it."""
-    root = mirror if Path(path).is_relative_to(mirror) else mirror.resolve()
-    return str("/" / Path(path).relative_to(root)) if Path(path).is_relative_to(root) else str(path)
+    return str(path).removeprefix(str(mirror)) if str(path).startswith(f"{mirror}/") else str(path)

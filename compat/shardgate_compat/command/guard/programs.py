@@ -1,4 +1,7 @@
-"""Stand-ins on PATH: programs that upload or install do nothing, and file tools work in the mirror."""
+"""Stand-ins on PATH, so that a script gets past programs that the kernel would make fail.
+
+Those that upload, install or control a cluster do nothing. File tools get their paths in the view.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,25 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from shardgate_compat.command.guard.mirror import Use, View
 
+_ALWAYS_SKIPPED = (
+    *("aws", "gsutil", "gcloud", "az", "azcopy", "rclone", "s3cmd", "s5cmd", "wandb"),
+    *("scp", "sftp", "ssh", "mail", "sendmail", "scancel", "qsub", "bsub", "kubectl", "docker", "runpodctl"),
+    *("sudo", "shutdown", "poweroff", "reboot", "module"),
+)
 #: A program is skipped if its arguments, each after a space, match.
 _SKIPPED = {
-    **dict.fromkeys(("aws", "gsutil", "gcloud", "az", "azcopy", "rclone", "s3cmd", "s5cmd"), ""),
-    **dict.fromkeys(("scp", "sftp", "ssh", "mail", "sendmail", "wandb"), ""),
+    **dict.fromkeys(_ALWAYS_SKIPPED, ""),
     **dict.fromkeys(("hf", "huggingface-cli"), r" (upload\S*|login|repos?|repo-files|tag)( |$)"),
     **dict.fromkeys(("pip", "pip3", "conda", "apt", "apt-get"), r" (install|uninstall|remove|update)( |$)"),
     "uv": r"^ (pip (install|uninstall|sync)|sync|add|remove)( |$)",
     "git": r"^( -[Cc] \S+)* (lfs )?(push|add|commit)( |$)",
     "rsync": r" [^-/ ][^/ ]*:",
-    "curl": r" (-[sSfLkvi]*[dFT]|--(data|form|json|upload-file)|(-[sSfLkvi]*X|--request)[ =]?(P|DELETE))",
-    "wget": r" --(post-|body-|method)",
 }
 #: What a file tool does with its last path, and with those before it.
 _FILE_TOOLS = {
@@ -39,59 +46,73 @@ _FOLDER_SUFFIX = ".stand-ins"
 
 
 def install(view: View) -> None:
-    folder = Path(view.root + _FOLDER_SUFFIX)
-    search = os.pathsep.join(each for each in os.get_exec_path() if not each.endswith(_FOLDER_SUFFIX))
+    search = os.pathsep.join(folder for folder in os.get_exec_path() if not folder.endswith(_FOLDER_SUFFIX))
+    programs = {}
+    for name in (*_SKIPPED, *_FILE_TOOLS):
+        real = shutil.which(name, path=search) or ""
+        if real or name in (*_ALWAYS_SKIPPED, "hf", "huggingface-cli", "pip"):
+            programs[name] = f"main({view.root!r}, {view.writable!r}, {name!r}, {real!r}, sys.argv[1:])"
+    put_on_path(Path(view.root).with_name("guard"), __name__, programs)
+
+
+def put_on_path(stem: Path, module: str, programs: Mapping[str, str]) -> None:
+    """Each program evaluates its expression, which calls the `main` of `module`."""
+    folder = stem.with_suffix(_FOLDER_SUFFIX)
     if not folder.exists():
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        code = (
-            f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); import {__name__} as here; "
-            f"here.stand_in(here.{view!r}, *sys.argv[1:])"
-        )
-        for name in (*_SKIPPED, *_FILE_TOOLS):
-            real = shutil.which(name, path=search) or ""
-            if real or _SKIPPED.get(name) == "" or name in ("hf", "huggingface-cli", "pip"):
-                command = shlex.join([sys.executable, "-ISB", "-c", code, name, real])
-                (draft / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-                (draft / name).chmod(0o755)
+        start = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); from {module} import main"
+        for name, expression in programs.items():
+            command = shlex.join([sys.executable, "-ISB", "-c", f"{start}; {expression}"])
+            (draft / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            (draft / name).chmod(0o755)
         try:
             draft.rename(folder)
         except OSError:  # Another rank was faster.
             shutil.rmtree(draft)
-    os.environ["PATH"] = f"{folder}{os.pathsep}{search}"
+    others = [entry for entry in os.get_exec_path() if entry != str(folder)]
+    os.environ["PATH"] = os.pathsep.join([str(folder), *others])
 
 
-def stand_in(view: View, name: str, real: str, *arguments: str) -> None:
+def main(root: str, writable: tuple[str, ...], name: str, real: str, arguments: Sequence[str]) -> None:
     if name in _FILE_TOOLS:
-        arguments = _in_mirror(view, name, arguments)
+        arguments = _in_view(View(root, writable), name, arguments)
     elif re.search(_SKIPPED[name], "".join(f" {argument}" for argument in arguments)):
-        print(f"shardgate: skipped {name}, because a check uploads and installs nothing.", file=sys.stderr)
+        print(f"shardgate: skipped {name}, because a check changes nothing outside itself.", file=sys.stderr)
         return
     if not real:
         sys.exit(f"{name}: command not found")
+    become([real, *arguments])
+
+
+def become(words: Sequence[str]) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that.
-    os.execv(real, [real, *arguments])
+    try:
+        os.execvp(words[0], list(words))
+    except OSError as error:
+        sys.exit(f"{words[0]}: {error.strerror}")
 
 
-def _in_mirror(view: View, name: str, arguments: tuple[str, ...]) -> tuple[str, ...]:
-    paths = [
-        index
-        for index, (before, argument) in enumerate(zip(("", *arguments), arguments, strict=False))
-        if argument and not argument.startswith("-") and before not in _VALUED.get(name, ())
-    ]
+def _in_view(view: View, name: str, arguments: Sequence[str]) -> list[str]:
+    paths = []
+    for index, argument in enumerate(arguments):
+        is_value = index > 0 and arguments[index - 1] in _VALUED.get(name, ())
+        if argument and not argument.startswith("-") and not is_value:
+            paths.append(index)
     if name in ("chmod", "chown") and not any(re.fullmatch("-[rwx]+|--reference.*", a) for a in arguments):
         del paths[:1]  # The mode or the owner.
     located = list(arguments)
+    last_use, other_use = _FILE_TOOLS[name]
     for index in paths:
-        use = _FILE_TOOLS[name][index != paths[-1]]
+        use = last_use if index == paths[-1] else other_use
         ending = re.search(r"(/\.?)?$", arguments[index])  # `cp -r a/. b` differs from `cp -r a b`.
         located[index] = view.locate(arguments[index], use) + (ending[0] if ending else "")
     if name == "cp" and paths and Path(located[paths[-1]]).is_dir():
         for index in paths[:-1]:
             folder, slash, last = arguments[index].rstrip("/").rpartition("/")
             source = Path(located[index])
-            # cp would write through the placeholders that it finds in the target.
+            # cp refuses to copy a folder onto a placeholder, which it takes for a file.
             for path in (source, *source.rglob("*")):
                 view.locate(f"{located[paths[-1]]}/{last}/{path.relative_to(source)}", Use.OVERWRITE)
             if source.name != last:  # A link keeps its own name in the target.
                 located[index] = f"{view.locate(folder + slash, Use.READ)}/{last}"
-    return tuple(located)
+    return located

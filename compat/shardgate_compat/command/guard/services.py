@@ -18,6 +18,7 @@ _ENVIRONMENT = {
     **dict.fromkeys(_HUB_SETTINGS, "1"),
     "DO_NOT_TRACK": "1",
     "GIT_OPTIONAL_LOCKS": "0",  # Or `git status` rewrites the index.
+    "UV_NO_SYNC": "1",  # Or `uv run` installs the project.
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_ALLOW_FILE_STORE": "true",
@@ -30,6 +31,7 @@ _HUB_WRITES = (
     *("create_repo", "delete_repo", "move_repo", "update_repo_settings", "super_squash_history"),
     *("create_branch", "delete_branch", "create_tag", "delete_tag", "create_commit", "preupload_lfs_files"),
     *("upload_file", "upload_folder", "upload_large_folder", "delete_file", "delete_files", "delete_folder"),
+    *("batch_bucket_files", "sync_bucket"),
 )
 _DATASETS = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
 

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import pickle
 import ssl
 import subprocess
 import sys
@@ -10,14 +12,19 @@ from pathlib import Path
 import pytest
 
 from shardgate_compat.command.guard import make_mirror
+from shardgate_compat.command.guard.mirror import View
+from shardgate_compat.command.guard.monitor import Monitor
+from shardgate_compat.protocol.proxy import PROXY_VARIABLE, ProxyFolder
+from shardgate_matrix.cells.proxy import download_proxy
 
 START = """
-import os, sys
+import os, pickle, sys
 from pathlib import Path
 from shardgate_compat.command import guard
-if not {landlock}:
-    guard.kernel.allow_writes_only_in = lambda folders: False
-guard.protect(Path({mirror!r}), Path({scratch!r}), lambda key, detail: print(f"note {{key}}: {{detail}}"))
+VIEW, confinement = guard.{view!r}, pickle.loads({given!r})
+if confinement:
+    guard.kernel.confine(confinement, VIEW.writable)
+guard.redirect(VIEW, lambda key, detail: print(f"note {{key}}: {{detail}}"))
 HOME = Path.home()
 """
 
@@ -28,7 +35,8 @@ class Home:
     def __init__(self, root):
         self.path, self.scratch, self.cache = root / "home", root / "scratch", root / "cache"
         self.project, self.mirror = self.path / "project", self.scratch / "mirror"
-        self.landlock = True
+        self.confined, self.records_reads, self.notes = True, False, []
+        self.proxy = ProxyFolder(root / "proxy")
         for name in ("project/train.log", "project/out/step-1/weights", "runs/step-1/weights", "data/rows"):
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).write_text("old")
@@ -45,26 +53,44 @@ class Home:
             for path in (self.path, *self.path.rglob("*"))
         }
 
+    @contextlib.contextmanager
     def start(self, code, *, imports="", environment=None, **options):
         if not self.mirror.exists():
             self.directory = make_mirror(self.mirror, self.project, **options)
-        start = START.format(landlock=self.landlock, mirror=str(self.mirror), scratch=str(self.scratch))
-        caches = dict.fromkeys(("XDG_CACHE_HOME", "HF_HOME", "TRITON_HOME"), str(self.cache))
+        view = View(str(self.mirror), (str(self.scratch),))
+        self.monitor = Monitor(view, self.proxy.port, lambda key, _: self.notes.append(key))
+        caches = dict.fromkeys(("XDG_CACHE_HOME", "HF_HOME"), str(self.path / "cache"))
         folders = {"HOME": str(self.path), "TMPDIR": str(self.scratch / "tmp"), **caches}
-        return subprocess.Popen(
-            [sys.executable, "-c", imports + start + textwrap.dedent(code)],
-            cwd=self.directory,
-            env={"PATH": os.defpath, **folders, **(environment or {})},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+        with self.monitor.running(records_reads=self.records_reads) as confinement:
+            start = START.format(view=view, given=pickle.dumps(confinement if self.confined else None))
+            # The shell stands where the launcher's server does: the job is what runs under it.
+            yield subprocess.Popen(
+                [
+                    "/bin/sh",
+                    "-c",
+                    '"$@"; exit',
+                    "sh",
+                    sys.executable,
+                    "-c",
+                    imports + start + textwrap.dedent(code),
+                ],
+                cwd=self.directory,
+                env={
+                    "PATH": os.defpath,
+                    PROXY_VARIABLE: str(self.proxy.path),
+                    **folders,
+                    **(environment or {}),
+                },
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
 
     def run(self, code, **options):
         """Returns the output, once the code has succeeded and left the home folder as it was."""
         before = self.snapshot()
-        process = self.start(code, **options)
-        output = process.communicate()[0]
+        with self.start(code, **options) as process:
+            output = process.communicate()[0]
         assert self.snapshot() == before
         assert process.returncode == 0, output
         return output
@@ -72,12 +98,9 @@ class Home:
 
 @pytest.fixture
 def home(tmp_path: Path):
-    return Home(tmp_path)
-
-
-@pytest.fixture(params=[True, False], ids=["landlock", "no-landlock"])
-def any_kernel(home, request):
-    home.landlock = request.param
+    home = Home(tmp_path)
+    with download_proxy(home.proxy, home.cache):
+        yield home
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -88,9 +111,11 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append(f"{self.command} {self.path}")
         self.send_response(200 if self.path.startswith(("/file", "/api/paths-info")) else 404)
         self.send_header("Content-Length", "4")
+        if self.path.startswith("/file/tagged"):
+            self.send_header("ETag", f'"{self.server.content.hex()}"')
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(b"real")
+            self.wfile.write(self.server.content)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
 
@@ -99,10 +124,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(request, tmp_path):
+def server(request, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         scheme, pem = getattr(request, "param", "http"), str(tmp_path / "server.pem")
-        server.seen = []
+        server.seen, server.content = [], b"real"
         server.environment = {"URL": f"{scheme}://127.0.0.1:{server.server_port}"}
         if scheme == "https":
             options = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
@@ -110,7 +135,7 @@ def server(request, tmp_path):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(pem)
             server.socket = context.wrap_socket(server.socket, server_side=True)
-            server.environment |= {"SSL_CERT_FILE": pem, "REQUESTS_CA_BUNDLE": pem}
+            monkeypatch.setenv("REQUESTS_CA_BUNDLE", pem)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()

@@ -1,7 +1,10 @@
+import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -107,7 +110,6 @@ for folder, folders, files in sorted(os.walk(HOME)):
 """
 
 
-@pytest.mark.usefixtures("any_kernel")
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_script_sees_what_it_would_have_done_and_changes_nothing(home, habit):
     (home.project / "hard").unlink()
@@ -122,7 +124,6 @@ def test_a_script_sees_what_it_would_have_done_and_changes_nothing(home, habit):
     assert [line for line in output.splitlines() if not line.startswith("note ")] == real.splitlines()
 
 
-@pytest.mark.usefixtures("any_kernel")
 def test_hard_links_and_imports_leave_no_trace(home):
     home.run("""
         Path("hard").write_text("new")
@@ -131,34 +132,89 @@ def test_hard_links_and_imports_leave_no_trace(home):
     """)
 
 
-def test_the_kernel_refuses_what_was_not_redirected(home):
-    output = home.run("""
-        if guard.kernel.allow_writes_only_in(["/"]):
-            os.system("echo new > ~/data/rows; echo new > train.log; /bin/rm -r ~/runs")
+def test_a_shell_and_native_programs_write_to_the_view(home):
+    home.run("""
+        os.system('''set -e
+            echo new > ~/data/rows; echo er >> train.log; sed -i s/1/2/ helper.py
+            cd relative; echo new > made; /bin/mkdir a b; /bin/mv rows b; /bin/mv b a
+        ''')
+        assert (HOME / "data/a/b/rows").read_text() == (HOME / "data/made").read_text() == "new\\n"
+        assert Path("train.log").read_text() == "older\\n" and Path("helper.py").read_text() == "VALUE = 2"
     """)
-    if "no Landlock" in output:
-        pytest.skip("This kernel has no Landlock.")
-    assert output.count("Permission denied") >= 3
 
 
-def test_a_kernel_without_landlock_is_mentioned(home):
-    home.landlock = False
-    assert "note files: this kernel has no Landlock" in home.run("")
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("/bin/rm -r ~/runs", "/bin/mv ~/data/rows ~/moved", "/bin/mkdir ~/new", "/bin/ln -s a ~/new"),
+        *("/bin/chmod 600 ~/data/rows", "/bin/touch -c ~/data", "/bin/ln ~/data/rows $TMPDIR/second"),
+        "sed -i s/old/new/ ~/data/rows",
+        "find ~/runs -name weights -delete",
+    ],
+)
+def test_the_kernel_refuses_what_cannot_be_redirected(home, command):
+    assert "Read-only file system" in home.run(f"assert os.system({command!r})")
 
 
-def test_caches_are_written_but_not_the_token_or_a_cache_that_holds_the_project(home):
+def test_without_the_kernel_such_a_write_is_real(home):
+    home.confined = False
+    with home.start("os.system('echo new > ~/data/rows')") as process:
+        process.communicate()
+    assert (home.path / "data/rows").read_text() == "new\n"
+
+
+def test_caches_are_like_any_other_folder_and_native_programs_can_use_them(home):
     code = """
-        Path(os.environ["HF_HOME"], "hub/blob").write_text("new")
-        Path(os.environ["HF_HOME"], "token").write_text("new")
-        (HOME / "data/rows").write_text("new")
+        guard.move_homes(VIEW)
+        Path(os.environ["HF_DATASETS_CACHE"], "rows").write_text("new")
+        assert not os.system("/bin/mkdir -p ~/.cache/a && /bin/rm $TRITON_CACHE_DIR/latest")
     """
-    home.run(code, environment={"HF_DATASETS_CACHE": str(home.path), "TMPDIR": str(home.path.parent)})
-    assert (home.cache / "hub/blob").exists()
-    assert not (home.cache / "token").exists()
+    caches = {"HF_DATASETS_CACHE": str(home.path / "data"), "TRITON_CACHE_DIR": str(home.path / "runs")}
+    home.run(code, environment=caches)
+
+
+def test_shared_memory_works_and_is_left_as_it_was(home):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path(folder, "rows").write_text("old")
+        home.run(f"""
+            import multiprocessing, _posixshmem
+            multiprocessing.Lock()
+            _posixshmem.shm_open("{Path(folder).name}-native", os.O_CREAT | os.O_RDWR)
+            Path("{folder}-python").write_text("new")
+            Path("{folder}/rows").write_text("new")
+            os.system("echo new > {folder}/rows; /bin/mkdir {folder}-shell; /bin/rm -r {folder}")
+            assert Path("{folder}/rows").read_text() == "new\\n"
+        """)
+        assert Path(folder, "rows").read_text() == "old"
+        assert not list(Path("/dev/shm").glob(f"{Path(folder).name}-*"))
+
+
+def test_a_module_that_the_job_writes_can_be_imported(home):
+    home.run("""
+        (HOME / "modules/remote").mkdir(parents=True)
+        (HOME / "modules/remote/__init__.py").touch()
+        (HOME / "modules/remote/model.py").write_text("VALUE = 3")
+        sys.path.append(str(HOME / "modules"))
+        from remote.model import VALUE
+        assert VALUE == 3
+    """)
+
+
+def test_what_any_process_reads_lists_or_looks_for_is_recorded(home):
+    home.records_reads = True
+    home.run("""
+        os.system("cat ~/data/rows; test -f local.env; ls ~/runs/step-1")
+        Path("helper.py").read_text(), Path("missing.json").exists(), (HOME / "runs/new").write_text("new")
+    """)
+    touched = {os.path.relpath(path, home.path) for path in home.monitor.touched}
+    assert touched >= {"data/rows", "project/local.env", "project/helper.py", "project/missing.json"}
+    assert "project/train.log" not in touched
+    assert str(home.path / "runs/step-1") in home.monitor.listed
+    assert str(home.path / "runs") not in home.monitor.listed
 
 
 def test_a_later_mirror_starts_from_an_earlier_one_and_lists_only_its_own_files(home):
-    home.run("os.system('echo new > train.log; echo new > absolute/made; rm -r out')", copy_small=True)
+    home.run("os.system('echo new > train.log; echo new > absolute/made; rm -r out')")
     first, home.mirror = home.mirror, home.scratch / "second"
     home.run(
         """
@@ -173,8 +229,7 @@ def test_a_later_mirror_starts_from_an_earlier_one_and_lists_only_its_own_files(
     assert [written(mirror)[-1].read_text() for mirror in (first, home.mirror)] == ["new\n", "newer\n"]
 
 
-@pytest.mark.parametrize("copy_small", [False, True])
-def test_hide_empties_a_folder_of_the_users_files_only(home, copy_small):
+def test_hide_empties_a_folder_of_the_users_files_only(home):
     code = """
         for folder in (Path("out"), HOME / "runs"):
             (folder / "mine").write_text("new")
@@ -182,8 +237,8 @@ def test_hide_empties_a_folder_of_the_users_files_only(home, copy_small):
             assert os.listdir(folder) == ["mine"]
         guard.hide("missing")
     """
-    home.run(code, copy_small=copy_small)
-    with pytest.raises(RuntimeError, match="protect"):
+    home.run(code)
+    with pytest.raises(RuntimeError, match="redirect"):
         hide(home.project)
 
 
@@ -197,8 +252,9 @@ def test_ranks_share_a_mirror(home):
                 file.write("+")
             assert (HOME / f"data/{(index + 1) % 60}/log").read_text().startswith("old")
     """
-    ranks = [home.start(code) for _ in range(3)]
-    assert [(rank.communicate()[0], rank.returncode)[1] for rank in ranks] == [0, 0, 0]
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(home.start(code)) for _ in range(3)]
+        assert [(rank.communicate()[0], rank.returncode)[1] for rank in ranks] == [0, 0, 0]
     assert [path.read_text() for path in written(home.mirror)] == ["old+++"] * 60
 
 
@@ -206,21 +262,6 @@ def test_a_large_data_folder_is_not_walked(home):
     for index in range(3100):
         (home.project / f"out/{index}").touch()
     assert (make_mirror(home.mirror, home.project) / "out").is_symlink()
-
-
-def test_a_child_that_moves_its_cache_can_still_write_there(home):
-    home.run(f"""
-        import subprocess
-        child = '''
-        from pathlib import Path
-        from shardgate_compat.command.guard import protect
-        protect(Path("{home.mirror}"), Path("{home.scratch}"), print)
-        Path("{home.path}/data/rows").write_text("new")
-        '''
-        os.environ["HF_HUB_CACHE"] = str(HOME / "data")
-        subprocess.run([sys.executable, "-c", child], check=True)
-        assert (HOME / "data/rows").read_text() == "new"
-    """)
 
 
 def test_a_change_to_an_installed_file_is_read_back(home):

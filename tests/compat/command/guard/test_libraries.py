@@ -1,3 +1,4 @@
+import lmdb
 import pytest
 
 from shardgate_compat.command.guard import shown, written
@@ -47,7 +48,6 @@ def test_libraries_imported_earlier_read_back_what_they_saved_and_push_nothing(h
 
 
 def test_so_do_libraries_imported_later(home, server):
-    home.landlock = False
     code = """
         import numpy
         from huggingface_hub import create_repo
@@ -73,3 +73,13 @@ def test_wandb_is_off_even_if_the_script_insists(home, server):
     """
     assert "note wandb: logging is off" in home.run(code, environment=server.environment)
     assert server.seen == []
+
+
+def test_a_read_only_lmdb_opens(home):
+    with lmdb.open(str(home.path / "data/db")) as database, database.begin(write=True) as transaction:
+        transaction.put(b"key", b"value")
+    home.run("""
+        import lmdb
+        with lmdb.open(str(HOME / "data/db"), readonly=True) as database, database.begin() as transaction:
+            assert transaction.get(b"key") == b"value"
+    """)

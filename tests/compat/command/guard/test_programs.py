@@ -2,9 +2,9 @@ def test_programs_that_upload_or_install_are_skipped_and_other_uses_run(home, tm
     skipped = [
         *("aws s3 sync out s3://b", "gsutil cp a gs://b", "scp a host:b", "ssh host ls", "wandb sync"),
         *("git -C . push origin", "rsync -a out me@host:b", "hf upload a", "pip install -U a", "uv sync"),
-        *("curl -sd x url", "curl -XPOST url", "curl --request PUT url", "curl --data-binary @a url"),
+        *("scancel 1", "kubectl delete job a", "docker rm a", "sudo shutdown now"),
     ]
-    run = ["git rev-parse HEAD", "rsync -a out copy", "hf download a", "pip list", "curl -fsSL url -o a"]
+    run = ["git rev-parse HEAD", "rsync -a out copy", "hf download a", "pip list"]
     (tmp_path / "bin").mkdir()
     for name in {command.split()[0] for command in skipped}:
         (tmp_path / "bin" / name).write_text(f'#!/bin/sh\necho "ran {name} $*"\n')
