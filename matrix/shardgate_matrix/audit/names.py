@@ -12,6 +12,7 @@ from os.path import isdir  # pathlib's raises for a name that is too long.
 from pathlib import Path
 
 from shardgate_compat.audit.record import ERROR, Entry
+from shardgate_compat.protocol.secrets import without_known
 
 #: What xdist adds under ``--dist loadgroup``.
 _GROUP = re.compile(r"@[^\]]*$")
@@ -48,7 +49,8 @@ class Names:
                     self._ends.setdefault(".".join(folders[start:] + classes[:depth]), set()).add(name)
 
     def of_case(self, entry: Entry) -> str:
-        classname, _, name = entry.test.partition("::")
+        # A record holds the name of a test without the secrets among its parameters.
+        classname, _, name = without_known(entry.test).partition("::")
         if not classname or entry.cause in (ERROR, "module-skipped"):
             return self._resolve(".".join(filter(None, [classname, name])))
         return f"{self._resolve(classname)}::{_GROUP.sub('', name) if '@' in name else name}"

@@ -22,6 +22,7 @@ from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
+from shardgate_matrix.check.waivers import has_looked
 from shardgate_matrix.compare.attempts import Attempt, attempt, differences, with_requirements
 
 __all__ = ["Culprit", "Upgrade", "judge_upgrade", "run_both", "run_upgrade", "upgrade_data"]
@@ -80,6 +81,8 @@ class Upgrade:
 
     @property
     def has_baseline(self) -> bool:
+        if all(result.accepted for result in self.candidate.results):
+            return has_looked(self.today.results)
         return any(result.status != "unchecked" for result in self.today.results)
 
     @property

@@ -13,6 +13,8 @@ from shardgate_matrix.check.exports import report_html, report_junit, report_mar
 from shardgate_matrix.check.identity import compare, fixed_faults
 from shardgate_matrix.check.report import report_data
 from shardgate_matrix.cli import main
+from shardgate_matrix.compare.attempts import Attempt
+from shardgate_matrix.compare.upgrade import judge_upgrade
 from shardgate_matrix.gate.policy import waivers_here
 from tests.matrix.check.test_report import report_of, text_of
 from tests.matrix.gate.helpers import demand, evidence, verdict, waiver
@@ -120,6 +122,12 @@ def test_two_sides_are_compared_cause_by_cause(earlier, later, new, fixed):
     assert [pair.result for pair in compared if pair.change == "new"] == new
     assert fixed_faults(earlier, later) == fixed
     assert fixed or all(pair.change != "fixed" for pair in compared)
+
+
+@pytest.mark.parametrize(("today", "status"), [(OPEN, "pass"), (NEVER_RAN, "unchecked")])
+def test_an_upgrade_with_its_only_check_accepted_still_needs_both_sides_to_run(today, status):
+    sides = (Attempt(report_of(result, accept=("saved-weights:unchecked",))) for result in (today, OPEN))
+    assert judge_upgrade(*sides, []).status == status
 
 
 FOR_SAVED = {"check": '"saved-weights"', "scale": None, "expires": "2200-01-01"}

@@ -30,6 +30,7 @@ _HARMLESS = re.compile(
     r"""
       (?i:true|false|none|null|yes|no|on|off|auto|[01]) | [\W_]*
     | \$([A-Z_0-9]+|[a-z_]+|[{(].*) | `.* | \{[\w.]*\}? | %\(?\w*\)?s  # It stands for a value.
+    | \d{1,4}(\.\d{1,4}){1,3}((a|b|rc|\.dev|\.post)\d+)?(\+[\w.]+)?      # A fraction, or a version.
     | <[^<>]*> | \[[A-Z_]+\]?
     | (~|\.\.?)/.* | /(?![A-Za-z0-9+/]{39}$).*                         # A path. An AWS key may start so too.
     | [\w./-]+\.(py|sh|json|ya?ml|toml|txt|pem|env)
@@ -51,7 +52,7 @@ def is_secret(name: str, value: str) -> bool:
     if _PASSWORD.search(words) or (name.isupper() and words.endswith("_pass")):
         return True
     if _TOKEN.search(words):
-        return not (_OF_A_TOKENIZER.search(words) or _SHORT_WORD.fullmatch(value))
+        return is_opaque(value) or not (_OF_A_TOKENIZER.search(words) or _SHORT_WORD.fullmatch(value))
     # Such as "key", which is also what a column or a cache has.
     says_so = re.search(r"(^|_)(token|secret|password|pass|key|auth|sig|signature|pat)(_|$)", words)
     return bool(says_so) and is_opaque(value)
