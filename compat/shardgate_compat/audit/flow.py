@@ -32,6 +32,23 @@ def conditional_calls(node: ast.AST) -> frozenset[ast.Call]:
 
 
 @functools.cache
+def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:
+    """Those that running it can run. Empty for a simple statement."""
+    if isinstance(statement, Function | ast.ClassDef):
+        return []
+    parts = [statement, *getattr(statement, "cases", ()), *getattr(statement, "handlers", ())]
+    blocks = [getattr(part, name, []) for part in parts for name in ("body", "orelse", "finalbody")]
+    return [block for block in blocks if block]
+
+
+def head_of(guard: ast.stmt) -> ast.AST:
+    """What decides which of its blocks run."""
+    if isinstance(guard, ast.If | ast.While):
+        return guard.test
+    return guard.iter if isinstance(guard, ast.For | ast.AsyncFor) else guard
+
+
+@functools.cache
 def statements_after(function: Function, node: ast.stmt) -> tuple[ast.stmt, ...]:
     statements = (each for top in function.body for each in executed(top) if isinstance(each, ast.stmt))
     return tuple(each for each in statements if each.lineno > (node.end_lineno or 0))

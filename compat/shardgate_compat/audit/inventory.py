@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.pathlib import fnmatch_ex
 
 from shardgate_compat.audit.prediction import function_of
 from shardgate_compat.audit.reach import closure_of
-from shardgate_compat.audit.record import SHADOWED, Entry
+from shardgate_compat.audit.record import IGNORED, SHADOWED, Entry
 from shardgate_compat.audit.source import (
     Function,
     definition,
@@ -75,6 +76,34 @@ class Inventory:
             patterns = " or ".join(self._config.getini("python_files"))
             reason = f"the file holds tests, and its name does not match {patterns}"
             yield Entry("", "absent", reason, str(file), tests[0].lineno)
+
+    def in_ignored(self, path: Path) -> Iterator[Entry]:
+        """Of a file or folder that pytest is told to ignore. It is read, and never imported."""
+        if path.is_dir():
+            patterns = self._config.getini("norecursedirs")
+            if not (
+                path.is_symlink()
+                or (path / "pyvenv.cfg").exists()
+                or any(fnmatch_ex(p, path) for p in patterns)
+            ):
+                for inner in sorted(path.glob("*")):
+                    yield from self.in_ignored(inner)
+            return
+        is_test_file = any(fnmatch_ex(pattern, path) for pattern in self._config.getini("python_files"))
+        if path.suffix == ".py" and is_test_file and (tree := parsed(str(path))):
+            reason = "its file is ignored, by --ignore, collect_ignore or a hook"
+            for name, line in self._written_tests(tree.body):
+                yield Entry(f"::{name}", "absent", reason, str(path), line, IGNORED)
+
+    def _written_tests(self, body: Sequence[ast.stmt]) -> Iterator[tuple[str, int]]:
+        for node, _ in _definitions(body):
+            if isinstance(node, Function) and self._tests_in(node):
+                yield node.name, node.lineno
+            elif isinstance(node, ast.ClassDef) and (self._is_named_test(node) or node.bases):
+                inner = list(self._written_tests(node.body))
+                yield from ((f"{node.name}::{name}", line) for name, line in inner)
+                if not inner and node.bases and self._is_named_test(node):  # It inherits its tests.
+                    yield node.name, node.lineno
 
     def _missing(
         self, body: Sequence[ast.stmt], file: Path, holder: Any, read: Collection[str]

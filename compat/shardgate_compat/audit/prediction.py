@@ -16,7 +16,7 @@ from _pytest.skipping import evaluate_condition, evaluate_skip_marks, evaluate_x
 from shardgate_compat.audit.branches import Branches
 from shardgate_compat.audit.environment import conditions_in, with_variables
 from shardgate_compat.audit.reach import Reach
-from shardgate_compat.audit.record import ELSEWHERE, XFAIL, Entry, expected_to_fail
+from shardgate_compat.audit.record import ELSEWHERE, MAY_BE_HOLLOW, XFAIL, Entry, expected_to_fail
 from shardgate_compat.audit.sandbox import Sandbox
 from shardgate_compat.audit.source import (
     SKIPS_AT,
@@ -63,7 +63,11 @@ def predict(item: pytest.Item, branches: Branches, sandbox: Sandbox, reach: Reac
     except Decided as decided:
         entry = decided.entry if decided.entry.state == "runs" else with_variables(decided.entry)
     # A test that does not skip for certain may have skipped before that.
-    entry = entry if entry.state == "skipped" else test.walk.doubt or entry
+    if entry.state != "skipped" and not (entry.state == "unknown" and entry.cause):
+        doubt = test.walk.doubt
+        if doubt and entry.state == "hollow":
+            doubt = doubt._replace(cause=entry.cause or MAY_BE_HOLLOW)
+        entry = doubt or entry
     return _with_xfail(item, entry) if entry.state in ("runs", "unknown") else entry
 
 

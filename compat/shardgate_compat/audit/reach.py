@@ -21,12 +21,23 @@ class Reach:
         self._folder = folder
         self._folders = {os.path.dirname(file) for file in test_files}  # noqa: PTH120
         self._skips: dict[tuple[Any, Any], bool] = {}
+        self._own: dict[str, bool] = {"": False}  # Generated code may name no file.
 
     def is_suite(self, function: Any) -> bool:
         """A test, or a helper of the suite or of a library's testing module."""
-        file = function.__code__.co_filename
+        return not _is_framework(function) and self._is_for_tests(function.__code__.co_filename)
+
+    def is_own(self, file: str) -> bool:
+        """Whether it is a file of the suite itself."""
+        if file not in self._own:
+            is_installed = "site-packages" in file or relative(file, self._folder).startswith("..")
+            is_near = os.path.dirname(file) in self._folders  # noqa: PTH120
+            self._own[file] = is_near or (not is_installed and self._is_for_tests(file))
+        return self._own[file]
+
+    def _is_for_tests(self, file: str) -> bool:
         is_near = os.path.dirname(file) in self._folders  # noqa: PTH120
-        return not _is_framework(function) and bool(is_near or _TESTISH.search(relative(file, self._folder)))
+        return is_near or bool(_TESTISH.search(relative(file, self._folder)))
 
     def may_skip(self, function: Any, owner: type | None, depth: int = 0) -> bool:
         """Errs towards yes. `owner` is the class whose methods it may call."""

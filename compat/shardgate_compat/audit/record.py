@@ -73,10 +73,16 @@ class Entry(NamedTuple):
 
 #: It, one of its subtests, its set-up or its teardown failed.
 FAILED = "failed"
-#: It passed, and its body was seen not to return early.
-WATCHED = "watched"
-#: It passes without running, in a way that watching its body does not show.
+#: It passed, and was seen to reach a check.
+CHECKED = "checked"
+#: It passed with no check, and was seen to leave out none of its work. A record's "watched" shows less.
+TRACED = "traced"
+#: It is unknown because it may pass without running, so a bare pass does not settle it.
+MAY_BE_HOLLOW = "may-be-hollow"
+#: It passes without running, or may, in a way that a trace of its process need not show.
 ELSEWHERE = "elsewhere"
+#: It is written in a file that pytest is told to ignore.
+IGNORED = "ignored"
 #: In a report, it ended as an expected failure. In a prediction, it is marked as one with no condition.
 XFAIL = "xfail"
 #: Some of its subtests skip, or may.

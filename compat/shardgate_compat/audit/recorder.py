@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from types import CodeType, FrameType
 from typing import Any
 
 import pytest
 
 from shardgate_compat.audit.prediction import function_of
-from shardgate_compat.audit.record import FAILED, SUFFIX, WATCHED, XFAIL, Entry, Record, encode, skips
+from shardgate_compat.audit.reach import Reach
+from shardgate_compat.audit.record import CHECKED, FAILED, SUFFIX, TRACED, XFAIL, Entry, Record, encode, skips
 from shardgate_compat.audit.reports import Paths, collector_entry, skip_entry
-from shardgate_compat.audit.source import asserts_beside_subtests, definition, early_exit, unwrapped
-from shardgate_compat.audit.walk import hollow_reason
+from shardgate_compat.audit.source import asserts_beside_subtests, definition, unwrapped
+from shardgate_compat.audit.watcher import Watcher
 
-#: Events after which a test's body is taken to run in another process or thread.
-_PATIENCE = 50_000
 _ENDING, _ASSERTS = pytest.StashKey[list[Any]](), pytest.StashKey[bool]()
 
 
@@ -30,6 +27,7 @@ class RunRecorder:
         self._config, self._paths = config, Paths(config)
         self._entries: dict[str, Entry] = {}
         self._failed: set[str] = set()
+        self._reach = Reach(self._paths.folder, ())
         #: For each subtest of a test that is under way, its skip or None.
         self._subtests: dict[str, list[Entry | None]] = {}
         self._file: Path = config.invocation_params.dir / config.getoption("audit_record")
@@ -69,6 +67,7 @@ class RunRecorder:
             self._add(collector_entry(report, self._paths))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._reach = Reach(self._paths.folder, {str(item.path) for item in session.items})
         self._expect([item.nodeid for item in session.items])
 
     @pytest.hookimpl(optionalhook=True)
@@ -85,18 +84,23 @@ class RunRecorder:
         item.stash[_ENDING] = []
         node = definition(chain[-1].__code__) if chain else None
         item.stash[_ASSERTS] = bool(node and asserts_beside_subtests(node))
-        if not node or sys.getprofile():
+        if not node:
             yield
             return
-        frames = _catch(chain[-1].__code__)
-        yield
-        if not frames:
-            sys.setprofile(None)
-        elif guard := early_exit(node, frames.pop().f_lineno):
-            file = self._paths.file(chain[-1].__code__.co_filename)
-            item.stash[_ENDING] = ["hollow", hollow_reason(guard), file, guard.lineno, ""]
-        else:
-            item.stash[_ENDING] = ["runs", "", "", 0, WATCHED]
+        with Watcher(chain, self._reach) as watcher:
+            yield
+        item.stash[_ENDING] = self._ending(watcher)
+
+    def _ending(self, watcher: Watcher) -> list[Any]:
+        """An entry without its name. Empty if no more was seen than that the test passed."""
+        verdict = watcher.trace.verdict()
+        if watcher.trace.is_checked:
+            return ["runs", "", "", 0, CHECKED]
+        if watcher.is_blind:
+            return []
+        if verdict:
+            return list(verdict._replace(file=self._paths.file(verdict.file))[1:])
+        return ["runs", "", "", 0, TRACED] if watcher.trace.is_in_body else []
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
@@ -121,10 +125,9 @@ class RunRecorder:
             self._subtests.setdefault(test, []).append(skip)
             return
         subtests = self._subtests.pop(test, [])
-        if report.passed and None in subtests:
-            entry = Entry(test, "runs", cause=WATCHED)
-        elif (
+        if (
             report.passed
+            and None not in subtests
             and (skipped := list(filter(None, subtests)))
             and not getattr(report, "shardgate_asserts", False)
         ):
@@ -159,23 +162,3 @@ class RunRecorder:
             record = Record(tuple(entries), job, self._commit, self._dirty, code, exit_status)
             self._draft.write_text(encode(record), encoding="utf-8")
             self._draft.replace(self._file)
-
-
-def _catch(code: CodeType) -> list[FrameType]:
-    """Gains the frame of the next call of `code`, which knows its last line when the call is over.
-
-    The profiler is off from then on, so the test runs at full speed, and coverage tools are left alone.
-    """
-    frames: list[FrameType] = []
-    left = _PATIENCE
-
-    def watch(frame: FrameType, _event: str, _value: object) -> None:
-        nonlocal left
-        left -= 1
-        if frame.f_code is code:
-            frames.append(frame)
-        if frames or left < 0:
-            sys.setprofile(None)
-
-    sys.setprofile(watch)
-    return frames

@@ -22,7 +22,7 @@ _UNSTABLE = re.compile(
     r"|update|add|setdefault|rand\w*|choice|uniform|sleep|time|perf_counter|_?exit|kill|fork|exec\w*|eval"
 )
 _NETWORK = ("socket.connect", "socket.bind", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto")
-_PROCESSES = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
+_PROCESSES = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork")
 _CHANGES = ("os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.putenv", "shutil.rmtree", "os.kill")
 _PLAIN = (str, int, float, bool, type(None))
 

@@ -9,7 +9,7 @@ import re
 import sys
 import tokenize
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -27,7 +27,8 @@ _IDLE = re.compile(
     r"p?print|debug|info|warn(ing)?|log|\w*seed\w*|empty_cache|collect|len|int|(importor)?skip|skipTest|xfail"
 )
 _MACHINE = re.compile(
-    r"cuda|gpu|rocm|hip\b|nccl|device|available|accelerator|support|version|environ|getenv|platform|has_",
+    r"cuda|gpu|rocm|hip\b|nccl|device|world|available|accelerator|support|version|environ|getenv|platform"
+    r"|has_",
     re.IGNORECASE,
 )
 
@@ -56,7 +57,7 @@ def first_lines(file: str) -> dict[str, int]:
 
 
 def definition(code: CodeType) -> Function | None:
-    return None if code.co_name == "<lambda>" else _definitions(code.co_filename).get(code.co_firstlineno)
+    return None if code.co_name.startswith("<") else _definitions(code.co_filename).get(code.co_firstlineno)
 
 
 def loaded() -> dict[str, dict[str, Any]]:
@@ -152,12 +153,13 @@ def is_about_machine(node: ast.AST) -> bool:
     return isinstance(node, ast.Try) or bool(_MACHINE.search(quoted(node)))
 
 
+def is_check(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assert) or (isinstance(node, ast.Call) and bool(_CHECK.search(name_of(node))))
+
+
 @functools.cache
 def has_check(node: ast.AST) -> bool:
-    return any(
-        isinstance(each, ast.Assert) or (isinstance(each, ast.Call) and _CHECK.search(name_of(each)))
-        for each in executed(node)
-    )
+    return any(map(is_check, executed(node)))
 
 
 @functools.cache
@@ -181,55 +183,13 @@ def asserts_beside_subtests(node: ast.AST) -> bool:
 
 def is_failure(statement: ast.stmt) -> bool:
     """Whether it is an assertion that is spelt ``if wrong: fail``."""
-    last = statement.body[-1] if isinstance(statement, ast.If) and not statement.orelse else None
-    if isinstance(last, ast.Raise):
-        return last.exc is not None and "skip" not in ast.unparse(last.exc).partition("(")[0].lower()
-    if isinstance(last, ast.Assert):
-        return isinstance(last.test, ast.Constant)
-    return isinstance(last, ast.Expr) and name_of(last.value) == "fail"
+    return isinstance(statement, ast.If) and not statement.orelse and fails(statement.body[-1])
 
 
-def early_exit(function: Function, line: int) -> ast.stmt | None:
-    """The guard that made a real call of `function` test nothing, given the last line that it ran."""
-    before: list[ast.stmt] = []
-    for index, statement in enumerate(function.body):
-        if not statement.lineno <= line <= (statement.end_lineno or 0):
-            # What an earlier guard holds has not run, or the call would have ended there.
-            if not (isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Return)):
-                before.append(statement)
-            elif statement.orelse:
-                before += statement.orelse
-            continue
-        ran, passed_over = _around(statement, line)
-        guard = statement.test if isinstance(statement, ast.If) else statement
-        prepared = not all(is_idle(call) for each in (*before, *ran, guard) for call in calls_in(each))
-        worked = any(map(is_work, (*before, *ran))) or is_failure(statement)
-        if worked or (prepared and not is_about_machine(guard)):
-            return None
-        return statement if any(map(is_work, (*passed_over, *function.body[index + 1 :]))) else None
-    return None
-
-
-def _around(statement: ast.stmt, line: int) -> tuple[list[ast.stmt], list[ast.stmt]]:
-    """The statements in it that may have run when a call ended at `line`, and those that did not."""
-    blocks: Iterable[list[ast.stmt]]
-    if isinstance(statement, ast.If):
-        blocks = (statement.body, statement.orelse)
-    elif isinstance(statement, ast.Try) and all(
-        isinstance(each, ast.Import | ast.ImportFrom) for each in statement.body
-    ):
-        blocks = (statement.orelse, *(handler.body for handler in statement.handlers))
-    else:
-        return [statement], []
-    ran: list[ast.stmt] = []
-    passed_over: list[ast.stmt] = []
-    for block in blocks:
-        for each in block:
-            if block[0].lineno > line or (block[-1].end_lineno or 0) < line or each.lineno > line:
-                passed_over.append(each)
-            elif (each.end_lineno or 0) < line:
-                ran.append(each)
-            else:
-                inner = _around(each, line)
-                ran, passed_over = ran + inner[0], passed_over + inner[1]
-    return ran, passed_over
+def fails(statement: ast.stmt) -> bool:
+    """Whether any test that reaches it fails."""
+    if isinstance(statement, ast.Raise):
+        return statement.exc is not None and "skip" not in quoted(statement.exc).partition("(")[0].lower()
+    if isinstance(statement, ast.Assert):
+        return isinstance(statement.test, ast.Constant) and not statement.test.value
+    return isinstance(statement, ast.Expr) and name_of(statement.value) == "fail"

@@ -1,33 +1,35 @@
 """Follows a test through its source, to see whether it meets a skip or an early return. It runs no test.
 
 Only the conditions of guards are evaluated, in the suite's live modules. One that cannot be decided
-leaves a doubt, and both of its branches are followed.
+leaves a doubt, and both of its branches are followed. The statements on the way go into a `Trace`.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
 import pytest
 
 from shardgate_compat.audit.bindings import arguments_of, assign, bind, forget, merge, parameters, run_import
 from shardgate_compat.audit.flow import (
+    blocks_of,
     conditional_calls,
     gives_up,
+    head_of,
     is_import_attempt,
     is_skip_exit,
     jumps,
     mentions_skip,
     passes_on_skip,
-    statements_after,
 )
 from shardgate_compat.audit.reach import Reach, closure_of
-from shardgate_compat.audit.record import ELSEWHERE, SUBTESTS, Entry, State, skips
+from shardgate_compat.audit.record import ELSEWHERE, MAY_BE_HOLLOW, SUBTESTS, Entry, State, skips
 from shardgate_compat.audit.source import (
     Function,
     asserts_beside_subtests,
@@ -44,10 +46,12 @@ from shardgate_compat.audit.source import (
     quoted,
     unwrapped,
 )
+from shardgate_compat.audit.trace import Trace
 from shardgate_compat.audit.values import UNKNOWN, Scope, Value, World, known
 from shardgate_compat.audit.versions import is_outgrown, stale_reason
 
 _MOST_CALLS_DEEP, _MOST_TURNS = 12, 32
+_UNCHANGING = (int, float, str, tuple, range, type, ModuleType, FunctionType)
 
 _Named = Mapping[str, Value]
 #: How a block ends. "raise" includes a skip that is in doubt.
@@ -75,11 +79,6 @@ class _Frame:
         return Entry("", state, reason, self.function.__code__.co_filename, node.lineno, cause)
 
 
-def hollow_reason(guard: ast.AST) -> str:
-    text = quoted(guard.test if isinstance(guard, ast.If) else guard)
-    return f"`{text}` ends it before anything is checked"
-
-
 class Walk:
     """Of one test. Its methods raise `Decided` when they meet a certain end."""
 
@@ -95,37 +94,64 @@ class Walk:
         self._chain: list[Any] = []
         self._given: dict[str, Value] = {}
         self._entered: set[Any] = set()
-        #: True from the start of the test's body until it does some work.
-        self._is_idle = False
-        self._has_called = False
-        #: The guard by which the test passed over its work, or may have.
-        self._bypass: Entry | None = None
+        self._trace = Trace()
+        #: False outside the test, and under an undecided guard that may leave out its checks.
+        self._is_tracing = False
+        #: The names that calls so far have been given, and may have changed.
+        self._shared: set[str] = set()
         #: For each subtest so far, its skip or None.
         self._subtests: list[Entry | None] = []
 
     def prepare(self, function: Any, positional: Sequence[Value], named: _Named) -> Value:
         """Follow a fixture, a hook or a setUp. Returns what it gives."""
-        return self._enter(function, positional, named, True, "fixture")
+        with self._tracing(False):
+            return self._enter(function, positional, named, True, "fixture")
 
     def test(self, function: Any, positional: Sequence[Value], named: _Named) -> None:
         """Follow the wrappers, and then the body."""
         self._chain, self._given = unwrapped(function), dict(named)
         if self._chain and positional and (node := definition(self._chain[-1].__code__)):
             self._given |= {each.arg: positional[0] for each in (*node.args.posonlyargs, *node.args.args)[:1]}
-        for each in self._chain:
+        body = definition(self._chain[-1].__code__)
+        # A wrapper can claim the test's own place in the source, as that of hypothesis does.
+        wrappers = [wrapper for wrapper in self._chain[:-1] if definition(wrapper.__code__) is not body]
+        for each in (*wrappers, self._chain[-1]):
             # A wrapper can hand the test to something that cannot be followed, such as a process.
             if each not in self._entered:
                 self._world.patched.update(
                     getattr(p, "attribute", "") for p in getattr(each, "patchings", ())
                 )
-                self._enter(each, positional, named, each is self._chain[0], "wrapper")
-                if self._bypass and self._chain[-1] not in self._entered:
-                    self._end(self._bypass)
+                with self._tracing(True):
+                    self._enter(each, positional, named, each is self._chain[0], "wrapper")
+                if not self._trace.is_in_body:
+                    self._judge()
+        if None in self._subtests or not self._subtests:
+            self._judge()
         if (skipped := list(filter(None, self._subtests))) and not self.doubt:
-            node = definition(self._chain[-1].__code__)
-            runs = None in self._subtests or (node and asserts_beside_subtests(node))
+            runs = None in self._subtests or (body and asserts_beside_subtests(body))
             entry = skipped[-1]._replace(reason=skips(skipped[-1].reason, len(skipped)))
             raise Decided(entry._replace(state="runs", cause=SUBTESTS) if runs else entry)
+
+    def _judge(self) -> None:
+        if entry := self._trace.verdict():
+            raise Decided(entry)
+
+    @property
+    def _seeks_check(self) -> bool:
+        return self._is_tracing and not self._trace.is_checked
+
+    @contextlib.contextmanager
+    def _tracing(self, is_on: bool) -> Iterator[None]:
+        before, self._is_tracing = self._is_tracing, is_on
+        try:
+            yield
+        finally:
+            self._is_tracing = before
+
+    def _is_traced(self, function: Any) -> bool:
+        if not self._seeks_check:
+            return False
+        return function in self._chain or self._reach.is_own(function.__code__.co_filename)
 
     def _end(self, entry: Entry) -> None:
         if entry.state == "unknown":
@@ -144,27 +170,28 @@ class Walk:
         names = {name: known(value) for name, value in closure_of(function).items()}
         names |= parameters(function, node, positional, named, is_whole)
         if self._chain and function is self._chain[-1]:
-            role, self._is_idle, self._has_called, self._bypass = "test", True, False, None
+            role = "test"
+            self._trace.start_body()
             names |= {name: value for name, value in self._given.items() if names.get(name) is UNKNOWN}
             names[""] = next((names[each.arg] for each in node.args.args), UNKNOWN)
         frame = _Frame(function, node, Scope(self._world, function.__globals__, names), role)
         unless = self._unless
         self._entered.add(function)
         self._stack.append(function)
-        self._block(node.body, frame)
+        with self._tracing(self._is_tracing):
+            self._block(node.body, frame)
         self._stack.pop()
         self._unless = unless
         if role == "test":
-            bypass, self._bypass = self._bypass if self._is_idle else None, None
-            self._is_idle = False
-            if bypass:
-                self._end(bypass)
+            self._is_tracing = False  # What a decorator does afterwards is no part of the test.
         return frame.result
 
     def _block(self, statements: Sequence[ast.stmt], frame: _Frame) -> _Flow:
         for statement in statements:
-            if not (self._is_idle or frame.role in ("wrapper", "fixture") or self._may_skip(frame.function)):
-                return "raise"  # Nothing that follows can change the answer.
+            if self._is_traced(frame.function):
+                self._trace.add(statement, frame.node, frame.function.__code__)
+            elif frame.role in ("test", "helper") and not self._may_skip(frame.function):
+                return "next"  # Nothing that follows can change the answer.
             if (flow := self._statement(statement, frame)) != "next":
                 return flow
         return "next"
@@ -187,16 +214,14 @@ class Walk:
         return self._simple(statement, frame)
 
     def _simple(self, statement: ast.stmt, frame: _Frame) -> _Flow:
-        bypass, scope = self._bypass, frame.scope
+        scope = frame.scope
         if isinstance(statement, ast.Raise):
             if (error := statement.exc) and "skip" in ast.unparse(error).partition("(")[0].lower():
                 self._skip(error, frame)
-            self._is_idle = False
             return "raise"
         if self._calls(statement, frame):
             return "raise"
-        if is_work(statement) and self._bypass is bypass:
-            self._is_idle = False
+        self._share(statement)
         given: ast.AST | None = statement.value if isinstance(statement, ast.Expr | ast.Assign) else statement
         if isinstance(given, ast.Return | ast.Yield):
             value = scope.later(given.value) if given.value else known(None)
@@ -208,9 +233,8 @@ class Walk:
     def _calls(self, node: ast.AST, frame: _Frame) -> bool:
         """Follow the calls in it. Returns whether one of them is a skip that is in doubt."""
         for call in calls_in(node):
-            self._has_called |= not is_idle(call)
             if call in conditional_calls(node):
-                with self._doubting(node, frame):
+                with self._doubting(node, frame), self._tracing(False):
                     self._call(call, frame)
             elif self._call(call, frame):
                 return True
@@ -227,16 +251,41 @@ class Walk:
         elif name == "getfixturevalue" and call.args:
             if isinstance(wanted := scope.later(call.args[0]).otherwise(None), str):
                 self._fixture(wanted)
-        elif chain := unwrapped(callee) if isinstance(callee, FunctionType | MethodType) else []:
-            is_wrapped = chain[0] in self._chain
-            function = chain[0] if is_wrapped else chain[-1]
-            if is_wrapped or self._may_skip(function) or (self._is_idle and self._reach.is_suite(function)):
-                positional, named, is_whole = arguments_of(call, scope)
-                own = [known(callee.__self__)] if isinstance(callee, MethodType) else []
-                self._enter(
-                    function, own + positional, named, is_whole, "wrapper" if is_wrapped else "helper"
-                )
+        elif not self._follow(callee, call, scope):
+            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+                given = scope.peek(argument)
+                if isinstance(given, FunctionType | MethodType) and self._is_traced(unwrapped(given)[-1]):
+                    self._hand_over(unwrapped(given)[-1], call, frame)
         return False
+
+    def _follow(self, callee: Any, call: ast.Call, scope: Scope) -> bool:
+        """Returns whether the callee was worth following."""
+        if not isinstance(callee, FunctionType | MethodType) or not (chain := unwrapped(callee)):
+            return False
+        is_wrapped = chain[0] in self._chain
+        function = chain[0] if is_wrapped or self._is_traced(chain[0]) else chain[-1]
+        if not (is_wrapped or self._may_skip(function) or self._is_traced(function)):
+            return False
+        positional, named, is_whole = arguments_of(call, scope)
+        own = [known(callee.__self__)] if isinstance(callee, MethodType) else []
+        self._enter(function, own + positional, named, is_whole, "wrapper" if is_wrapped else "helper")
+        return True
+
+    def _hand_over(self, function: Any, call: ast.Call, frame: _Frame) -> None:
+        if function not in self._chain and not is_idle(call):
+            with self._aside(call, frame):
+                self._enter(function, [], {}, False, "helper")
+
+    @contextlib.contextmanager
+    def _aside(self, node: ast.AST, frame: _Frame) -> Iterator[None]:
+        """For a function that other code may call, in any process. It can raise a doubt, and settles none."""
+        outer, self._trace = self._trace, Trace()
+        self._trace.start_body()
+        with self._doubting(node, frame), self._tracing(not outer.is_checked):
+            yield
+        if not outer.doubt and (entry := self._trace.verdict()):
+            outer.doubt = entry._replace(state="unknown", cause=ELSEWHERE)
+        self._trace = outer
 
     def _callee(self, call: ast.Call, scope: Scope) -> Any:
         found, name = scope.peek(call.func), name_of(call).lower()
@@ -257,7 +306,23 @@ class Walk:
         )
 
     def _matters(self, node: ast.stmt, frame: _Frame) -> bool:
-        return jumps(node) or (self._is_idle and is_work(node)) or self._can_skip(node, frame.scope)
+        if self._is_traced(frame.function) and (is_work(node) or calls_in(node)):
+            return True
+        return jumps(node) or self._can_skip(node, frame.scope)
+
+    def _share(self, node: ast.stmt) -> None:
+        if isinstance(node, Function) or not all(map(is_idle, calls_in(node))):
+            names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
+            self._shared.update(name.id for name in names if isinstance(name.ctx, ast.Load))
+
+    def _reads_results(self, guard: ast.stmt, scope: Scope) -> bool:
+        """Whether it asks about what the test's own calls have made, which only running them can tell."""
+        if is_about_machine(head_of(guard)) or self._can_skip(guard, scope):
+            return False
+        names = [name for name in ast.walk(head_of(guard)) if isinstance(name, ast.Name)]
+        return any(
+            name.id in self._shared and not isinstance(scope.peek(name), _UNCHANGING) for name in names
+        )
 
     def _skip(self, call: ast.expr, frame: _Frame) -> None:
         reason = cause = ""
@@ -300,88 +365,61 @@ class Walk:
     def _if(self, node: ast.If, frame: _Frame) -> _Flow:
         self._calls(node.test, frame)
         if is_failure(node):
-            self._is_idle = False
             return "next"
         if not self._matters(node, frame):
             bind(node, frame.scope)
             return "next"
-        outcome = frame.scope.truth(node.test)
+        is_open = self._is_traced(frame.function) and not self._may_skip(frame.function)
+        outcome = None if is_open and self._reads_results(node, frame.scope) else frame.scope.truth(node.test)
         forget(node.test, frame.scope)
         if outcome is None:
             return self._either(node, [node.body, node.orelse], frame)
         frame.guards.append((node.test, outcome))
-        flow = self._take(
-            node, node.body if outcome else node.orelse, node.orelse if outcome else node.body, frame
-        )
+        flow = self._block(node.body if outcome else node.orelse, frame)
         frame.guards.pop()
         return flow
-
-    def _take(self, node: ast.stmt, taken: list[ast.stmt], others: list[ast.stmt], frame: _Frame) -> _Flow:
-        flow = self._block(taken, frame)
-        if not self._bypass and self._passes_over(node, others, flow, frame):
-            is_visible = frame.role == "test" and node in frame.node.body and isinstance(node, ast.If)
-            self._bypass = frame.entry("hollow", hollow_reason(node), node, "" if is_visible else ELSEWHERE)
-        return flow
-
-    def _passes_over(self, node: ast.stmt, others: list[ast.stmt], flow: _Flow, frame: _Frame) -> bool:
-        """Whether this way through the guard leaves out the test's work, with none done so far."""
-        left = [*others, *(statements_after(frame.node, node) if flow == "return" else ())]
-        if flow == "raise" or not left:
-            return False
-        if frame.role == "wrapper":
-            callees = (frame.scope.peek(call.func) for each in left for call in calls_in(each))
-            is_left_out = any(callee is each for callee in callees for each in self._chain)
-            return (
-                is_left_out and flow == "return" and frame.result.peek() is None and not self._is_called(node)
-            )
-        # After a real call, a guard that is about the test's data picks what to check.
-        is_guard = not self._has_called or is_about_machine(node.test if isinstance(node, ast.If) else node)
-        return self._is_idle and is_guard and any(map(is_work if frame.role == "test" else has_check, left))
-
-    def _is_called(self, node: ast.stmt) -> bool:
-        """Whether the wrapper's other way runs the test too, perhaps by other means."""
-        returns = [each for each in executed(node) if isinstance(each, ast.Return)]
-        return self._chain[-1] in self._entered or all(map(calls_in, returns))
 
     def _either(self, node: ast.stmt, blocks: list[list[ast.stmt]], frame: _Frame) -> _Flow:
         """One of the blocks runs, and there is no telling which."""
         guard = node.test if isinstance(node, ast.If) else node
-        scope, was_idle, ways = frame.scope, self._is_idle, []
+        is_risky = self._is_traced(frame.function) and self._trace.may_leave_out(node, blocks, frame.node)
+        if is_risky:
+            self._trace.doubt = self._trace.doubt or _undecided(guard, frame)._replace(cause=MAY_BE_HOLLOW)
+        scope, flows, going_on = frame.scope, [], []
         for block in blocks:
-            frame.scope, self._is_idle = scope.copy(), was_idle
-            with self._doubting(guard, frame):
-                flow = self._block(block, frame)
-            others = [each for other in blocks if other is not block for each in other]
-            is_hollow = "rank" not in quoted(guard).lower() and self._passes_over(node, others, flow, frame)
-            ways.append((flow, frame.scope, self._is_idle, is_hollow and isinstance(node, ast.If)))
+            frame.scope = scope.copy()
+            with self._doubting(guard, frame), self._tracing(self._is_tracing and not is_risky):
+                flows.append(self._block(block, frame))
+            if flows[-1] == "next":
+                going_on.append(frame.scope)
         frame.scope = scope
-        going_on = [way for way in ways if way[0] == "next"]
-        merge(scope, [way[1] for way in going_on])
-        self._is_idle = any(way[3] for way in going_on) or all(way[2] for way in ways if way[0] != "raise")
-        self._is_idle &= was_idle
-        for flow, _, _, is_hollow in ways:
-            if is_hollow and flow == "return" and frame.role != "helper":
-                self._end(_undecided(guard, frame))
-            elif is_hollow:
-                self._bypass = self._bypass or _undecided(guard, frame)
-        if any(way[0] in ("return", "break", "continue") for way in ways):
+        merge(scope, going_on)
+        if jumped := [flow for flow in flows if flow not in ("next", "raise")]:
             # The rest of this function may not be reached.
             self._unless = self._unless or _undecided(guard, frame)
-        return "next" if going_on else next((way[0] for way in ways if way[0] != "raise"), "raise")
+        if is_risky and jumps(node):
+            self._is_tracing = False
+        return "next" if going_on else next(iter(jumped), "raise")
 
     def _for(self, node: ast.For | ast.AsyncFor, frame: _Frame) -> _Flow:
         self._calls(node.iter, frame)
-        is_guard = self._can_skip(node, frame.scope) or (self._is_idle and is_about_machine(node.iter))
-        items: Any = frame.scope.later(node.iter).otherwise(None) if is_guard else None
-        if type(items).__name__.partition("_")[0] not in ("list", "tuple", "range", "dict", "set"):
+        scope = frame.scope
+        is_guard = self._is_traced(frame.function) and is_work(node) and not self._reads_results(node, scope)
+        if not is_guard and not self._can_skip(node, scope):
             return self._opaque(node, frame)
-        if not hasattr(items, "__len__") or len(items) > _MOST_TURNS:
+        items = Value(lambda: self._first_items(scope.later(node.iter).get(), node.iter)).otherwise(None)
+        if items is None or len(items) > _MOST_TURNS:
             return self._opaque(node, frame)
         for item in items:
-            assign(node.target, known(item), frame.scope)
+            assign(node.target, known(item), scope)
             if (flow := self._block(node.body, frame)) not in ("next", "continue"):
                 return "next" if flow == "break" else flow
-        return self._take(node, node.orelse, [] if items else node.body, frame)
+        return self._block(node.orelse, frame)
+
+    def _first_items(self, iterable: Any, written: ast.expr) -> list[Any] | None:
+        if isinstance(iterable, Iterator) and not isinstance(written, ast.Call | ast.GeneratorExp):
+            return None  # Reading it would use it up for the next test.
+        return list(self._world.sandbox.call("list", lambda: [*itertools.islice(iterable, _MOST_TURNS + 1)]))
 
     def _with(self, node: ast.With | ast.AsyncWith, frame: _Frame) -> _Flow:
         for item in node.items:
@@ -391,7 +429,6 @@ class Walk:
         names = [name_of(item.context_expr).lower() for item in node.items]
         if "suppress" in names and has_check(node):
             self._doubt_swallowed(node, frame)
-        self._is_idle &= not any(map(has_check, node.items))
         if any("raises" in name for name in names):
             forget(node, frame.scope)  # A skip in there is what is being tested.
             return "next"
@@ -419,40 +456,43 @@ class Walk:
         has_failed = Value(lambda: _import_fails(node, frame.scope)) if is_import_attempt(node) else UNKNOWN
         if (failed := has_failed.otherwise(None)) is not None:
             good, bad = [*node.body, *node.orelse], node.handlers[0].body
-            flow = self._take(node, bad if failed else good, good if failed else bad, frame)
+            flow = self._block(bad if failed else good, frame)
         else:
             flow = self._block([*node.body, *node.orelse], frame)
-            is_idle, result = self._is_idle, frame.result
+            result = frame.result
             for handler in node.handlers:
                 if self._can_skip(handler, frame.scope) and not passes_on_skip(handler):
-                    self._either(node, [handler.body, []], frame)
+                    with self._tracing(False):
+                        self._either(node, [handler.body, []], frame)
                 forget(handler, frame.scope)
-            self._is_idle, frame.result = is_idle, result
+            frame.result = result
         # What a fixture does after its yield comes after the test.
         return flow if flow != "next" else self._block(node.finalbody, frame)
 
     def _doubt_swallowed(self, node: ast.Try | ast.With | ast.AsyncWith, frame: _Frame) -> None:
         """A test that starts by trying the machine, and passes if that fails, may test nothing."""
-        if self._is_idle and frame.role == "test" and (tries := list(filter(is_about_machine, node.body))):
-            self._end(_undecided(tries[0], frame))
+        if self._is_traced(frame.function) and (tries := list(filter(is_about_machine, node.body))):
+            self._trace.doubt = self._trace.doubt or _undecided(tries[0], frame)._replace(cause=MAY_BE_HOLLOW)
+            self._is_tracing = False
 
     def _define(self, node: Function, frame: _Frame) -> _Flow:
         """There is no telling whether an inner function will be called."""
         frame.scope.names[node.name] = UNKNOWN
+        self._share(node)
         for decorator in node.decorator_list:
             if self._can_skip(
                 decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], []), frame.scope
             ):
                 self._end(_undecided(decorator, frame))
-        if any(self._can_skip(each, frame.scope) for each in node.body):
+        # A fixture may give it to the test.
+        is_own = self._reach.is_own(frame.function.__code__.co_filename) and not self._trace.is_checked
+        if is_own or any(self._can_skip(each, frame.scope) for each in node.body):
             inner = _Frame(frame.function, node, frame.scope.copy(), "fixture")
             inner.scope.names.update(
                 {each.arg: UNKNOWN for each in ast.walk(node.args) if isinstance(each, ast.arg)}
             )
-            is_idle, self._is_idle = self._is_idle, False
-            with self._doubting(node, frame):
+            with self._aside(node, frame):
                 self._block(node.body, inner)
-            self._is_idle = is_idle
         return "next"
 
     def _opaque(self, node: ast.stmt, frame: _Frame) -> _Flow:
@@ -461,13 +501,9 @@ class Walk:
             frame.scope.names[node.name] = UNKNOWN
             return "next"
         forget(node, frame.scope)
-        self._is_idle &= not is_work(node)
-        self._has_called |= bool(calls_in(node))
         if self._matters(node, frame):
-            parts = [node, *getattr(node, "cases", ()), *getattr(node, "handlers", ())]
-            blocks = [*(getattr(part, "body", []) for part in parts), getattr(node, "orelse", [])]
             unless = self._unless
-            self._either(node, [*filter(None, blocks), []], frame)
+            self._either(node, [*blocks_of(node), []], frame)
             if not any(isinstance(each, ast.Return) for each in executed(node)):
                 self._unless = unless
         return "next"

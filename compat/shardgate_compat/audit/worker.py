@@ -11,7 +11,7 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class _Predictor:
         self._items: list[pytest.Item] = []
         self._modules: list[pytest.Module] = []
         self._visited: set[Path] = set()
+        self._ignored: set[Path] = set()
         self._stopped: list[pytest.CollectReport] = []
         self._position = os.open(order.position, os.O_WRONLY | os.O_CREAT)
 
@@ -50,6 +51,12 @@ class _Predictor:
     def pytest_configure(self, config: pytest.Config) -> None:
         # A collection must not replace the reports of a real run, or stop at its first error.
         vars(config.option).update(xmlpath=None, audit_record=None, htmlpath=None, report_log=None, maxfail=0)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, Any, None]:
+        outcome = yield
+        if not outcome.excinfo and outcome.get_result():
+            self._ignored.add(collection_path)
 
     def pytest_collect_file(self, file_path: Path) -> None:
         if file_path.suffix == ".py":
@@ -89,6 +96,10 @@ class _Predictor:
         self._move("")
         others = self._beside_tests() - {each.path for each in self._modules}
         inventory = Inventory(session.config, self._items, {*others, *(each.path for each in self._modules)})
+        for path in sorted(self._ignored):
+            for entry in inventory.in_ignored(path):
+                name = paths.file(entry.file)
+                entries.append(entry._replace(test=name + entry.test, file=name))
         flaws: list[Entry] = []
         for file in sorted({*modules, *others}):
             name = paths.file(file)

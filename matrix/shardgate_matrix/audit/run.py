@@ -16,6 +16,7 @@ from shardgate_matrix.audit.advice import advise, candidates, is_curable
 from shardgate_matrix.audit.collection import Collector
 from shardgate_matrix.audit.exemptions import Baseline, baseline_of, excuse, read_baseline, write_baseline
 from shardgate_matrix.audit.findings import UNKNOWN, against_release, source_findings, table_findings
+from shardgate_matrix.audit.larger import LARGE, LARGER, added_cases, without_endless
 from shardgate_matrix.audit.names import Names
 from shardgate_matrix.audit.outcome import Advice, Audit, Column, Finding, RedRun
 from shardgate_matrix.audit.profiles import profile_named, size_of
@@ -89,14 +90,15 @@ class _Auditor:
             return self._finished(Audit(tuple(columns.values())))
         columns |= {each.job: Column(each.job, "") for each in reports if each.job not in columns}
         start = time.monotonic()
-        predictions, whole = self._predictions()
+        predictions, whole, added = self._predictions()
         seconds = time.monotonic() - start
         records = [*predictions.values(), *([whole] if whole else [])]
-        names = Names(entry.test for record in records for entry in record.entries)
+        inventory = added | (_by_test(whole) or {})
+        names = Names([*inventory, *(entry.test for record in records for entry in record.entries)])
         sources = [
             self._source(each, predictions.get(name), reports, names) for name, each in columns.items()
         ]
-        table = tabulate(sources, _by_test(whole) or {}, self._covers)
+        table = tabulate(sources, inventory, self._covers)
         sizes = {job.name: size_of(job.profile) for job in settings.jobs}
         weights = [(sizes.get(each.column.name, ()), each.observed is not None) for each in sources]
         order = sorted(range(len(sources)), key=weights.__getitem__, reverse=True)
@@ -156,15 +158,18 @@ class _Auditor:
         )
         return reports
 
-    def _predictions(self) -> tuple[dict[str, Record], Record | None]:
-        """Each job's, and that of the whole suite unless the jobs collect it all anyway."""
+    def _predictions(self) -> tuple[dict[str, Record], Record | None, dict[str, Entry]]:
+        """Each job's, the whole suite's unless the jobs collect it all, and what a large machine adds."""
         jobs, everything = self.scope.settings.jobs, self._everything()
         covering = next((job for job in jobs if job.arguments in ((), everything.arguments)), None)
         if covering:
             everything = replace(everything, arguments=covering.arguments)
         if is_blind := not any(job.profile.count for job in jobs):  # Some tests exist only with a GPU.
             everything = replace(everything, profile=profile_named(_ANY_GPUS, {}))
-        found = self.collector.predict_jobs(jobs if covering and not is_blind else [*jobs, everything])
+        wanted = jobs if covering and not is_blind else [*jobs, everything]
+        probe = replace(everything, name="a large machine", profile=profile_named(LARGE, {}))
+        found = self.collector.predict_jobs([*wanted, probe])
+        large = found.pop(probe.name)
         if covering and isinstance(found.get(everything.name), str):
             self.notes.append(
                 f"Tests that exist only with a GPU were not looked for: {found.pop(everything.name)}"
@@ -174,8 +179,18 @@ class _Auditor:
                 f"There is no prediction for {listed(n for n in found if found[n] == why)}: {why}"
             )
         records = {name: record for name, record in found.items() if isinstance(record, Record)}
+        added = self._added_cases(probe, large, list(records.values())) if records else {}
         whole = records.pop(everything.name, None)
-        return records, whole
+        return records, whole, added
+
+    def _added_cases(self, probe: CiJob, large: Record | str, records: list[Record]) -> dict[str, Entry]:
+        if isinstance(large, str):
+            self.notes.append(f"Tests that exist only with more GPUs were not looked for: {large}")
+            return {}
+        if not (added := added_cases(records, large)):
+            return {}
+        (larger,) = self.collector.predict(probe, [profile_named(LARGER, {})])
+        return without_endless(added, records, large, larger) if isinstance(larger, Record) else added
 
     def _everything(self) -> CiJob:
         largest = max(self.scope.settings.jobs, key=lambda job: size_of(job.profile))

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardgate_compat.audit.record import (
+    CHECKED,
     ELSEWHERE,
     ERROR,
     FAILED,
+    IGNORED,
+    MAY_BE_HOLLOW,
     SUBTESTS,
-    WATCHED,
+    TRACED,
     XFAIL,
     Entry,
     expected_to_fail,
@@ -23,7 +26,7 @@ _RANK = {"absent": 0, "skipped": 1, "unknown": 2, "hollow": 3, "runs": 5}
 #: The causes of an entry that stands for a whole module, folder or class.
 _OF_HOLDERS = ("module-skipped", ERROR)
 _NOT_COLLECTED = Entry(
-    "", "absent", "no job collects it: it is outside their paths, or exists only with a GPU"
+    "", "absent", "no job collects it: it is outside their paths, or exists only with other GPUs"
 )
 _NOT_REPORTED = Entry("", "absent", "no report holds it: no job selects it, or a report is missing")
 _NOT_KNOWN = Entry("", "unknown", "the job's suite could not be collected")
@@ -60,6 +63,8 @@ def _rank(entry: Entry) -> int:
     if entry.state == "runs" and entry.cause == XFAIL:
         return 2 * _RANK["skipped"] + 1
     # A bare pass must not hide that the same run's record saw an early return.
+    if entry.cause == MAY_BE_HOLLOW:
+        return 2 * _RANK["hollow"]
     return 2 * _RANK[entry.state] - (5 if entry.state == "runs" and not entry.cause else 0)
 
 
@@ -74,6 +79,12 @@ def tabulate(
     if holders:
         filled = {test.partition("[")[0] for test in tests if test not in holders}
         holders &= {holder for test in (*filled, *holders) for holder in holders_of(test)}
+    # What was only read from an ignored file gives way to what some job collected from it.
+    read = {test for each in maps for test, entry in each.items() if entry.cause == IGNORED}
+    if read:
+        collected = {test for each in maps for test, entry in each.items() if entry.cause != IGNORED}
+        files = set(map(file_of, collected))
+        holders |= {test for test in read - collected if file_of(test) in files}
     renamed = [_renamed(source) for source in sources]
     table = Table()
     for test in tests:
@@ -159,8 +170,11 @@ def _settle(
 
 def _hides(seen: Entry, guess: Entry) -> bool:
     """Whether the report shows a pass exactly as it would show one with no work done."""
-    is_pass = seen.state == "runs" and seen.cause not in (FAILED, XFAIL)
-    return is_pass and guess.state == "hollow" and (seen.cause != WATCHED or guess.cause == ELSEWHERE)
+    if seen.state != "runs" or seen.cause in (FAILED, XFAIL, CHECKED):
+        return False
+    if guess.cause == ELSEWHERE:
+        return True
+    return seen.cause != TRACED and (guess.state == "hollow" or guess.cause == MAY_BE_HOLLOW)
 
 
 def _explained(seen: Entry, guesses: Sequence[Entry]) -> Entry:
