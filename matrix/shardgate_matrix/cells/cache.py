@@ -5,7 +5,7 @@ requests/KEY.json   which cell answered a request, and on what that answer rests
 releases/KEY        a cell that holds a release, from which later cells can link it
 bytecode/           what the cells' ``__pycache__`` folders link to
 index/KEY.json      the releases that an index listed
-fetched/URL/KEY     what checked commands downloaded
+fetched/KEY         what checked commands downloaded
 """
 
 from __future__ import annotations

@@ -42,25 +42,27 @@ class Answer:
 def fetch(
     method: str, url: str, headers: Mapping[str, str], body: bytes | None, cache: Path
 ) -> Iterator[Answer]:
-    # A signed address has another query each time.
-    folder = cache / digest(url.partition("?")[0])
-    if method == "GET" and folder.is_dir() and "range" not in map(str.lower, headers):
-        with _send("HEAD", url, headers, None) as response:
-            kept = _kept_copy(folder, url, response)
-        if kept and kept.exists():
-            yield from _from_file(kept, response)
+    is_whole_file = method == "GET" and "range" not in map(str.lower, headers)
+    announced, kept = None, None
+    if is_whole_file:
+        with contextlib.suppress(Unreachable), _send("HEAD", url, headers, None) as announced:
+            kept = _kept_copy(cache, url, announced)
+        if announced is not None and kept and kept.exists():
+            yield from _from_file(kept, announced)
             return
     with _send(method, url, headers, body) as response, contextlib.ExitStack() as stack:
-        kept = _kept_copy(folder, url, response) if method == "GET" else None
-        if kept and kept.exists():  # Its server does not answer a HEAD.
+        # Some servers name the content only in the answer to a HEAD, and others refuse a HEAD.
+        is_as_announced = announced is not None and _shape(announced) == _shape(response)
+        if is_whole_file and not (kept and is_as_announced):
+            kept = _kept_copy(cache, url, response)
+        if kept and kept.exists():
             yield from _from_file(kept, response)
             return
         source: Any = response.raw
         if kept:
             with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
                 cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-                folder.mkdir(exist_ok=True)
-                draft = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, buffering=0))
+                draft = stack.enter_context(tempfile.NamedTemporaryFile(dir=cache, buffering=0))
                 source = _Keeping(response, draft, kept)
         yield Answer(response.status_code, list(response.raw.headers.items()), source)
 
@@ -78,14 +80,19 @@ def _send(method: str, url: str, headers: Mapping[str, str], body: bytes | None)
         raise Unreachable(type(error).__name__) from None
 
 
-def _kept_copy(folder: Path, url: str, response: requests.Response) -> Path | None:
+def _shape(response: requests.Response) -> tuple[int, str | None, str | None]:
+    headers = response.headers
+    return response.status_code, headers.get("Content-Length"), headers.get("Content-Encoding")
+
+
+def _kept_copy(cache: Path, url: str, response: requests.Response) -> Path | None:
     """Where this very content is kept. None if the server does not say enough to know it again."""
     tag, time = response.headers.get("ETag"), response.headers.get("Last-Modified")
-    length, encoding = response.headers.get("Content-Length"), response.headers.get("Content-Encoding")
-    is_forbidden = "no-store" in response.headers.get("Cache-Control", "")
-    if response.status_code != 200 or not length or not (tag or time) or is_forbidden:
+    status, length, encoding = _shape(response)
+    if status != 200 or not length or not (tag or time):
         return None
-    return folder / digest([tag or [url, time], length, encoding])
+    # A signed address has another query each time.
+    return cache / digest([url.partition("?")[0], tag or [url, time], length, encoding])
 
 
 def _from_file(kept: Path, response: requests.Response) -> Iterator[Answer]:

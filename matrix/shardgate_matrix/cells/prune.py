@@ -83,7 +83,7 @@ def prune(cache: Cache, days: float, waiting: Callable[[], None]) -> int:
             *(file for file in cache.root.glob("requests/*") if _cell_named_in(file) not in names),
             *(file for file in cache.root.glob("releases/*") if _cell_named_in(file) not in names),
             *(file for file in cache.root.glob("index/*") if file.stat().st_mtime <= oldest),
-            *(file for file in cache.fetched.glob("*/*") if file.stat().st_mtime <= oldest),
+            *(file for file in cache.fetched.glob("*") if file.stat().st_mtime <= oldest),
             *([] if kept else cache.root.glob("downloads")),
         ):
             if path.is_dir() and not path.is_symlink():

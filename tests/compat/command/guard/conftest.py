@@ -111,7 +111,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append(f"{self.command} {self.path}")
         self.send_response(200 if self.path.startswith(("/file", "/api/paths-info")) else 404)
         self.send_header("Content-Length", "4")
-        if self.path.startswith("/file/tagged"):
+        if self.path == f"/file/tagged-in-{self.command}":
             self.send_header("ETag", f'"{self.server.content.hex()}"')
         self.end_headers()
         if self.command != "HEAD":

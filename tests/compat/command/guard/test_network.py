@@ -32,14 +32,16 @@ def test_every_client_downloads_and_none_uploads(home, server):
             assert os.popen(f"/usr/bin/env curl -s $URL/up {options}").read() == "{}"
     """
     home.run(code, imports="import requests", environment=server.environment)
-    assert sorted(server.seen) == ["GET /file"] * 6 + ["POST /api/paths-info/main"] * 2
+    assert sorted(server.seen) == ["GET /file"] * 6 + ["HEAD /file"] * 6 + ["POST /api/paths-info/main"] * 2
     assert home.proxy.dropped.exists()
 
 
-def test_a_download_is_paid_for_once_until_it_changes(home, server):
-    code = "print(os.popen('curl -s $URL/file/tagged').read())"
+@pytest.mark.parametrize(("method", "requests"), [("HEAD", 1), ("GET", 2)])
+def test_a_download_is_paid_for_once_until_it_changes(home, server, method, requests):
+    code = f"print(os.popen('curl -s $URL/file/tagged-in-{method}').read())"
     assert [home.run(code, environment=server.environment) for _ in range(2)] == ["real\n"] * 2
-    assert server.seen.count("GET /file/tagged") == 1
+    assert server.seen.count(f"GET /file/tagged-in-{method}") == requests
+    assert [path.read_text() for path in home.cache.iterdir()] == ["real"]
     server.content = b"news"
     assert home.run(code, environment=server.environment) == "news\n"
 
