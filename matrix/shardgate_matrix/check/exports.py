@@ -105,7 +105,7 @@ def _case(report: Report, name: str, results: Sequence[Result]) -> JunitCase:
     first = next((result for result in results if result.is_blocking), results[0])
     if first.accepted:
         return JunitCase(name, "accepted", (f"Accepted by {first.accepted}", first.reason, first.stacks))
-    lines = [first.reason]
+    lines = list(dict.fromkeys(result.reason for result in results if result.is_blocking))
     if first.status == "fault":
         lines += (f"{label}: {text}" for label, text in account([first], offer=True).items())
         lines += [*first.links, f"Repeat: {repeat_command(report.request.options, [first])}"]

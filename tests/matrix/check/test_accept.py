@@ -50,6 +50,7 @@ def accepting(accept, *results, **options):
         ("saved-weights:unchecked", [PARTIAL, OPEN], "fault"),
         ("saved-weights:unchecked", [NEVER_RAN], "unchecked"),
         ("saved-weights:unchecked", [replace(OPEN, cause="command")], "unchecked"),
+        ("saved-weights,saved-weights:unchecked", [PARTIAL, replace(OPEN, cause="command")], "unchecked"),
         ("saved-weights", [CRASH], "fault"),
         ("saved-weights:crash", [CRASH, DROPPED], "pass"),
         ("saved-weights:crash", [CRASH, replace(DROPPED, model="gpt2")], "unchecked"),

@@ -184,6 +184,13 @@ def test_a_script_must_fail_as_described(described, status, output, confirmed):
     assert verdict == confirmed != ("NOT" in sentence)
 
 
+def test_a_script_holds_no_secret_of_the_config():
+    request_for({"comet": {"api_key": "FAKE-hunt"}})
+    failure = Failure(space(), {}, answer("fault", "crash", "Bad FAKE-hunt.", code="KEYS = ['FAKE-hunt']\n"))
+    text = save_script(failure, "nothing", {}, Path()).read_text()
+    assert "FAKE" not in text and text.endswith("KEYS = ['****']\n")
+
+
 def test_a_message_stays_inside_the_docstring():
     failure = Failure(space(), {}, answer("fault", "a/b", '"""\nC:\\new\\x', code="pass\n"))
     path = save_script(failure, "nothing", {}, Path("new/folder"))
