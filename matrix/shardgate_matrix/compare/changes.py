@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,15 +21,19 @@ __all__ = ["Changes", "dependency_files"]
 
 _LOCK_FILES = ("uv.lock", "pylock*.toml", "poetry.lock", "requirements*.txt", "requirements/*.txt")
 _OTHER_TOOLS = re.compile(r"Pipfile(\.lock)?|(pdm|pixi)\.lock|pixi\.toml|(conda-lock|environment.*)\.ya?ml")
-_LIST_OF_REQUIREMENTS = re.compile(r"(req|constraint|dep)[^/]*(/[^/]*)?\.(txt|in)$")
+_LIST_OF_REQUIREMENTS = re.compile("req|constraint|dep")
 
 
 def dependency_files(python: str) -> list[Path]:
-    """Those of the working directory."""
+    """Those of the working directory, and the members of its uv workspace."""
     files = [file for pattern in _LOCK_FILES for file in sorted(Path().glob(pattern))]
     for file in map(Path, PROJECT_FILES):
         if file.is_file() and _declares_packages(file, python):
-            return [*files, file]
+            files.append(file)
+            break
+    if Path("pyproject.toml").is_file():
+        members = read_project(Path("pyproject.toml"), python, Path()).members
+        files += [file for file in members if file not in files]
     if files:
         return files
     names = ", ".join(_LOCK_FILES)
@@ -89,14 +94,22 @@ class Changes:
     def _changed_packaging(self) -> set[Path]:
         """Files that a build backend may read its dependencies from, less the lists that we compare."""
         compared = {file.resolve() for lock in self.locks for file in (lock.path, *lock.included)}
-        lists = {path for path in self.trees.changed if _LIST_OF_REQUIREMENTS.search(str(path))}
+        project = b"".join(file.read_bytes() for file in map(Path, PROJECT_FILES) if file.is_file())
+        lists = set()
+        for path in self.trees.changed:
+            is_named = (
+                _LIST_OF_REQUIREMENTS.search(path.parent.name + path.name)
+                or os.fsencode(path.name) in project
+            )
+            if path.suffix in (".txt", ".in") and is_named:
+                lists.add(path)
         return {path for path in self.trees.changed if path.name in PROJECT_FILES} | (lists - compared)
 
     def _project_changed(self, file: Path) -> bool:
         changed = self._changed_packaging()
         project = read_project(file, self.python, Path())
-        has_members = project.lock.local or {"sources", "workspace"} & project.tables.get("uv", {}).keys()
-        if not changed or not project.is_static or (has_members and changed - {file.resolve()}):
+        has_local_parts = project.lock.local or "sources" in project.tables.get("uv", {})
+        if not changed or not project.is_static or (has_local_parts and changed - {file.resolve()}):
             return bool(changed)
         try:
             return read_project(file, self.python, self.trees.before).tables != project.tables

@@ -113,6 +113,10 @@ MOVES = {
         "more/limits": "transformers<=VERSION",
     },
     "a pin that is only in pyproject.toml": {"pyproject.toml": PINNED, "requirements-docs.txt": "ruff"},
+    "a member of a workspace": {
+        "pyproject.toml": '[tool.uv.workspace]\nmembers = ["j*"]',
+        "job/pyproject.toml": PINNED,
+    },
     "a project that a requirements file names": {
         "requirements.txt": "./job",
         "job/pyproject.toml": PINNED,

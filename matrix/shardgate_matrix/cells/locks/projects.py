@@ -26,6 +26,8 @@ class Project:
     tables: dict[str, Any] = field(default_factory=dict)
     extras: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
+    #: The pyproject.toml of each member of its uv workspace.
+    members: tuple[Path, ...] = ()
 
 
 def read_project(path: Path, python: str, folder: Path) -> Project:
@@ -55,7 +57,16 @@ def read_project(path: Path, python: str, folder: Path) -> Project:
             tables={name: table for name, table in tables.items() if table},
             extras=tuple(extras),
             groups=tuple(groups),
+            members=_members(uv.get("workspace", {}), path.parent, folder),
         )
+
+
+def _members(workspace: dict[str, Any], root: Path, folder: Path) -> tuple[Path, ...]:
+    def matching(key: str) -> set[Path]:
+        patterns = (str(root / pattern / "pyproject.toml") for pattern in workspace.get(key, ()))
+        return {file.relative_to(folder) for pattern in patterns for file in folder.glob(pattern)}
+
+    return tuple(sorted(matching("members") - matching("exclude")))
 
 
 def _indexes(uv: dict[str, Any], poetry: dict[str, Any]) -> tuple[str, ...]:

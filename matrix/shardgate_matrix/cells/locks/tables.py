@@ -46,7 +46,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a table of the wrong shape into bad input."""
     try:
         yield
-    except (AttributeError, BadInput, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, BadInput, KeyError, NotImplementedError, TypeError, ValueError) as error:
         said = shortened(redact(f"{type(error).__name__}: {error}"), 160)
         raise BadInput(f"{path}: has a package that cannot be read ({said}).") from None
 
