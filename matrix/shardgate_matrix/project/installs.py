@@ -51,7 +51,8 @@ def is_installable(pyproject: Document) -> bool:
 def own_modules(code: Collection[Path]) -> set[str]:
     """The top-level packages and modules of the project proper."""
     files = (file for file in code if remoteness(file) == PROPER)
-    return {Path(file.parts[file.parts[0] == "src"]).stem for file in files}
+    depth = int(Path("src/__init__.py") not in code)  # of a package under src/, unless src is one itself
+    return {Path(file.parts[depth if file.parts[0] == "src" else 0]).stem for file in files}
 
 
 def installs_for(

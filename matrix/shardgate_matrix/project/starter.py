@@ -41,6 +41,7 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 #: Each command multiplies the time that an environment takes, so the rest are only named in comments.
 _MOST_COMMANDS = 3
 _MOST_REMARKS = 6
+_WIDEST_LIST = 90
 _TRAINS = re.compile(r"Trainer\b|\.backward\(")
 
 
@@ -121,12 +122,9 @@ def _survey(pyproject: Document) -> _Survey:
     chosen = [script for script in ready if max(map(remoteness, script.files)) == PROPER][:_MOST_COMMANDS]
     # An application's scripts run its code. A package's may touch little of it.
     runs_suite = bool(suite) and (is_installable(pyproject) or not chosen)
-    scripts = chosen
     if not (chosen or suite):
-        scripts = chosen = [script for script in ready if _shows_project(script, code)][:_MOST_COMMANDS]
-        if not is_installable(pyproject):
-            path = "src" if Path("src").is_dir() else "."
-            scripts = [replace(script, command=f"PYTHONPATH={path} {script.command}") for script in chosen]
+        examples = [script for script in ready if remoteness(script.files[-1]) == EXAMPLE]
+        chosen = [script for script in examples if _imports_project(script, code)][:_MOST_COMMANDS]
     name = ""
     with contextlib.suppress(BadInput):
         name = canonicalize_name(read_manifest(Path()).name)
@@ -136,17 +134,24 @@ def _survey(pyproject: Document) -> _Survey:
         code=code,
         configs=configs,
         config_remarks=config_remarks,
-        scripts=scripts,
+        scripts=chosen if is_installable(pyproject) else [_with_path(script, code) for script in chosen],
         other_scripts=[script for script in found if script not in chosen],
         suite=suite,
         runs_suite=runs_suite,
     )
 
 
-def _shows_project(script: TrainingScript, code: dict[Path, str]) -> bool:
-    """Whether it is an example that imports the project's own code."""
+def _with_path(script: TrainingScript, code: dict[Path, str]) -> TrainingScript:
+    """Python looks for modules beside a script, and nothing installs this project."""
+    root = Path("src") if Path("src").is_dir() and Path("src/__init__.py") not in code else Path()
+    if script.files[-1].parent == root or not _imports_project(script, code):
+        return script
+    return replace(script, command=f"PYTHONPATH={root} {script.command}")
+
+
+def _imports_project(script: TrainingScript, code: dict[Path, str]) -> bool:
     imported = imports_in(code[file] for file in script.files if file in code)
-    return remoteness(script.files[-1]) == EXAMPLE and not imported.isdisjoint(own_modules(code))
+    return not imported.isdisjoint(own_modules(code))
 
 
 def _libraries(survey: _Survey) -> list[str]:
@@ -185,7 +190,7 @@ def _own_code_lines(survey: _Survey, libraries: list[str]) -> Iterator[str]:
         yield f"pytest = {_as_toml(map(str, survey.suite))}  # your tests, run in every environment"
         files += files_of_suite(survey.suite, survey.code)
     elif survey.suite:
-        yield f"# pytest = {_as_toml(map(str, survey.suite))}  # to run your tests in every environment too"
+        yield f"# pytest = {json.dumps(str(survey.suite[0]))}  # to run your tests in every environment too"
     if files or survey.runs_suite:
         installs = installs_for(
             survey.pyproject,
@@ -228,4 +233,7 @@ def _package_lines(survey: _Survey, libraries: list[str]) -> Iterator[str]:
 
 
 def _as_toml(names: Iterable[str]) -> str:
-    return json.dumps(list(names), ensure_ascii=False)
+    items = [json.dumps(name, ensure_ascii=False) for name in names]
+    if len(line := ", ".join(items)) <= _WIDEST_LIST:
+        return f"[{line}]"
+    return "".join(["[\n", *(f"    {item},\n" for item in items), "]"])

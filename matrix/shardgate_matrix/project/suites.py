@@ -27,6 +27,7 @@ def find_suite(pyproject: Document, code: Mapping[Path, str]) -> list[Path]:
     places = {_place_of(file) for file, text in code.items() if _holds_tests(file, text)}
     # A folder such as research/ may hold other projects, with tests of their own.
     own = {place for place in places if _is_own(place, code)} or places
+    own = {place for place in own if remoteness(place / "file") == TEST} or own
     return sorted(place for place in own if own.isdisjoint(place.parents))
 
 

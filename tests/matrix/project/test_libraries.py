@@ -43,7 +43,10 @@ def init(files):
 @pytest.mark.parametrize(
     ("files", "suite"),
     [
-        ({"tests/unit/test_a.py": TEST, "examples/tests/test_b.py": TEST}, ("tests",)),
+        (
+            {"tests/unit/test_a.py": TEST, "examples/tests/test_b.py": TEST, "study/test_c.py": TEST},
+            ("tests",),
+        ),
         ({"my_lib/tests/a_test.py": TEST, "research/x/tests/test_b.py": TEST}, ("my_lib/tests",)),
         ({"my_lib/test_a.py": TEST, "my_lib/ops/test_b.py": TEST}, ("my_lib",)),
         ({"test_a.py": TEST, "test_model.py": "evaluate()"}, ("test_a.py",)),

@@ -27,6 +27,9 @@ def table(tmp_path, monkeypatch):
     ("files", "command"),
     [
         ({"scripts/train.py": LOOP}, "python scripts/train.py"),
+        ({"a/train.py": f"import gpt.model\n{LOOP}", "gpt/model.py": ""}, "PYTHONPATH=. python a/train.py"),
+        ({"train.py": f"import gpt\n{LOOP}", "src/gpt/__init__.py": ""}, "PYTHONPATH=src python train.py"),
+        ({"train.py": f"import src.gpt\n{LOOP}", "src/gpt.py": ""}, "python train.py"),
         ({"train.py": "Trainer(model).fit()"}, "python train.py"),
         ({"train.py": f"open('a.csv')\n{LOOP}", "a.csv": ""}, "python train.py"),
         ({"train.py": f"os.environ['A'] = os.environ['RANK']\n{LOOP}"}, "python train.py"),
