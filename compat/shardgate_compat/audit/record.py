@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
+from shardgate_compat.protocol import to_data
 from shardgate_compat.protocol.secrets import masked, without_known
+from shardgate_compat.stamp import Stamp, stamp_from
 
-FORMAT = 1
+#: Format 1 had no stamp. It opens, and is no evidence for today's code.
+FORMAT = 2
 SUFFIX = ".audit"
 
 #: A test that fails has run. One that is "hollow" passes without running. One that is "absent" is not
@@ -99,13 +102,14 @@ class Record:
 
     entries: tuple[Entry, ...]
     job: str = ""
-    #: Empty outside git. `dirty` says that tracked files differed from it.
+    #: As in the stamp, which a record of format 1 lacks.
     commit: str = ""
     dirty: bool = False
-    #: A digest of the project's code, if shardgate started the run.
+    #: A digest of the declared jobs and inputs, if shardgate started the run.
     code: str = ""
     #: pytest's. A run can be red with no failed test.
     exit_status: int = 0
+    stamp: Stamp | None = None
     #: Only a prediction has the rest. These are faults of the source, found in `files`.
     flaws: tuple[Entry, ...] = ()
     files: tuple[str, ...] = ()
@@ -129,17 +133,19 @@ def encode(record: Record) -> str:
         for entry in record.entries
     ]
     notes = list(map(masked, record.notes))
-    return json.dumps({"format": FORMAT, **vars(record), "entries": entries, "notes": notes}) + "\n"
+    fields = {**vars(record), "entries": entries, "notes": notes, "stamp": to_data(record.stamp)}
+    return json.dumps({"format": FORMAT, **fields}) + "\n"
 
 
 def decode(text: str) -> Record:
     """Raises ValueError with the rest of a sentence about the file."""
     try:
         data = json.loads(text)
-        if data.pop("format") == FORMAT:
+        if data.pop("format") in range(1, FORMAT + 1):
             lists = {name: tuple(map(_entry, data[name])) for name in ("entries", "flaws")}
             lists |= {name: tuple(data[name]) for name in ("files", "notes", "modules")}
-            record = Record(**{**data, **lists})
+            stamp = stamp_from(data["stamp"]) if data.get("stamp") else None
+            record = Record(**{**data, **lists, "stamp": stamp})
             if list(map(type, (record.job, record.commit, record.code, record.exit_status))) != _FACTS:
                 raise TypeError
             return record

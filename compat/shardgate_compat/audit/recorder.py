@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from shardgate_compat.audit.record import CHECKED, FAILED, SUFFIX, TRACED, XFAIL
 from shardgate_compat.audit.reports import Paths, collector_entry, skip_entry
 from shardgate_compat.audit.source import asserts_beside_subtests, definition, unwrapped
 from shardgate_compat.audit.watcher import Watcher
+from shardgate_compat.stamp import Stamp
 
 _ENDING, _ASSERTS = pytest.StashKey[list[Any]](), pytest.StashKey[bool]()
 
@@ -45,22 +46,10 @@ class RunRecorder:
                 raise pytest.UsageError(
                     f"--audit-record: {self._file} cannot be written: {error.strerror}."
                 ) from None
-            self._commit = self._git("rev-parse", "--verify", "HEAD") or ""
-            self._dirty = bool(self._commit) and self._git("--no-optional-locks", "status", "-suno") != ""
 
     @property
     def _draft(self) -> Path:
         return self._file.with_name(f".{self._file.name}.{os.getpid()}.tmp")
-
-    def _git(self, *arguments: str) -> str | None:
-        """None if it fails."""
-        try:
-            command = ["git", "-C", self._paths.folder, *arguments]
-            return os.fsdecode(
-                subprocess.run(command, input=b"", capture_output=True, check=True).stdout
-            ).strip()
-        except (OSError, subprocess.CalledProcessError):
-            return None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -153,12 +142,14 @@ class RunRecorder:
         if (held := self._entries.get(entry.test)) is None or held.state != "runs":
             self._entries[entry.test] = entry
 
-    def write(self, exit_status: int) -> None:
+    def write(self, exit_status: int, stamp: Stamp | None) -> None:
         if self._writes:
             job, code = self._config.getoption("audit_job") or "", self._config.getoption("audit_code") or ""
             entries = (
                 e._replace(cause=FAILED) if e.test in self._failed else e for e in self._entries.values()
             )
-            record = Record(tuple(entries), job, self._commit, self._dirty, code, exit_status)
+            record = Record(tuple(entries), job=job, code=code, exit_status=exit_status)
+            if stamp:
+                record = replace(record, commit=stamp.commit, dirty=stamp.dirty, stamp=stamp)
             self._draft.write_text(encode(record), encoding="utf-8")
             self._draft.replace(self._file)

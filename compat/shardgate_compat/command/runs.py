@@ -79,9 +79,9 @@ class Runs:
         self._confines, self._may_be_unprotected = True, plan.unprotected or job.subject != COMMAND
         self._records_reads = plan.records_reads
         #: If the plan records reads: the paths that the job's processes opened or looked for, and the
-        #: folders that they listed. `touched` is None where the kernel cannot tell.
+        #: folders that each program listed. `touched` is None where the kernel cannot tell.
         self.touched: set[str] | None = set() if plan.records_reads and sys.platform == "linux" else None
-        self.listed: set[str] = set()
+        self.listed: set[tuple[str, str]] = set()
 
     def train(self) -> Recording:
         """The job itself."""

@@ -29,6 +29,7 @@ from shardgate_compat.command.process import Process
 from shardgate_compat.command.programs import python_arguments, run_program
 from shardgate_compat.patches import around, around_aliases, when_imported
 from shardgate_compat.shims import install_shims
+from shardgate_compat.stamp.reads import LOG_NAME, start_log
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _MEETING_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
@@ -80,6 +81,8 @@ def start_child() -> None:
     process = Process(order, is_child=True)
     if order.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if order.confinement and order.confinement.records_reads:
+        start_log(order.scratch / LOG_NAME)
     guard.redirect(order.view, process.changed)
     _install(process, inherited)
     if not order.program.ranks and sys.orig_argv[1:2] != ["-c"]:

@@ -12,3 +12,6 @@ imported when a marked test is reached:
 from shardgate_compat.plugin.deferred import per_rank
 
 __all__ = ["per_rank"]
+
+#: Names the file in which the plugin is to list what a suite reads.
+READS_VARIABLE = "SHARDGATE_READS_FILE"

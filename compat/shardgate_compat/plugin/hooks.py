@@ -10,10 +10,11 @@ from typing import Any
 
 import pytest
 
+from shardgate_compat.plugin import READS_VARIABLE
 from shardgate_compat.plugin.deferred import per_rank
 from shardgate_compat.ranks_marker import SIGNATURE, WORLD_PARAMETER, default_deadline, read_marker, world_of
 
-_RUNNER, _RECORDER = "shardgate-ranks", "shardgate-audit"
+_RUNNER, _RECORDER, _STAMPER = "shardgate-ranks", "shardgate-audit", "shardgate-stamp"
 
 _REMARKS = {
     ("ranks_fallback", "cpu"): "asked for GPUs and ran on CPU ranks.",
@@ -37,14 +38,34 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="write what each test did for `shardgate audit`, to a file that ends in .audit or into a folder",
     )
     group.addoption("--audit-job", metavar="NAME", help="the job or profile that the record is of")
-    group.addoption("--audit-code", metavar="DIGEST", help="set by shardgate: the code that the record is of")
+    group.addoption("--audit-code", metavar="DIGEST", help="set by shardgate: what the job was asked to do")
     parser.addini("ranks_deadline", f"{deadline} (default: 60)", default="60")
     parser.addini("ranks_preload", "more modules to import once, before ranks are forked", type="args")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _start_stamping(early_config, early_config.known_args_namespace)
+
+
+def _start_stamping(config: pytest.Config, options: Any) -> None:
+    """Only if the run may become evidence. A JUnit report can in a project that uses shardgate."""
+    logs_reads = bool(getattr(options, "audit_record", None) or os.environ.get(READS_VARIABLE))
+    if config.pluginmanager.has_plugin(_STAMPER) or not (logs_reads or getattr(options, "xmlpath", None)):
+        return
+    here = config.invocation_params.dir.resolve()
+    files = (folder / "pyproject.toml" for folder in (here, *here.parents))
+    pyproject = next(filter(os.path.isfile, files), None)
+    if logs_reads or (pyproject and b"tool.shardgate" in pyproject.read_bytes()):
+        from shardgate_compat.plugin.stamping import Stamper
+
+        stamper = Stamper(config, pyproject.parent if pyproject else here, logs_reads=logs_reads)
+        config.pluginmanager.register(stamper, _STAMPER)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{SIGNATURE}: run the test on ranks, once for each world size.")
     default_deadline(config)  # A bad one stops the run now.
+    _start_stamping(config, config.option)  # If a conftest.py has only now loaded this plugin.
     if config.getoption("audit_record"):
         from shardgate_compat.audit.recorder import RunRecorder
 
@@ -76,14 +97,19 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_sessionfinish(session: pytest.Session) -> Generator[None, Any, None]:
     outcome = yield
     status = int(pytest.ExitCode.INTERNAL_ERROR if outcome.excinfo else session.exitstatus)
-    plugins = session.config.pluginmanager
+    plugins, stamp = session.config.pluginmanager, None
+    if stamper := plugins.get_plugin(_STAMPER):
+        stamp = stamper.stamp()
     if recorder := plugins.get_plugin(_RECORDER):
-        recorder.write(status)
-    # JUnit has no place for the status of a run that is red with no failed test. Others skip a comment.
-    for plugin in plugins.get_plugins() if status else ():
+        recorder.write(status, stamp)
+    # JUnit has no place for a stamp, nor for the status of a run that is red with no failed test.
+    comments = [f"pytest exit status {status}"] if status else []
+    if stamper and stamp:
+        comments.append(stamper.comment(stamp))
+    for plugin in plugins.get_plugins() if comments else ():
         if type(plugin).__name__ == "LogXML" and (report := Path(plugin.logfile)).is_file():
             with contextlib.suppress(OSError), report.open("a", encoding="utf-8") as stream:
-                stream.write(f"<!-- pytest exit status {status} -->")
+                stream.writelines(f"<!-- {comment} -->" for comment in comments)
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -48,12 +48,35 @@ class Refused:
     message: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reads:
+    """The user's files that the jobs touched, as absolute paths. Sent if the plan asks, once or more."""
+
+    #: Read, executed or looked for, whether they exist or not.
+    paths: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()
+    #: Where Python looked for the top-level `modules`.
+    import_folders: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    #: Whether the kernel reported them, so that those of native code and other programs are among them.
+    is_complete: bool = False
+
+    def joined(self, other: Reads) -> Reads:
+        return Reads(
+            paths=tuple(sorted({*self.paths, *other.paths})),
+            listed=tuple(sorted({*self.listed, *other.listed})),
+            import_folders=tuple(sorted({*self.import_folders, *other.import_folders})),
+            modules=tuple(sorted({*self.modules, *other.modules})),
+            is_complete=self.is_complete or other.is_complete,
+        )
+
+
 @dataclass(frozen=True)
 class Finished:
     """Every job ran. Without this event the worker died, and what has no result is unchecked."""
 
 
-Event = Started | Progress | Judged | Skipped | Refused | Finished
+Event = Started | Progress | Judged | Skipped | Refused | Reads | Finished
 _EVENTS: dict[str, type[Event]] = {kind.__name__: kind for kind in typing.get_args(Event)}
 
 

@@ -17,6 +17,7 @@ from shardgate_compat.protocol import Event, Job, Judged, Plan, Progress, Result
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.imports import footprint
 from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.worker.reads import command_reads
 
 #: Packages that are slow to import and do nothing by being imported. Any other is left to the script.
 PRELOADED = (
@@ -79,6 +80,8 @@ def run_command(index: int, job: Job, plan: Plan, launcher: Any) -> Iterator[Eve
             yield Judged(
                 index, _label(case, check, troubled if run.trouble and verdict.status != "fault" else verdict)
             )
+        if plan.records_reads:
+            yield command_reads(plan, case.runs)
 
 
 def _judge(case: Any, check: str) -> Verdict:

@@ -20,6 +20,7 @@ from shardgate_compat.ranks import Launcher, LauncherError
 from shardgate_compat.worker.commands import command_versions, preload_command
 from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.preload import cell_environment, modules_for, preload
+from shardgate_compat.worker.reads import python_reads, start_recording
 
 
 def prepare_environment(device: str) -> None:
@@ -54,6 +55,8 @@ def import_libraries(plan: Plan) -> tuple[protocol.Started, dict[int, Verdict], 
 
 
 def run_plan(plan: Plan) -> Iterator[Event]:
+    if plan.records_reads:
+        start_recording()
     started, obstacles, modules = import_libraries(plan)
     yield started
     from shardgate_compat.worker.jobs import run_jobs
@@ -66,6 +69,8 @@ def run_plan(plan: Plan) -> Iterator[Event]:
         else:
             events = run_jobs(plan, launcher, obstacles)
         yield from _with_slow_start(events, launcher)
+    if plan.records_reads:
+        yield python_reads(plan)
 
 
 def _with_slow_start(events: Iterator[Event], launcher: Launcher) -> Iterator[Event]:

@@ -26,7 +26,10 @@ from shardgate_matrix.common.files import write_atomic
 from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.common.wording import listed, shortened, suggestion
 from shardgate_matrix.matrix.cell_list import list_cells
+from shardgate_matrix.matrix.freshness import Declared
+from shardgate_matrix.matrix.inputs import installed_for
 from shardgate_matrix.matrix.machine import gpus_of, mismatch
+from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.suite import no_verdict, plugin_options, run_pytest
 from shardgate_matrix.matrix.tasks import needs_in
 from shardgate_matrix.project import Project
@@ -137,12 +140,11 @@ class Collector:
     def run(self, job: CiJob) -> str:
         """Run the job here, and leave its record in the evidence folder. Returns what stood in the way."""
         assert self.project
-        if isinstance(cell := self._cell(job.cell), str):
+        if isinstance(cell := self._cell_to_run(job), str):
             return cell
-        if job.profile.count and (why := mismatch(job.profile.name, gpus_of(cell) if has_gpu() else ())):
-            return why
         self.progress(f"Running the job {job.name}")
         file, code = record_file(self.project, job), code_of(self.project)
+        installed = installed_for(cell)
         options = f"--audit-record={file}", f"--audit-job={job.name}", f"--audit-code={code}"
         try:
             file.unlink(missing_ok=True)
@@ -156,12 +158,46 @@ class Collector:
             if status is None or not file.exists():
                 file.unlink(missing_ok=True)
                 return self._why(status, log, self.deadline)
+            record = decode(file.read_text(encoding="utf-8"))
+            stamp = record.stamp and replace(record.stamp, versions=cell.versions, installed=installed)
             # The process can still fail after pytest's last hook.
-            if status and not (record := decode(file.read_text(encoding="utf-8"))).exit_status:
-                write_atomic(file, encode(replace(record, exit_status=status)))
+            write_atomic(file, encode(replace(record, stamp=stamp, exit_status=record.exit_status or status)))
         except OSError as error:
             return f"pytest could not be run: {error}."
         return self._why(status, log, self.deadline) if status not in (0, 1) else ""
+
+    def versions_here(self, job: CiJob) -> dict[str, str] | None:
+        """Those that the job would run with. None if this machine cannot run it."""
+        cell = self._cell_to_run(job)
+        return None if isinstance(cell, str) else cell.versions
+
+    def declared(self, job: CiJob) -> Declared:
+        """What a report must be of, to count for the job."""
+        python, requirements = job.cell.python or "", job.cell.requirements
+        if job.cell.name and self.project:
+            with contextlib.suppress(CellUnavailable):  # Its prediction says so, and that blocks.
+                spec = self._spec(self.project, job.cell.name)
+                python, requirements = spec.python, spec.requirements
+        return Declared(job.profile.name, python, requirements, job.profile.gpu.name)
+
+    def _cell_to_run(self, job: CiJob) -> Cell | str:
+        profile = job.profile
+        if profile.count and not has_gpu():
+            return mismatch(profile.name, ())
+        cell = self._cell(job.cell)
+        if isinstance(cell, str) or not profile.count:
+            return cell
+        return mismatch(profile.name, gpus_of(cell), profile.gpu.name) or cell
+
+    def _spec(self, project: Project, name: str) -> CellSpec:
+        listing = list_cells(project)
+        specs = {spec.name: spec for spec in listing.cells}
+        if name in specs:
+            return specs[name]
+        if listing.gaps:
+            raise CellUnavailable(" ".join(listing.gaps))
+        missing = f"`shardgate matrix list` has no environment {shortened(name, 200)}."
+        raise BadInput(f"{project.document.source}: {missing}{suggestion(name, specs)}")
 
     def _cell(self, place: JobCell) -> Cell | str:
         if place not in self._cells:
@@ -178,13 +214,7 @@ class Collector:
         project, requirements, python, as_of = self.project, place.requirements, place.python, ""
         needs: Sequence[str] = ("torch", "pytest", "cloudpickle")
         if place.name and project:
-            listing = list_cells(project)
-            specs = {spec.name: spec for spec in listing.cells}
-            if not (spec := specs.get(place.name)):
-                if listing.gaps:
-                    raise CellUnavailable(" ".join(listing.gaps))
-                missing = f"`shardgate matrix list` has no environment {shortened(place.name, 200)}."
-                raise BadInput(f"{project.document.source}: {missing}{suggestion(place.name, specs)}")
+            spec = self._spec(project, place.name)
             requirements, python, as_of = spec.requirements, spec.python, spec.as_of
             needs = tuple(dict.fromkeys([*needs_in(spec, project), *needs]))
         is_local = place == JobCell()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ from xml.parsers import expat
 
 from shardgate_compat.audit.record import ERROR, FAILED, XFAIL, Entry, Record, skips
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.stamp import XML_COMMENT, Stamp, stamp_from
 from shardgate_matrix.common.files import require_at_most
 
 MAX_BYTES, MAX_DEPTH = 1 << 30, 64
@@ -39,13 +42,14 @@ def read_junit(path: Path) -> Record:
         ) from None
     except (LookupError, ValueError) as error:
         raise BadInput(f"{path}: cannot be read: {error}. Save it as UTF-8.") from None
-    return Record(tuple(reader.cases), exit_status=reader.exit_status)
+    return Record(tuple(reader.cases), exit_status=reader.exit_status, stamp=reader.stamp)
 
 
 class _Reader:
     def __init__(self, path: Path) -> None:
         self.cases: list[Entry] = []
         self.exit_status = 0
+        self.stamp: Stamp | None = None
         self._path, self._depth = path, 0
         self._case: dict[str, str] | None = None
         self._entry, self._text, self._skips, self._has_failed = _PASSED, "", 0, False
@@ -64,6 +68,9 @@ class _Reader:
     def _comment(self, text: str) -> None:
         if found := re.fullmatch(r" pytest exit status (-?[0-9]{1,9}) ", text):
             self.exit_status = int(found[1]) or self.exit_status
+        elif text.startswith(f" {XML_COMMENT}"):
+            with contextlib.suppress(RecursionError, ValueError):  # Without it, the report is no evidence.
+                self.stamp = stamp_from(json.loads(text.removeprefix(f" {XML_COMMENT}")))
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         self._depth += 1

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shardgate_compat.audit.record import SUFFIX, Entry, Record, decode
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.audit.junit import read_junit
 from shardgate_matrix.audit.names import Names
 from shardgate_matrix.audit.settings import CiJob
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.common.files import read_text
-from shardgate_matrix.common.git import head_commit, is_dirty
 from shardgate_matrix.common.wording import listed
-from shardgate_matrix.matrix.inputs import project_digest
+from shardgate_matrix.matrix.freshness import Declared, Rule
+from shardgate_matrix.matrix.inputs import changes_since, runner_of, unread_digest
 from shardgate_matrix.project import Project
+from shardgate_matrix.project.keys import TABLE
 
 #: The column of the reports that name no job.
 UNNAMED = "reports"
 MAX_RECORD_BYTES = 1 << 30
-_JUNIT_DOUBT = "JUnit XML does not say whether the run had uncommitted changes; pytest --audit-record does"
+_NO_STAMP = (
+    "is stale: it does not say which code, versions and hardware it is of. "
+    "`pytest --audit-record` does, and so does JUnit XML from a pytest that has shardgate beside it"
+)
 _COMMIT = re.compile(r"(?<![^._-])[0-9a-f]{7,64}(?![^._-])")
 _PROFILE = re.compile(r"(?<![a-z0-9])(cpu|[1-9][0-9]*x[a-z]+[0-9]+[a-z]*)(?![a-z0-9])", re.IGNORECASE)
 
@@ -51,52 +56,42 @@ class Freshness:
     """Holds reports against the working directory. Each fact is looked up when it is first needed."""
 
     project: Project | None
-    #: Whether a report must be known to be of a clean checkout of this commit.
-    same_commit: bool = False
-
-    @functools.cached_property
-    def commit(self) -> str:
-        return head_commit()
-
-    @functools.cached_property
-    def dirty(self) -> bool:
-        return is_dirty()
+    rule: Rule
+    #: What a job's reports must be of, by its name.
+    declared: Callable[[str], Declared]
+    tree: Tree = field(default_factory=lambda: Tree(Path.cwd()))
 
     @functools.cached_property
     def code(self) -> str:
         return code_of(self.project) if self.project else ""
 
-    def staleness(self, report: RunReport) -> str:
-        """Why the report cannot be taken to be of this code. Empty if it can."""
-        record = report.record
-        if record.code and self.code:
-            return "" if record.code == self.code else "the code or the jobs have changed since"
-        commits = _COMMIT.findall(report.path.name) if report.is_junit else record.commit.split()
-        if not commits:
-            return "it names no commit"
-        if not any(map(self.commit.startswith, commits)):
-            return f"it is of commit {commits[0][:12]}"
-        return "tracked files differ from its commit" if record.dirty or self.dirty else ""
-
-    def refusal(self, report: RunReport) -> str:
-        """Why same-commit refuses a report of this code. It never hides a run that failed."""
-        if not self.same_commit or (record := report.record).exit_status:
-            return ""
-        if report.is_junit:
-            return f"same-commit demands a clean checkout. {_JUNIT_DOUBT}"
-        is_same = record.commit and record.commit == self.commit and not (record.dirty or self.dirty)
-        return "" if is_same else "it is not from a clean checkout of this commit, as same-commit demands"
+    def objection(self, report: RunReport) -> str:
+        """Why the report does not count, to follow "it". Empty if it does."""
+        record, rule = report.record, self.rule
+        if not record.stamp:
+            is_of_head = any(map(rule.commit.startswith, _COMMIT.findall(report.path.name)))
+            if report.is_junit and record.exit_status and is_of_head and not rule.dirty:
+                return ""
+            return _NO_STAMP
+        changes = changes_since(record.stamp, self.project, self.tree)
+        if record.code and self.code and record.code != self.code:
+            changes = changes or ["the jobs or the inputs"]
+        if record.exit_status:  # Wherever this code has failed, that is never hidden.
+            return replace(rule, same_commit=False).objection(record.stamp, Declared(), changes)
+        stamp = replace(record.stamp, dirty=record.stamp.dirty or rule.dirty)
+        return rule.objection(stamp, self.declared(report.job), changes)
 
 
 def code_of(project: Project) -> str:
     """A change to what is accepted leaves it as it is, and so does a new baseline."""
-    audit = project.document.get("tool", "shardgate", "audit") or {}
-    ignored = [Path(str(audit.get("baseline"))), *project.evidence.rglob("*")]
-    return digest([project_digest(project, ignored), audit.get("jobs"), project.pytest])
+    jobs = project.document.get(*TABLE, "audit", "jobs")
+    return digest([jobs, project.pytest, unread_digest(project, Tree(Path.cwd()))])
 
 
 def record_file(project: Project, job: CiJob) -> Path:
-    return project.evidence.absolute() / f"{job.name}.{digest(str(job.cell))[:8]}{SUFFIX}"
+    """Each runner has its own, so that none overwrites the failure of another."""
+    name = digest([str(job.cell), runner_of(Tree(Path.cwd()))])[:8]
+    return project.evidence.absolute() / f"{job.name}.{name}{SUFFIX}"
 
 
 def reports_in(folder: Path) -> list[Path]:
@@ -151,11 +146,8 @@ def evidence_reports(
         except BadInput as error:
             gaps.append(str(error))
             continue
-        if why := freshness.staleness(report) or freshness.refusal(report):
+        if why := freshness.objection(report):
             stale.setdefault(why, []).append(str(path))
         else:
             fresh.append(report)
-    notes = [f"Left out {listed(paths)}, because {why}." for why, paths in stale.items()]
-    if junit := [report.path for report in fresh if report.is_junit]:
-        notes.append(f"Only the file name ties {listed(junit)} to this commit. {_JUNIT_DOUBT}.")
-    return fresh, gaps, notes
+    return fresh, gaps, [f"Left out {listed(paths)}, because it {why}." for why, paths in stale.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from shardgate_matrix.audit.reports import UNNAMED, Freshness, RunReport, eviden
 from shardgate_matrix.audit.settings import AuditSettings, CiJob, read_settings
 from shardgate_matrix.audit.table import ColumnData, Table, best_of, tabulate
 from shardgate_matrix.common.wording import counted, far_expiries, listed, suggestion
+from shardgate_matrix.matrix.freshness import Declared, Rule, rule_of
 from shardgate_matrix.project import Project
 
 #: The least time that the search for advice gets, in seconds. Beyond that, it gets what the audit took.
@@ -45,7 +47,8 @@ class AuditScope:
     #: Whether to run the jobs that have no report, and whether every job must have one.
     run: bool = False
     prove: bool = False
-    same_commit: bool = False
+    #: By which reports count. None for the project's usual one.
+    rule: Rule | None = None
     #: None gives the search for advice a limited time.
     advise: bool | None = None
     write_baseline: bool = False
@@ -54,19 +57,30 @@ class AuditScope:
 
 
 def audit_project(
-    project: Project, *, run: bool, progress: Callable[[str], None], same_commit: bool = False
+    project: Project, *, run: bool, progress: Callable[[str], None], rule: Rule | None = None
 ) -> Audit:
     """The gate's audit, in which a job with no report and a test that is only predicted to run are gaps."""
-    scope = AuditScope(
-        read_settings(project), project, run=run, prove=True, same_commit=same_commit, advise=False
-    )
+    scope = AuditScope(read_settings(project), project, run=run, prove=True, rule=rule, advise=False)
     return audit_suite(scope, progress)
 
 
 def audit_suite(scope: AuditScope, progress: Callable[[str], None]) -> Audit:
     limit = scope.settings.deadline if math.isinf(scope.deadline) else scope.deadline
     collector = Collector(scope.project, limit, progress, time.monotonic() + scope.deadline)
-    return _Auditor(scope, collector, Freshness(scope.project, scope.same_commit)).audit()
+
+    @functools.cache
+    def declared(name: str) -> Declared:
+        """A report of no declared job is still held to the profile that it is named for."""
+        for job in scope.settings.jobs:
+            if job.name == name:
+                return collector.declared(job)
+        try:
+            return collector.declared(CiJob(name, profile_named(name, scope.settings.gpus)))
+        except ValueError:
+            return Declared()
+
+    freshness = Freshness(scope.project, scope.rule or rule_of(scope.project), declared)
+    return _Auditor(scope, collector, freshness).audit()
 
 
 @dataclass(frozen=True)
@@ -119,7 +133,7 @@ class _Auditor:
 
     def _finished(self, audit: Audit) -> Audit:
         gaps, notes, failures = tuple(self.gaps), tuple(dict.fromkeys(self.notes)), tuple(self.failures)
-        return replace(audit, gaps=gaps, notes=notes, failures=failures, commit=self.freshness.commit)
+        return replace(audit, gaps=gaps, notes=notes, failures=failures, commit=self.freshness.rule.commit)
 
     def _covers(self, test: str) -> bool:
         path = self.scope.path
@@ -134,7 +148,7 @@ class _Auditor:
                 evidence_reports(project.evidence, jobs, self.freshness) if project else ([], [], [])
             )
             found = [*scope.reports, *(each for each in found if each.path.resolve() not in given)]
-            return found, [job for job in jobs if all(each.job != job.name for each in found)], gaps, notes
+            return found, [job for job in jobs if self._lacks(job, found)], gaps, notes
 
         reports, lacking, gaps, notes = gather()
         if obstacles := {job.name: self.collector.run(job) for job in lacking if scope.run}:
@@ -147,8 +161,8 @@ class _Auditor:
             said.append(f"The job {job.name} has no report of this code. {remedy}")
         self.notes.extend(f"The job {name}: {reason}" for name, reason in obstacles.items() if reason)
         for report in scope.reports:
-            if report.record.commit and (why := self.freshness.staleness(report)):
-                self.notes.append(f"{report.path} may be of other code: {why}.")
+            if (report.record.stamp or report.record.commit) and (why := self.freshness.objection(report)):
+                self.notes.append(f"The gate would not take {report.path}, because it {why}.")
         names = [job.name for job in jobs]
         self.notes.extend(
             "A report that names no job overrules no prediction. Give it as --junit JOB=FILE."
@@ -157,6 +171,18 @@ class _Auditor:
             for name in sorted({report.job for report in reports}.difference(names))
         )
         return reports
+
+    def _lacks(self, job: CiJob, reports: Sequence[RunReport]) -> bool:
+        """Where the job can be run, a pass with other versions is not enough. A failure is never retried."""
+        records = [report.record for report in reports if report.job == job.name]
+        is_given = any(report.job == job.name for report in self.scope.reports)
+        if not records or not self.scope.run or is_given or any(record.exit_status for record in records):
+            return not records
+        versions = self.collector.versions_here(job)
+        stamps = (record.stamp for record in records if record.stamp)
+        return versions is not None and not any(
+            stamp.versions == versions and not self.freshness.tree.uncompared(stamp) for stamp in stamps
+        )
 
     def _predictions(self) -> tuple[dict[str, Record], Record | None, dict[str, Entry]]:
         """Each job's, the whole suite's unless the jobs collect it all, and what a large machine adds."""

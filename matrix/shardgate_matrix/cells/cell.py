@@ -26,6 +26,8 @@ class Cell:
     local: bool = False
     #: The folders in which its packages' metadata lies.
     sites: tuple[Path, ...] = ()
+    #: If it was built, those of the environment whose versions it kept.
+    baseline_sites: tuple[Path, ...] = ()
 
 
 def foreign_variables() -> dict[str, str]:

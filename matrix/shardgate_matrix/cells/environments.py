@@ -38,6 +38,10 @@ class Environment:
     def versions(self) -> dict[str, str]:
         return {name: package.version for name, package in self.packages.items()}
 
+    @property
+    def sites(self) -> tuple[Path, ...]:
+        return tuple(dict.fromkeys(package.metadata.parent for package in self.packages.values()))
+
 
 def by_name(rows: list[tuple[str, str, str]]) -> dict[str, Installed]:
     """Index what `survey.distributions` found. Of two copies, the one that would be imported wins."""

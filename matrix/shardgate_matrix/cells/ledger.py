@@ -16,6 +16,7 @@ from shardgate_compat.protocol import (
     Judged,
     Plan,
     Progress,
+    Reads,
     Refused,
     Result,
     Skipped,
@@ -33,6 +34,8 @@ class PlanOutcome:
     results: tuple[Result, ...]
     #: The checks that do not apply, and so have no result.
     skipped: tuple[Skipped, ...] = ()
+    #: None if the plan did not ask, or the worker did not finish.
+    reads: Reads | None = None
 
 
 class Ledger:
@@ -46,6 +49,7 @@ class Ledger:
         self._results: list[list[Result]] = [[] for _ in plan.jobs]
         self._skipped: dict[tuple[int, str], Skipped] = {}
         self._current_job: int | None = None
+        self._reads: Reads | None = None
 
     def add(self, event: Event) -> None:
         match event:
@@ -64,6 +68,8 @@ class Ledger:
                 self._results[event.job].append(event.result)
             case Skipped():
                 self._skipped[event.job, event.check] = event
+            case Reads():
+                self._reads = event.joined(self._reads or Reads())
             case Finished():
                 self.finished = True
         self._on_event(event)
@@ -85,8 +91,9 @@ class Ledger:
                     self._results[index].append(result)
                     self._on_event(Judged(index, result))
         results = tuple(result for of_job in self._results for result in of_job)
+        reads = self._reads if self.finished else None
         return PlanOutcome(
-            self._started.versions, self._started.python, results, tuple(self._skipped.values())
+            self._started.versions, self._started.python, results, tuple(self._skipped.values()), reads
         )
 
     def _unchecked(self, index: int, check: str, reason: str) -> Result:

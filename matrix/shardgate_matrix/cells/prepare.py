@@ -140,8 +140,9 @@ def _request(
         # A bare interpreter has no versions worth keeping.
         baseline = interpreter if "torch" in interpreter.packages else local
     if not (wants or lock) and isinstance(interpreter, Environment):
-        sites = tuple(dict.fromkeys(package.metadata.parent for package in interpreter.packages.values()))
-        return Cell(interpreter.python, interpreter.versions, local=interpreter is local, sites=sites)
+        return Cell(
+            interpreter.python, interpreter.versions, local=interpreter is local, sites=interpreter.sites
+        )
     names = {*map(canonicalize_name, needs), *providers(modules, baseline.packages)}
     if lock:
         locked = {name: each.want for name, each in lock.packages.items()}
@@ -277,4 +278,5 @@ def _cell(request: _Request, cache: Cache, answer: CacheEntry, *notes: str) -> C
         notes = (f"To fit the request, these had to move: {', '.join(moved)}.", *notes)
     notes += tuple(_departures(request, request.lock, answer.versions) if request.lock else ())
     python = cache.python(answer.cell)
-    return Cell(python, answer.versions, notes, sites=(site_packages(python.parent.parent),))
+    sites = (site_packages(python.parent.parent),)
+    return Cell(python, answer.versions, notes, sites=sites, baseline_sites=request.baseline.sites)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardgate_compat.protocol import Adjustment, Result, Status, to_data
+from shardgate_compat.protocol import Adjustment, Reads, Result, Status, to_data
 from shardgate_compat.protocol.secrets import masked_words
 from shardgate_matrix.check.plan import Planned
 from shardgate_matrix.check.request import Request, repeat_command
@@ -49,6 +49,7 @@ class Report:
     #: What there is to say about the environment, such as which versions had to move.
     notes: tuple[str, ...] = ()
     not_applicable: tuple[NotApplicable, ...] = ()
+    reads: Reads | None = None
 
     @property
     def status(self) -> Status:

@@ -54,14 +54,17 @@ def not_run(request: Request, reason: str) -> Report:
     return Report(request, planned, (*lost, *planned.results))
 
 
-def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> Report:
+def check_in(
+    cell: Cell, request: Request, progress: Callable[[str], None], *, records_reads: bool = False
+) -> Report:
     planned = make_plan(request, cell.versions)
     if not planned.plan.jobs:
         return Report(request, planned, planned.results, notes=cell.notes)
     if request.options.command:
         require_program(request.options.command, cell.python, list(cell.versions))
     progress("Importing the libraries")
-    outcome = run_plan(cell, planned.plan, _narrator(planned.plan, progress))
+    plan = replace(planned.plan, records_reads=records_reads)
+    outcome = run_plan(cell, plan, _narrator(plan, progress))
     known = (with_known(result, outcome.versions, request.config) for result in outcome.results)
     results = (*(enforced(result, request.options) for result in known), *planned.results)
     idle = []
@@ -71,7 +74,9 @@ def check_in(cell: Cell, request: Request, progress: Callable[[str], None]) -> R
             results += tuple(unchecked(replace(job, checks=(each.check,)), each.reason))
         else:
             idle.append(NotApplicable(each.check, job.world, each.reason))
-    return Report(request, planned, results, outcome.versions, outcome.python, cell.notes, tuple(idle))
+    return Report(
+        request, planned, results, outcome.versions, outcome.python, cell.notes, tuple(idle), outcome.reads
+    )
 
 
 def _at_hand(request: Request) -> set[str]:

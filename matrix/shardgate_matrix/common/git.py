@@ -47,16 +47,6 @@ def content_at(commit: str, file: Path) -> bytes | None:
     return _run(Path(), ("cat-file", "blob", rows[2].decode())) if rows else None
 
 
-def tracked_files(folder: Path) -> list[Path]:
-    """None outside a repository."""
-    try:
-        return [folder / name for name in os.fsdecode(_run(folder, ("ls-files", "-z"))).split("\0") if name]
-    except GitFailed as error:
-        if _is_in_repository(folder):
-            raise GitFailed(f"{folder.absolute()}: git cannot list the tracked files: {error}") from None
-        return []
-
-
 def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
     """Tracked or not, but none in a hidden folder, an environment or a cache. Links are followed, once."""
     seen: set[str] = set()

@@ -14,7 +14,7 @@ from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.common.wording import counted, far_expiries, listed
 from shardgate_matrix.gate.faults import fault_blocker, find_faults, sightings_in, use_of
 from shardgate_matrix.gate.policy import PARTS, Part, Policy
-from shardgate_matrix.gate.proof import Demand, Gap, Proof, prove
+from shardgate_matrix.gate.proof import Demand, Gap, Proof, prove, require_the_project
 from shardgate_matrix.gate.verdict import Blocker, CellVerdict, Checkout, Fault, GateVerdict, PartVerdict
 from shardgate_matrix.matrix.evidence import EvidenceFolder, EvidenceUnit
 
@@ -31,6 +31,8 @@ class Gathered:
     audit: Audit | None = None
     bump: BumpReport | None = None
     notes: tuple[str, ...] = ()
+    #: Whether the project has code of its own, which the matrix must then run.
+    has_code: bool = False
 
 
 def judge(gathered: Gathered, policy: Policy) -> GateVerdict:
@@ -38,6 +40,8 @@ def judge(gathered: Gathered, policy: Policy) -> GateVerdict:
     checkout, today = gathered.checkout, gathered.checkout.now.date()
     by_unit = map_reduce(gathered.folder.files.values(), lambda each: each.unit)
     proofs = [prove(demand, by_unit.get(demand.unit, ()), policy, checkout) for demand in gathered.demands]
+    if gathered.has_code:
+        proofs = list(require_the_project(proofs))
     sightings = sightings_in(proofs, policy.waivers, today)
     faults = find_faults(sightings, today)
     cells = tuple(_cells(proofs, faults))

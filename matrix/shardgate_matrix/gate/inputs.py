@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.bump.check import check_version
 from shardgate_matrix.cells.sources import has_gpu
 from shardgate_matrix.common.git import head_commit, is_dirty
+from shardgate_matrix.common.wording import some
 from shardgate_matrix.gate.decision import Gathered, judge
 from shardgate_matrix.gate.policy import Policy, read_policy
-from shardgate_matrix.gate.proof import demands_of, objection
+from shardgate_matrix.gate.proof import demands_of, rule_for
 from shardgate_matrix.gate.verdict import Checkout, GateVerdict
 from shardgate_matrix.matrix.cell_list import Listing, list_cells
 from shardgate_matrix.matrix.evidence import EvidenceUnit, read_folder
+from shardgate_matrix.matrix.inputs import runner_of
 from shardgate_matrix.matrix.machine import mismatch
 from shardgate_matrix.matrix.run import run_matrix
+from shardgate_matrix.matrix.tasks import Digests, tasks_of
 from shardgate_matrix.project import Project
 
 _Progress = Callable[[str], None]
-_HELD = "An environment with a fault is not run again. If it has changed, use `shardgate matrix run`."
+_HELD = "An environment with a fault is not run again. To try it anyway, use `shardgate matrix run --force`."
 
 
 def run_gate(
@@ -41,7 +44,7 @@ def run_gate(
     if "audit" in policy.require:
         from shardgate_matrix.audit.run import audit_project
 
-        audit = audit_project(project, run=run, progress=progress, same_commit=policy.same_commit)
+        audit = audit_project(project, run=run, progress=progress, rule=rule_for(policy, gathered.checkout))
         gathered = replace(gathered, audit=audit)
     if "matrix" in policy.require:
         listing = list_cells(project, until)
@@ -49,7 +52,7 @@ def run_gate(
         gathered = _read(project, listing, replace(gathered, notes=notes))
         if run:
             gathered = _run(project, listing, gathered, policy, progress)
-    return judge(gathered, policy)
+    return _with_remarks(judge(gathered, policy))
 
 
 def _checkout(project: Project) -> Checkout:
@@ -62,12 +65,14 @@ def _checkout(project: Project) -> Checkout:
 
 
 def _read(project: Project, listing: Listing, gathered: Gathered) -> Gathered:
+    digests = Digests(project)
     return replace(
         gathered,
         checkout=_checkout(project),
-        demands=tuple(demands_of(project, listing)),
+        demands=tuple(demands_of(project, listing, digests)),
         unlisted=listing.gaps,
         folder=read_folder(project.evidence),
+        has_code=digests.has_code,
     )
 
 
@@ -76,37 +81,41 @@ def _run(
 ) -> Gathered:
     # A new run would replace the evidence of the fault, and the gate could be tried until it passed.
     held = {(cell.spec.name, cell.profile) for cell in judge(before, policy).cells if cell.status == "fault"}
-    refused = _refused(before, policy)
-    environments = {}
-    for profile, force in itertools.product(project.profiles, (False, True)):
-        cells = {
-            spec: why
-            for spec, why in listing.cells.items()
-            if (spec.name, profile) not in held and ((spec.name, profile) in refused) == force
-        }
+    environments: dict[EvidenceUnit, str] = {}
+    for profile in project.profiles:
+        cells = {spec: why for spec, why in listing.cells.items() if (spec.name, profile) not in held}
         if not cells or not (profile == "cpu" or has_gpu()):
             continue
-        grid = run_matrix(project, replace(listing, cells=cells), profile, progress, force=force)
+        rule = rule_for(policy, before.checkout)
+        grid = run_matrix(project, replace(listing, cells=cells), profile, progress, rule=rule)
         if grid.unsaved:
             raise BadInput(f"{grid.unsaved[0]}\nThe gate judges only evidence that was saved.")
-        for each in (evidence for row in grid.rows for evidence in row.evidence):
-            # What this machine cannot run says nothing against a runner's evidence.
-            if each.versions and (profile == "cpu" or not mismatch(profile, each.gpus)):
-                environments[each.unit] = each.environment
+        for row in grid.rows:
+            for record in row.evidence[: len(tasks_of(project))]:
+                # What this machine cannot run says nothing against a runner's evidence.
+                if record.versions and not mismatch(profile, record.gpus):
+                    environments[record.unit] = record.environment
     after = _read(project, listing, before)
     return replace(
         after,
-        demands=tuple(replace(each, environment=environments.get(each.unit, "")) for each in after.demands),
+        demands=tuple(
+            replace(demand, environment=environments.get(demand.unit, "")) for demand in after.demands
+        ),
         notes=(*after.notes, *([_HELD] if held else [])),
     )
 
 
-def _refused(gathered: Gathered, policy: Policy) -> set[tuple[str, str]]:
-    """The cells and profiles with evidence that the matrix would reuse, and none that the policy takes."""
-    by_unit = {demand.unit: demand for demand in gathered.demands}
-    refused: set[EvidenceUnit] = set()
-    taken: set[EvidenceUnit] = set()
-    for each in gathered.folder.files.values():
-        if (demand := by_unit.get(each.unit)) and each.inputs == demand.inputs and each.is_finished:
-            (refused if objection(demand, each, policy, gathered.checkout) else taken).add(each.unit)
-    return {(unit.cell, unit.profile) for unit in refused - taken}
+def _with_remarks(verdict: GateVerdict) -> GateVerdict:
+    """What the verdict takes from other machines, and cannot make sure of here."""
+    tree, notes = Tree(Path.cwd()), list(verdict.notes)
+    records = [record for cell in verdict.cells for record in cell.evidence]
+    if files := [name for record in records for name in tree.uncompared(record)]:
+        notes.append(f"Not compared, since only a runner or only this checkout has them: {some(files)}.")
+    foreign = {record.runner for record in records if record.status == "fault"} - {runner_of(tree)}
+    if foreign and verdict.blockers:
+        patterns = some(f"*.{runner}.*.json" for runner in sorted(foreign))
+        notes.append(
+            "No run here clears another machine's fault. "
+            f"Once it is mended there, put the new evidence in place of {patterns}."
+        )
+    return replace(verdict, notes=tuple(notes))

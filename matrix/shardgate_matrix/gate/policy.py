@@ -25,8 +25,8 @@ from shardgate_matrix.config.schema import (
     read_table,
     several,
     tables,
-    whole,
 )
+from shardgate_matrix.matrix.freshness import DAYS, MAX_AGE_DAYS
 from shardgate_matrix.project.keys import DAY, ITEMS, TABLE
 from shardgate_matrix.project.toml import MAX_BYTES, parse_toml
 
@@ -46,8 +46,7 @@ _SENTENCE = (
 @dataclass(frozen=True)
 class Policy:
     require: tuple[Part, ...] = PARTS
-    #: No digest sees a branch that moves, or a new release of a library that no cell pins.
-    max_age_days: int = 30
+    max_age_days: int = MAX_AGE_DAYS
     same_commit: bool = False
     waivers: tuple[Waiver, ...] = ()
 
@@ -104,7 +103,7 @@ _WAIVERS = f"up to {_MOST_WAIVERS} tables, each under [[tool.shardgate.gate.waiv
 SCHEMA = Section(
     {
         "require": _some(one_of(*PARTS)),
-        "max-age-days": whole(1, 3650),
+        "max-age-days": DAYS,
         "same-commit": FLAG,
         "waivers": tables(_WAIVER, _WAIVERS, _MOST_WAIVERS),
     }

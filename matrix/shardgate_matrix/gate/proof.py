@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from packaging.specifiers import SpecifierSet
+from more_itertools import map_reduce
 
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import COMMAND, LAUNCH
 from shardgate_compat.protocol.verdict import DROPPED
-from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.check.identity import stopped
 from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.waivers import waivers_for
-from shardgate_matrix.common.wording import counted, listed
+from shardgate_matrix.common.wording import listed
 from shardgate_matrix.gate.policy import Policy
 from shardgate_matrix.gate.verdict import Checkout, origin_of
 from shardgate_matrix.matrix.cell_list import Listing
-from shardgate_matrix.matrix.evidence import Evidence, EvidenceUnit, Inputs
-from shardgate_matrix.matrix.machine import mismatch
+from shardgate_matrix.matrix.evidence import (
+    NOT_OF_THE_PROJECT,
+    Evidence,
+    EvidenceUnit,
+    Inputs,
+    misses_the_project,
+)
+from shardgate_matrix.matrix.freshness import Rule
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.tasks import PYTEST, Digests, needs_in, request_in, tasks_of
 from shardgate_matrix.project import Project
-from shardgate_matrix.project.choices import is_release
-
-#: Runners' clocks differ.
-_CLOCK_SLACK = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Demand:
     runs: frozenset[tuple[str, str, str, int]]
     #: Its digest, if the cell has just been run here. Otherwise any will do.
     environment: str = ""
+    #: What has changed in this checkout since some evidence was made, given today's inputs.
+    changes_since: Callable[[Inputs, Evidence], Sequence[str]] = field(
+        default=lambda inputs, evidence: evidence.inputs.changes_to(inputs), compare=False
+    )
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,7 @@ class Proof:
     gaps: tuple[Gap, ...]
 
 
-def demands_of(project: Project, listing: Listing) -> list[Demand]:
-    digests = Digests(project)
+def demands_of(project: Project, listing: Listing, digests: Digests) -> list[Demand]:
     demands: list[Demand] = []
     for spec in listing.cells:
         for task in tasks_of(project):
@@ -71,65 +74,57 @@ def demands_of(project: Project, listing: Listing) -> list[Demand]:
                     (c, job.subject, job.model, job.world) for job in plan.jobs for c in job.checks
                 )
             demands += (
-                Demand(spec, EvidenceUnit(spec.name, name, task.name), inputs, runs)
+                Demand(
+                    spec, EvidenceUnit(spec.name, name, task.name), inputs, runs, "", digests.changes_since
+                )
                 for name in project.profiles
             )
     return demands
 
 
+def rule_for(policy: Policy, checkout: Checkout) -> Rule:
+    return Rule(
+        max_age_days=policy.max_age_days,
+        same_commit=policy.same_commit,
+        now=checkout.now,
+        commit=checkout.commit,
+        dirty=checkout.dirty,
+    )
+
+
 def prove(demand: Demand, found: Collection[Evidence], policy: Policy, checkout: Checkout) -> Proof:
     """`found` is all that there is about the demand's unit."""
-    newest_first = sorted(found, key=lambda each: each.time, reverse=True)
-    objections = [(each, objection(demand, each, policy, checkout)) for each in newest_first]
-    counting = tuple(each for each, why in objections if not why)
+    rule = rule_for(policy, checkout)
+    counting, objections, doubts = [], [], []
+    for record in sorted(found, key=lambda record: record.time, reverse=True):
+        changes = demand.changes_since(demand.inputs, record)
+        if not (why := record.objection(rule, demand.spec, changes)):
+            counting.append(record)
+            continue
+        objections.append(why)
+        # A fault of today's code that does not count is put to rest only by a later run.
+        if record.status == "fault" and not changes and (not counting or record.time == counting[0].time):
+            reason = f"Evidence of a fault {why}, and no later run clears it."
+            doubts.append(Gap(reason, _remedy(demand.unit, afresh=True)))
     remedy = _remedy(demand.unit)
+    if not counting:
+        reason = f"The evidence {objections[0]}." if objections else "There is no evidence."
+        return Proof(demand, (), (Gap(reason, remedy),))
     # Results of two runs are never pieced together: one run must have got through everything.
-    holes = [tuple(_holes(demand, each, remedy, policy, checkout)) for each in counting]
-    if holes:
-        # A fault that does not count is put to rest only by a later run.
-        doubts = (
-            Gap(f"Evidence of a fault {why}, and no later run clears it.", _remedy(demand.unit, afresh=True))
-            for each, why in objections
-            if why
-            and (each.status, each.inputs) == ("fault", demand.inputs)
-            and each.time >= counting[0].time
-        )
-        return Proof(demand, counting, (*(() if () in holes else holes[0]), *dict.fromkeys(doubts)))
-    why = f"The evidence {objections[0][1]}." if objections else "There is no evidence."
-    return Proof(demand, (), (Gap(why, remedy),))
+    holes = [tuple(_holes(demand, record, remedy, policy, checkout)) for record in counting]
+    return Proof(demand, tuple(counting), (*(() if () in holes else holes[0]), *dict.fromkeys(doubts)))
 
 
-def objection(demand: Demand, evidence: Evidence, policy: Policy, checkout: Checkout) -> str:
-    """Why it does not count, to follow "The evidence". Empty if it does."""
-    if changes := evidence.inputs.changes_to(demand.inputs):
-        return f"is stale, from before a change to {listed(changes)}"
-    age = checkout.now - datetime.fromisoformat(evidence.time)
-    if age > timedelta(policy.max_age_days):
-        return f"is stale: max-age-days allows {counted(policy.max_age_days, 'day')}"
-    if age < -_CLOCK_SLACK:
-        return "is dated in the future, so a clock is wrong"
-    if policy.same_commit and (evidence.dirty or evidence.commit != checkout.commit):
-        return "is not from a clean checkout of this commit, as same-commit demands"
-    # Evidence of a run that could not start has no versions or GPUs, and says itself why.
-    started = any(result.status != "unchecked" for result in evidence.results)
-    return _misfit(demand.spec, evidence) if started else ""
-
-
-def _misfit(spec: CellSpec, evidence: Evidence) -> str:
-    """Whether it is of the versions and the hardware that it is filed under."""
-    profile = evidence.unit.profile
-    devices = {evidence.device, *(result.device for result in evidence.results)}
-    if devices != {"cpu" if profile == "cpu" else "cuda"} or (
-        profile != "cpu" and mismatch(profile, evidence.gpus)
-    ):
-        return f"is from other hardware than {profile}"
-    if is_version(spec.python) and not f"{evidence.python}.".startswith(f"{spec.python}."):
-        return f"is of Python {evidence.python}"
-    for name, pin in spec.pins:
-        version = evidence.versions.get(name, "")
-        if is_release(pin) and not (is_release(version) and SpecifierSet(f"=={pin}").contains(version, True)):
-            return f"is of {name} {version}" if version else f"is of an environment without {name}"
-    return ""
+def require_the_project(proofs: Sequence[Proof]) -> Iterator[Proof]:
+    """The proofs, with a gap in each cell where none of the project's own code or configs ran."""
+    cells = map_reduce(proofs, lambda proof: (proof.demand.unit.cell, proof.demand.unit.profile))
+    for proof in proofs:
+        own = cells[proof.demand.unit.cell, proof.demand.unit.profile]
+        records = [record for other in own for record in other.evidence]
+        if all(other.evidence for other in own) and misses_the_project(records):
+            yield replace(proof, gaps=(*proof.gaps, Gap(NOT_OF_THE_PROJECT, "")))
+        else:
+            yield proof
 
 
 def _holes(

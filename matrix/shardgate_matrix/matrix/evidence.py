@@ -9,22 +9,42 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput, Result, Status, from_data, to_data
 from shardgate_compat.protocol.secrets import masked_data
+from shardgate_compat.stamp import Stamp
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import stopped
 from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import NotApplicable, worst
 from shardgate_matrix.common.files import read_text, write_atomic
+from shardgate_matrix.matrix.freshness import Declared, Rule
+from shardgate_matrix.matrix.spec import CellSpec
 
-__all__ = ["Bound", "Evidence", "EvidenceFolder", "EvidenceUnit", "Inputs", "decisive", "read_folder", "save"]
+__all__ = [
+    "NOT_OF_THE_PROJECT",
+    "Bound",
+    "Evidence",
+    "EvidenceFolder",
+    "EvidenceUnit",
+    "Inputs",
+    "decisive",
+    "misses_the_project",
+    "read_folder",
+    "save",
+]
 
-FORMAT = 1
+NOT_OF_THE_PROJECT = (
+    "None of the project's code or configs ran, so this is no evidence for it. "
+    "Name some in commands, pytest, configs or models of [tool.shardgate]."
+)
+
+#: Format 1 did not record what a run read. It opens, and is stale as all that another shardgate wrote is.
+FORMAT = 2
 _MAX_BYTES = 64 << 20
 
 
@@ -50,18 +70,20 @@ class EvidenceUnit:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Digests that a checkout alone gives. Evidence is stale if they are no longer the same."""
+    """Digests of what was asked for. Evidence is stale if they are no longer the same."""
 
     #: Of the config as it was understood, the options and the cell's requirements.
     config: str
-    #: Of the user's code that runs.
+    #: Of the project's requirements, local packages and `inputs`. What a run read is in its stamp.
     code: str
     #: Of shardgate's own source.
     shardgate: str
 
     def changes_to(self, other: Inputs) -> list[str]:
         """What differs, in words."""
-        words = {"config": "the config or the declaration", "code": "your code", "shardgate": "shardgate"}
+        if self.shardgate != other.shardgate:  # It may have made the other two in another way.
+            return ["shardgate"]
+        words = {"config": "the config or the declaration", "code": "the project's requirements or inputs"}
         return [text for name, text in words.items() if getattr(self, name) != getattr(other, name)]
 
 
@@ -76,24 +98,20 @@ class Bound:
     explanation: str
 
 
-@dataclass(frozen=True)
-class Evidence:
+@dataclass(frozen=True, kw_only=True)
+class Evidence(Stamp):
     unit: EvidenceUnit
     inputs: Inputs
     results: tuple[Result, ...]
     #: For each result, the command that repeats it if it is a fault.
     repeats: tuple[str, ...]
-    #: All that was installed, and a digest that also covers git commits and editable checkouts.
-    versions: dict[str, str]
+    #: A digest of the versions that also covers git commits and editable checkouts.
     environment: str
-    python: str
     device: str
-    gpus: tuple[str, ...]
-    #: Empty outside git. `dirty` says that tracked files differed from it.
-    commit: str
-    dirty: bool
-    #: When it ended, in UTC.
-    time: str
+    #: Who made it: one installation of shardgate, in one checkout. Empty in format 1.
+    runner: str = ""
+    #: Whether any of the project's own code or configs took part.
+    ran_project: bool = True
     seconds: float
     notes: tuple[str, ...] = ()
     bounds: tuple[Bound, ...] = ()
@@ -102,6 +120,10 @@ class Evidence:
     @property
     def status(self) -> Status:
         return worst(self.results)
+
+    @property
+    def has_started(self) -> bool:
+        return any(result.status != "unchecked" for result in self.results)
 
     @property
     def is_finished(self) -> bool:
@@ -118,6 +140,21 @@ class Evidence:
             for r in self.results
         )
 
+    def objection(self, rule: Rule, spec: CellSpec, changes: Sequence[str]) -> str:
+        """Why it does not count, to follow "The evidence". Empty if it does."""
+        # Evidence of a run that could not start has no versions or GPUs, and says itself why.
+        if not self.has_started:
+            return rule.objection(self, Declared(), changes)
+        profile = self.unit.profile
+        if why := rule.objection(self, Declared(profile, spec.python, spec.requirements), changes):
+            return why
+        devices = {self.device, *(result.device for result in self.results)}
+        return (
+            ""
+            if devices == {"cpu" if profile == "cpu" else "cuda"}
+            else f"is from other hardware than {profile}"
+        )
+
 
 @dataclass(frozen=True)
 class EvidenceFolder:
@@ -129,6 +166,11 @@ class EvidenceFolder:
 def decisive(records: Iterable[Evidence]) -> Evidence | None:
     """Of several about one unit, a fault outranks all, then one that is finished, then the newest."""
     return max(records, key=lambda each: (each.status == "fault", each.is_finished, each.time), default=None)
+
+
+def misses_the_project(records: Sequence[Evidence]) -> bool:
+    """Whether all of one environment's tasks came to a verdict on other people's code alone."""
+    return bool(records) and all(record.has_started and not record.ran_project for record in records)
 
 
 def read_folder(folder: Path, unit: EvidenceUnit | None = None) -> EvidenceFolder:
@@ -145,7 +187,7 @@ def read_folder(folder: Path, unit: EvidenceUnit | None = None) -> EvidenceFolde
 def _read(file: Path) -> Evidence:
     try:
         data = json.loads(read_text(file, limit=_MAX_BYTES))
-        if data["format"] != FORMAT:
+        if data["format"] not in range(1, FORMAT + 1):
             raise BadInput(f"{file}: is in a format that this shardgate does not read. It reads {FORMAT}.")
         if data.pop("checksum") == digest(data):
             return from_data(Evidence, data)
@@ -162,17 +204,20 @@ def save(folder: Path, evidence: Evidence) -> None:
     for name in ("results", "repeats", "notes", "bounds", "not_applicable"):
         data[name] = masked_data(data[name], keep=["model"])
     checksum = digest(data)
-    file = folder / f"{evidence.unit.stem}.{checksum[:8]}.json"
+    file = folder / f"{evidence.unit.stem}.{evidence.runner}.{checksum[:8]}.json"
     with contextlib.suppress(OSError):  # Writing says what is wrong.
         folder.mkdir(parents=True, exist_ok=True)
     write_atomic(file, json.dumps({**data, "checksum": checksum}, indent=1) + "\n")
-    # A run that could not finish must not take away a verdict.
-    superseded = (
-        path
-        for path, old in earlier.files.items()
-        if evidence.is_finished
-        or (not old.is_finished and (evidence.status == "fault" or old.status != "fault"))
-    )
-    for path in {*superseded, *(earlier.unreadable if evidence.is_finished else ())} - {file}:
+    superseded = {path for path, old in earlier.files.items() if _supersedes(evidence, old)}
+    if evidence.is_finished:  # What another runner left damaged may have held a fault.
+        superseded.update(path for path in earlier.unreadable if f".{evidence.runner}." in path.name)
+    for path in superseded - {file}:
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _supersedes(new: Evidence, old: Evidence) -> bool:
+    if old.status == "fault" and old.runner not in ("", new.runner):
+        return False  # It may come from what only that machine has.
+    # A run that could not finish must not take away a verdict.
+    return new.is_finished or (not old.is_finished and (new.status == "fault" or old.status != "fault"))

@@ -1,117 +1,133 @@
-"""Digests of everything that a verdict rests on, to tell when it must be found again."""
+"""Digests of what a verdict rests on besides the files that its run was seen to read."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import json
-import os
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from shardgate_compat.protocol.imports import footprint
+from shardgate_compat.stamp import Stamp
+from shardgate_compat.stamp.installed import have_changed, installed_in
+from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.environments import packages_of
 from shardgate_matrix.cells.sources import local_path
-from shardgate_matrix.common.git import source_files, tracked_files
+from shardgate_matrix.common.git import source_files
+from shardgate_matrix.matrix.copies import outdated_copy
 from shardgate_matrix.project import Project
+from shardgate_matrix.project.keys import TABLE
 
 __all__ = [
-    "command_digest",
+    "PACKAGES",
+    "changes_since",
+    "declared_inputs",
     "environment_digest",
-    "files_digest",
-    "model_digest",
+    "installed_for",
     "own_digest",
-    "project_digest",
+    "runner_of",
     "source_digest",
+    "unread_digest",
 ]
 
+PACKAGES = "the installed packages"
+
 _OWN_PACKAGES = ("shardgate_engine", "shardgate_compat", "shardgate_matrix")
-_PROSE = (".md", ".rst")
+_EVIDENCE_SUFFIXES = (".json", ".audit", ".xml")
+#: No job reads these, yet they say what it will run with.
+_REQUIREMENT_FILES = (
+    *("*requirements*.txt", "*requirements*.in", "requirements/*.txt", "constraints*.txt"),
+    *("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock*.toml", "environment.y*ml"),
+)
 
 
-def files_digest(folder: Path, files: Iterable[Path]) -> str:
-    """Of their content and their places under `folder`, so that it is the same in every checkout."""
-    total = hashlib.sha256()
-    for file in sorted(set(files)):
-        content = hashlib.sha256()
-        try:
-            if not file.is_file():
-                continue
-            with file.open("rb") as stream:
-                while block := stream.read(1 << 20):
-                    content.update(block)
-        except OSError:
-            content.update(b"unreadable")
-        total.update(bytes(file.relative_to(folder)) + b"\0" + content.digest())
-    return total.hexdigest()[:20]
+def changes_since(stamp: Stamp, project: Project | None, tree: Tree, *, configs: bool = True) -> list[str]:
+    """What a run rested on that is now different. Without `configs`, they count only if it read them."""
+    changes = tree.changes_since(stamp, _aside(project, configs))
+    if stamp.checkout == tree.identity and have_changed(stamp.installed):
+        changes.append(PACKAGES)
+    if project and (copy := outdated_copy(stamp, project, tree)):
+        changes.append(copy)
+    return changes
+
+
+def _aside(project: Project | None, configs: bool) -> Callable[[str], bool]:
+    """Evidence and the audit's baseline may be committed, and are no part of what they judge."""
+    if not project:
+        return lambda _: False
+    files = [project.document.get(*TABLE, "audit", "baseline")]
+    if not configs:
+        files += (request.options.config for request in project.requests)
+    aside, evidence = {Path(str(file)).absolute() for file in files if file}, project.evidence.absolute()
+
+    def is_aside(name: str) -> bool:
+        file = Path(name).absolute()
+        return file in aside or (file.suffix in _EVIDENCE_SUFFIXES and evidence in file.parents)
+
+    return is_aside
+
+
+def runner_of(tree: Tree) -> str:
+    """This installation of shardgate, in this checkout."""
+    return digest([tree.identity, sys.prefix])[:8]
 
 
 def own_digest() -> str:
-    specs = map(importlib.util.find_spec, _OWN_PACKAGES)
-    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
-    return digest([files_digest(folder, source_files(folder, ".py")) for folder in folders])
+    total = hashlib.sha256()
+    for spec in map(importlib.util.find_spec, _OWN_PACKAGES):
+        assert spec and spec.origin
+        folder = Path(spec.origin).parent
+        for file in sorted(source_files(folder, ".py")):
+            total.update(bytes(file.relative_to(folder)) + b"\0" + file.read_bytes())
+    return total.hexdigest()[:20]
 
 
-def _code_in(folder: Path) -> set[Path]:
-    """Code can import any module and open any file, so this errs on the side of too many."""
-    return {*source_files(folder, ".py"), *(f for f in tracked_files(folder) if f.suffix not in _PROSE)}
-
-
-def _declared_inputs(project: Project) -> set[Path]:
+def declared_inputs(project: Project) -> list[Path]:
     found = (path for pattern in project.inputs for path in Path().glob(pattern))
-    return {file for path in found for file in (path, *path.rglob("*"))}
+    return sorted({file for path in found for file in (path, *path.rglob("*")) if file.is_file()})
 
 
-def command_digest(command: Sequence[str], project: Project) -> str:
-    """Of the files that it names and the code that they import, or of all code if reading cannot tell."""
-    found = footprint(command, ".")
-    files = {*(Path(os.path.relpath(file)) for file in found.files), *_declared_inputs(project)}
-    return digest([files_digest(Path(), files), "" if found.complete else project_digest(project)])
+def unread_digest(project: Project, tree: Tree) -> str:
+    """Of what every run rests on without reading it: the project's requirements, and its `inputs`."""
+    found = (str(file) for pattern in _REQUIREMENT_FILES for file in Path().glob(pattern))
+    # A lock file that git does not track is one machine's.
+    names = [name for name in found if name in tree.git.tracked or not tree.git.top]
+    names += map(str, declared_inputs(project))
+    dependencies = {name: list(map(str, ranges)) for name, ranges in project.dependencies.items()}
+    return digest([dependencies, {name: tree.state("file", name).content for name in names}])
 
 
-def project_digest(project: Project, ignored: Iterable[Path | None] = ()) -> str:
-    """Of the project's own code. A change to ``[tool.shardgate]`` is no change to that."""
-    files = _code_in(Path()) - {Path("pyproject.toml"), *ignored}
-    files |= _declared_inputs(project)
-    evidence = project.evidence.absolute()
-    files = {file for file in files if file.suffix != ".json" or evidence not in file.absolute().parents}
-    settings = dict(project.document.data)
-    settings["tool"] = {name: table for name, table in settings["tool"].items() if name != "shardgate"}
-    return digest([files_digest(Path(), files), settings])
+def source_digest(path: Path) -> str:
+    """Of a checkout or an archive. Empty for the project's own, of which each run records what it uses."""
+    if path.is_dir():
+        return "" if path.samefile(".") else digest(Tree(path.resolve()).project)
+    total = hashlib.sha256()
+    with contextlib.suppress(OSError), path.open("rb") as archive:  # Installing it says what is wrong.
+        while block := archive.read(1 << 20):
+            total.update(block)
+    return total.hexdigest()
 
 
-def source_digest(path: Path, project: Project) -> str:
-    """Of a checkout or an archive."""
-    if not path.is_dir():
-        return files_digest(path.parent, [path])
-    return project_digest(project) if path.samefile(".") else files_digest(path, _code_in(path))
-
-
-def model_digest(model: str, project: Project) -> str:
-    """Empty for a model that comes from shardgate, transformers or the hub."""
-    if ":" not in model:
-        return files_digest(Path(model), Path(model).glob("config.json")) if Path(model).is_dir() else ""
-    # Each config has a digest of its own, and a change to one is no reason to run the others again.
-    code = project_digest(project, [request.options.config for request in project.requests])
-    file = Path(model.rpartition(":")[0])
-    beside = files_digest(file.parent, source_files(file.parent, ".py")) if file.suffix == ".py" else ""
-    return digest([code, beside])
-
-
-def environment_digest(cell: Cell, project: Project) -> str:
+def environment_digest(cell: Cell) -> str:
     """Of its versions, and of what a version does not say: a git commit, or an editable checkout's code."""
     origins = {}
     for name, package in packages_of(cell).items():
+        # What runs of shardgate is the copy that is running, whichever one the cell holds.
+        if name == "shardgate":
+            continue
         try:
             origin = json.loads((package.metadata / "direct_url.json").read_bytes())
             path = local_path(origin["url"]) if origin.get("dir_info", {}).get("editable") else None
-            origins[name] = (
-                source_digest(path, project) if path else origin.get("vcs_info", {}).get("commit_id")
-            )
+            origins[name] = source_digest(path) if path else origin.get("vcs_info", {}).get("commit_id")
         except (AttributeError, KeyError, OSError, ValueError):
             continue
-    # What runs of shardgate is the copy that is running, whichever one the cell holds.
-    origins.pop("shardgate", None)
     return digest([cell.versions, origins])
+
+
+def installed_for(cell: Cell) -> dict[str, str]:
+    """A cell that was built takes the versions that it does not name from another environment."""
+    return installed_in({*cell.sites, *cell.baseline_sites})

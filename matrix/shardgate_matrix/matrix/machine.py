@@ -55,12 +55,16 @@ def gpus_of(cell: Cell) -> tuple[str, ...]:
     return tuple(json.loads(found[1])) if found else ()
 
 
-def mismatch(profile: str, gpus: Sequence[str]) -> str:
-    """Why these GPUs are not the GPU profile `profile`, or nothing if they are."""
-    count, _, model = profile.partition("x")
-    # An A10 is no A100, and an RTX4090 calls itself "GeForce RTX 4090".
-    pattern = r"(?<![a-z0-9])" + r"[ -]?".join(model.replace("-", "")) + r"(?![a-z0-9])"
-    if len(gpus) == int(count) and all(re.search(pattern, name, re.IGNORECASE) for name in gpus):
+def mismatch(profile: str, gpus: Sequence[str], exact_name: str = "") -> str:
+    """Why these GPUs are not the profile `profile`, or nothing if they are."""
+    count, _, model = profile.partition("x") if profile != "cpu" else ("0", "", "")
+    # An A10 is no A100, an RTX4090 calls itself "GeForce RTX 4090", and an A100-80GB "A100-SXM4-80GB".
+    words = (
+        r"(?<![a-z0-9])" + "[ -]?".join(map(re.escape, word)) + "(?![a-z0-9])" for word in model.split("-")
+    )
+    pattern = ".*".join(words)
+    fitting = [name for name in gpus if name == exact_name or re.search(pattern, name, re.IGNORECASE)]
+    if len(gpus) == len(fitting) == int(count):
         return ""
     found = f"{len(gpus)} x {listed(gpus)}" if gpus else "no GPU"
     return f"The profile is {profile}, but torch finds {found}. CUDA_VISIBLE_DEVICES picks among GPUs."

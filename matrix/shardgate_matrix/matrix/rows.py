@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from more_itertools import map_reduce
+
 from shardgate_compat.protocol import Status, to_data
 from shardgate_matrix.check.report import SCHEMA, worst
-from shardgate_matrix.common.wording import listed
 from shardgate_matrix.matrix.cell_list import Listing
-from shardgate_matrix.matrix.evidence import Evidence, EvidenceUnit, Inputs, decisive, read_folder
+from shardgate_matrix.matrix.evidence import (
+    NOT_OF_THE_PROJECT,
+    Evidence,
+    EvidenceUnit,
+    decisive,
+    misses_the_project,
+    read_folder,
+)
+from shardgate_matrix.matrix.freshness import rule_of
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.tasks import Digests, tasks_of
 from shardgate_matrix.project import Project
 
 __all__ = ["Grid", "Row", "grid_data", "judge_evidence"]
 
-_INPUTS = {"config": "the config or the declaration", "code": "your code", "shardgate": "shardgate"}
-
 
 @dataclass(frozen=True)
 class Row:
     spec: CellSpec
     profile: str
-    #: For each task that has any.
+    #: For each task that has any. After a run, other runners' faults follow.
     evidence: tuple[Evidence, ...]
     #: Why the other tasks have none.
     lacking: tuple[str, ...] = ()
@@ -56,36 +64,28 @@ class Grid:
 
 def judge_evidence(project: Project, listing: Listing, profiles: Sequence[str]) -> Grid:
     """From the evidence folder alone. What is missing, stale or unreadable is never a pass."""
-    folder, digests = read_folder(project.evidence), Digests(project)
-    by_unit: dict[EvidenceUnit, list[Evidence]] = {}
-    for each in folder.files.values():
-        by_unit.setdefault(each.unit, []).append(each)
+    folder, digests, rule = read_folder(project.evidence), Digests(project), rule_of(project)
+    by_unit = map_reduce(folder.files.values(), lambda record: record.unit)
     rows = []
-    for profile in profiles:
-        for spec in listing.cells:
-            evidence, lacking = [], []
-            for task in tasks_of(project):
-                inputs, found = (
-                    digests.inputs(spec, task),
-                    by_unit.get(EvidenceUnit(spec.name, profile, task.name), []),
-                )
-                if current := decisive(each for each in found if each.inputs == inputs):
-                    evidence.append(current)
+    for profile, spec in itertools.product(profiles, listing.cells):
+        evidence, lacking = [], []
+        remedy = "shardgate matrix run" + (f" --profile {profile}" if profile != project.profiles[0] else "")
+        for task in tasks_of(project):
+            inputs, counting, why = digests.inputs(spec, task), [], "there is no evidence"
+            found = by_unit.get(EvidenceUnit(spec.name, profile, task.name), [])
+            for record in sorted(found, key=lambda record: record.time):
+                if objection := record.objection(rule, spec, digests.changes_since(inputs, record)):
+                    why = f"the evidence {objection}"
                 else:
-                    remedy = "shardgate matrix run" + (
-                        f" --profile {profile}" if profile != project.profiles[0] else ""
-                    )
-                    lacking.append(f"{task.name}: {_why_none(found, inputs)}. `{remedy}` makes it.")
-            rows.append(Row(spec, profile, tuple(evidence), tuple(lacking), reused=True))
+                    counting.append(record)
+            if current := decisive(counting):
+                evidence.append(current)
+            else:
+                lacking.append(f"{task.name}: {why}. `{remedy}` makes it.")
+        if not lacking and digests.has_code and misses_the_project(evidence):
+            lacking.append(NOT_OF_THE_PROJECT)
+        rows.append(Row(spec, profile, tuple(evidence), tuple(lacking), reused=True))
     return Grid(tuple(rows), (*listing.gaps, *folder.unreadable.values()))
-
-
-def _why_none(found: Sequence[Evidence], inputs: Inputs) -> str:
-    if not found:
-        return "there is no evidence"
-    last = max(found, key=lambda each: each.time).inputs
-    changed = (words for name, words in _INPUTS.items() if getattr(last, name) != getattr(inputs, name))
-    return f"the evidence is stale, from before a change to {listed(changed)}"
 
 
 def grid_data(grid: Grid) -> dict[str, Any]:

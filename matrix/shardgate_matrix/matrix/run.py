@@ -8,10 +8,12 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timezone
 from pathlib import Path
 
-from shardgate_compat.protocol import BadInput, Result
+from shardgate_compat.protocol import BadInput, Reads, Result
+from shardgate_compat.stamp import time_now
+from shardgate_compat.stamp.installed import have_changed
+from shardgate_compat.stamp.snapshot import Snapshot
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
 from shardgate_matrix.cells.cache import default_cache, digest
 from shardgate_matrix.cells.sources import redact
@@ -20,12 +22,23 @@ from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.check.run import check_in, not_run
 from shardgate_matrix.check.scale import worlds_of
-from shardgate_matrix.common.git import head_commit, is_dirty
 from shardgate_matrix.common.wording import listed
 from shardgate_matrix.matrix.bounds import BoundFinder, crashes_in
 from shardgate_matrix.matrix.cell_list import Listing
-from shardgate_matrix.matrix.evidence import Bound, Evidence, EvidenceUnit, decisive, read_folder, save
-from shardgate_matrix.matrix.inputs import environment_digest
+from shardgate_matrix.matrix.copies import outdated_copy
+from shardgate_matrix.matrix.evidence import (
+    NOT_OF_THE_PROJECT,
+    Bound,
+    Evidence,
+    EvidenceUnit,
+    decisive,
+    misses_the_project,
+    read_folder,
+    save,
+)
+from shardgate_matrix.matrix.footing import footing_of
+from shardgate_matrix.matrix.freshness import Rule, rule_of
+from shardgate_matrix.matrix.inputs import PACKAGES, environment_digest, installed_for, runner_of
 from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, side_by_side
 from shardgate_matrix.matrix.rows import Grid, Row
 from shardgate_matrix.matrix.spec import CellSpec
@@ -47,9 +60,12 @@ def run_matrix(
     jobs: int | None = None,
     force: bool = False,
     bounds: bool = True,
+    rule: Rule | None = None,
 ) -> Grid:
     """Each task's evidence is saved as soon as it ends. With `force`, none is reused."""
-    run = _Run(project, profile, force, Digests(project))
+    with contextlib.suppress(OSError):  # A job may list the folder above it. Saving says what is wrong.
+        project.evidence.mkdir(parents=True, exist_ok=True)
+    run = _Run(project, profile, force, rule or rule_of(project), Digests(project))
     specs, ended = list(listing.cells), itertools.count(1)
     world = max((world for request in project.requests for world in worlds_of(request)), default=1)
 
@@ -63,6 +79,7 @@ def run_matrix(
         if bounds:
             finder = BoundFinder(project, specs, progress)
             rows = [run.with_bounds(row, finder) for row in rows]
+    rows = [run.with_other_faults(row) for row in rows]
     others = [name for name in project.profiles if name != profile]
     notes = (f"This ran the profile {profile}. --profile runs {listed(others)}.",) if others else ()
     return Grid(tuple(rows), listing.gaps, notes, tuple(run.unsaved))
@@ -73,9 +90,8 @@ class _Run:
     project: Project
     profile: str
     force: bool
+    rule: Rule
     digests: Digests
-    commit: str = field(default_factory=head_commit)
-    dirty: bool = field(default_factory=is_dirty)
     unsaved: list[str] = field(default_factory=list)
 
     def cell(self, spec: CellSpec, progress: _Progress) -> Row:
@@ -91,18 +107,53 @@ class _Run:
             )
         except CellUnavailable as error:
             cell, obstacle = Cell(Path(), {}), str(error)
-        environment = environment_digest(cell, project)
+        environment = environment_digest(cell)
         evidence, reused = [], True
         for task in tasks_of(project):
-            unit, inputs = EvidenceUnit(spec.name, self.profile, task.name), self.digests.inputs(spec, task)
-            with self._turn(unit, progress):
-                earlier = () if self.force or obstacle else read_folder(project.evidence, unit).files.values()
-                found = decisive(e for e in earlier if (e.inputs, e.environment) == (inputs, environment))
-                if not (found and found.is_finished):
+            with self._turn(EvidenceUnit(spec.name, self.profile, task.name), progress):
+                found = None if self.force or obstacle else self._reusable(spec, task, cell, environment)
+                if not found:
                     found, reused = self._task(spec, task, cell, environment, obstacle, progress), False
                     self._save(found)
             evidence.append(found)
-        return Row(spec, self.profile, tuple(evidence), reused=reused)
+        copies = {outdated_copy(record, project, self.digests.tree) for record in evidence} - {""}
+        lacking = [f"The run is from before a change to {copy}." for copy in sorted(copies)]
+        if self.digests.has_code and misses_the_project(evidence):
+            lacking.append(NOT_OF_THE_PROJECT)
+        return Row(spec, self.profile, tuple(evidence), tuple(lacking), reused)
+
+    def _earlier(self, spec: CellSpec, task: MatrixTask) -> Iterator[tuple[Evidence, list[str]]]:
+        """All that there is of the task, each with what has changed since."""
+        unit, inputs = EvidenceUnit(spec.name, self.profile, task.name), self.digests.inputs(spec, task)
+        for record in read_folder(self.project.evidence, unit).files.values():
+            yield record, self.digests.changes_since(inputs, record)
+
+    def _reusable(self, spec: CellSpec, task: MatrixTask, cell: Cell, environment: str) -> Evidence | None:
+        """Evidence of the very run that this would be."""
+        tree, same = self.digests.tree, []
+        for record, changes in self._earlier(spec, task):
+            # The cell is at hand, so it can say itself whether a change of packages has reached it.
+            others = [change for change in changes if change != PACKAGES]
+            if record.environment == environment and not record.objection(self.rule, spec, others):
+                same.append(record)
+        found = decisive(record for record in same if not tree.uncompared(record))
+        if not (found and found.is_finished):
+            return None
+        if found.checkout == tree.identity and have_changed(found.installed):
+            self._save(found := replace(found, installed=installed_for(cell), runner=runner_of(tree)))
+        return found
+
+    def with_other_faults(self, row: Row) -> Row:
+        """A pass here does not clear a fault that another runner found."""
+        shown = {(record.unit, record.time) for record in row.evidence}
+        faults = [
+            record
+            for task in tasks_of(self.project)
+            for record, changes in self._earlier(row.spec, task)
+            if record.status == "fault" and (record.unit, record.time) not in shown
+            if not record.objection(self.rule, row.spec, changes)
+        ]
+        return replace(row, evidence=(*row.evidence, *faults))
 
     def with_bounds(self, row: Row, finder: BoundFinder) -> Row:
         """Look for the bound that fixes each crash, where no earlier run has."""
@@ -137,7 +188,10 @@ class _Run:
         progress: _Progress,
     ) -> Evidence:
         project, profile, start = self.project, self.profile, time.monotonic()
+        inputs = self.digests.inputs(spec, task)
+        snapshot, installed = Snapshot(Path.cwd()), installed_for(cell)
         gpus: tuple[str, ...] = ()
+        reads: Reads | None = None
         if profile != "cpu" and not obstacle:
             obstacle = mismatch(profile, gpus := gpus_of(cell))
         python, notes = "", list(cell.notes)
@@ -145,19 +199,23 @@ class _Run:
         if task.request:
             report = self._check(spec, task, cell, obstacle, progress)
             results, python, idle = report.results, report.python, report.not_applicable
+            reads = report.reads
             notes += _remarks(report, spec)
         elif obstacle:
             results = (suite_not_run(obstacle, profile),)
         else:
             progress("Running pytest")
-            results = (run_suite(cell, project.pytest or (), project.pytest_deadline, profile),)
-        inputs = self.digests.inputs(spec, task)
-        if Digests(project).inputs(spec, task) != inputs:
-            inputs = replace(inputs, code="changed")
-            notes.append("Code changed while the matrix ran, so this evidence is stale already.")
+            result, reads = run_suite(cell, project.pytest or (), project.pytest_deadline, profile)
+            results = (result,)
+        files, ran_project = footing_of(task, project, snapshot, reads, installed)
         return Evidence(
             unit=EvidenceUnit(spec.name, profile, task.name),
             inputs=inputs,
+            files=files,
+            ran_project=ran_project,
+            installed=installed,
+            checkout=snapshot.tree.identity,
+            runner=runner_of(snapshot.tree),
             results=results,
             repeats=tuple(self._repeat(spec, task, r) if r.status == "fault" else "" for r in results),
             versions=cell.versions,
@@ -165,9 +223,9 @@ class _Run:
             python=python or spec.python,
             device="cpu" if profile == "cpu" else "cuda",
             gpus=gpus,
-            commit=self.commit,
-            dirty=self.dirty,
-            time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            commit=self.rule.commit,
+            dirty=self.rule.dirty,
+            time=time_now(),
             seconds=round(time.monotonic() - start, 1),
             notes=tuple(notes),
             not_applicable=idle,
@@ -179,7 +237,9 @@ class _Run:
         assert task.request
         request = request_in(task.request, spec, self.project, self.profile)
         try:
-            return not_run(request, obstacle) if obstacle else check_in(cell, request, progress)
+            if obstacle:
+                return not_run(request, obstacle)
+            return check_in(cell, request, progress, records_reads=True)
         except BadInput as error:
             # Such as a model that is younger than this cell's transformers. The other cells may take it.
             return not_run(request, str(error))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from shardgate_compat.protocol import Result
+from shardgate_compat.plugin import READS_VARIABLE
+from shardgate_compat.protocol import Reads, Result, from_data
 from shardgate_matrix.cells import Cell, run_python
 from shardgate_matrix.common.wording import counted, listed, shortened
 from shardgate_matrix.matrix.tasks import PYTEST
@@ -44,17 +46,33 @@ def no_verdict(status: int | None, log: str, deadline: float) -> str:
     return f"pytest exited with status {status} and no verdict. Its last output: {_last(log)}"
 
 
-def run_suite(cell: Cell, arguments: Sequence[str], deadline: float, profile: str) -> Result:
-    """It passes only if pytest both exits with 0 and reports a test that ran."""
+def run_suite(
+    cell: Cell, arguments: Sequence[str], deadline: float, profile: str
+) -> tuple[Result, Reads | None]:
+    """Its result, and what it read if that is known."""
     if "pytest" not in cell.versions:
-        return suite_not_run("pytest is not installed in this environment.", profile)
+        return suite_not_run("pytest is not installed in this environment.", profile), None
     try:
         with tempfile.TemporaryDirectory(prefix="shardgate-") as folder:
-            report = Path(folder, "junit.xml")
-            status, log = run_pytest(cell, [*arguments, f"--junitxml={report}"], deadline, profile, {})
-            failed, passed, skipped = _outcomes(report)
+            report, reads_file = Path(folder, "junit.xml"), Path(folder, "reads.json")
+            # Not an option, which pytest would refuse where the project has turned the plugin off.
+            extra = {READS_VARIABLE: str(reads_file)}
+            status, log = run_pytest(cell, [*arguments, f"--junitxml={report}"], deadline, profile, extra)
+            return _result(report, status, log, deadline, profile), _reads_in(reads_file)
     except OSError as error:
-        return suite_not_run(f"pytest could not use its temporary folder ({error}).", profile)
+        return suite_not_run(f"pytest could not use its temporary folder ({error}).", profile), None
+
+
+def _reads_in(file: Path) -> Reads | None:
+    try:
+        return from_data(Reads, json.loads(file.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _result(report: Path, status: int | None, log: str, deadline: float, profile: str) -> Result:
+    """It passes only if pytest both exits with 0 and reports a test that ran."""
+    failed, passed, skipped = _outcomes(report)
     blank = replace(suite_not_run("", profile), stacks=log)
     if failed and status in (0, _TESTS_FAILED, _INTERRUPTED):
         names = listed([*map(shortened, failed[:3]), *([f"{len(failed) - 3} more"] if failed[3:] else [])])

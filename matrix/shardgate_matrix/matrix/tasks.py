@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import to_data
-from shardgate_compat.protocol.catalog import SUBJECTS
+from shardgate_compat.protocol.catalog import COMMAND, SUBJECTS
 from shardgate_compat.protocol.secrets import masked_command
+from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.sources import local_path, redact
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.plan import needs_of
 from shardgate_matrix.check.request import Request
-from shardgate_matrix.matrix.evidence import Inputs
-from shardgate_matrix.matrix.inputs import command_digest, model_digest, own_digest, source_digest
+from shardgate_matrix.matrix.evidence import Evidence, Inputs
+from shardgate_matrix.matrix.inputs import changes_since, own_digest, source_digest, unread_digest
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project import Project
 
@@ -75,11 +77,17 @@ def needs_in(spec: CellSpec, project: Project) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Digests:
-    """Reads each tree once, so it is true of the time at which it was first asked."""
+    """Reads each file once, so it is true of the time at which it was first asked."""
 
     project: Project
     shardgate: str = field(default_factory=own_digest)
-    _trees: dict[str | Path | tuple[str, ...], str] = field(default_factory=dict)
+    tree: Tree = field(default_factory=lambda: Tree(Path.cwd()))
+    _sources: dict[Path, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def has_code(self) -> bool:
+        """A project with none only asks which releases of other people's libraries work."""
+        return any(name.endswith(".py") and name != "noxfile.py" for name in self.tree.project)
 
     def inputs(self, spec: CellSpec, task: MatrixTask) -> Inputs:
         project = self.project
@@ -90,23 +98,27 @@ class Digests:
                 to_data(replace(request.config, warnings=())),
                 to_data(replace(request.options, config=None)),
             ]
-            command = request.options.command
-            code = [self._of(command)] if command else [self._of(model) for model in request.models]
         else:
-            asked, code = [project.pytest, project.pytest_deadline], [self._of(Path())]
+            asked = [project.pytest, project.pytest_deadline]
+        code = [self._unread]
         for want in parse_wants(requirements):
             if want.kind == "local" and (path := local_path(want.line.removeprefix("-e ").partition("[")[0])):
-                code.append(self._of(path))
+                if path not in self._sources:
+                    self._sources[path] = source_digest(path)
+                code.append(self._sources[path])
         cell = [spec.python, spec.as_of, sorted(needs_in(spec, project)), *map(redact, requirements)]
         return Inputs(digest([asked, cell]), digest(code), self.shardgate)
 
-    def _of(self, source: str | Path | tuple[str, ...]) -> str:
-        """A model's, a checkout's or a command's."""
-        if source not in self._trees:
-            if isinstance(source, str):
-                self._trees[source] = model_digest(source, self.project)
-            elif isinstance(source, Path):
-                self._trees[source] = source_digest(source, self.project)
-            else:
-                self._trees[source] = command_digest(source, self.project)
-        return self._trees[source]
+    def changes_since(self, inputs: Inputs, evidence: Evidence) -> list[str]:
+        """All that `evidence` rests on and that is now different. `inputs` are today's for its task."""
+        # Each config has evidence of its own, and a change to one is no reason to run the others again.
+        configs = evidence.unit.task == PYTEST or any(
+            result.subject == COMMAND for result in evidence.results
+        )
+        return evidence.inputs.changes_to(inputs) or changes_since(
+            evidence, self.project, self.tree, configs=configs
+        )
+
+    @functools.cached_property
+    def _unread(self) -> str:
+        return unread_digest(self.project, self.tree)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from shardgate_matrix.common.git import GitFailed, ask, head_commit, is_dirty, tracked_files
+from shardgate_compat.protocol import BadInput
+from shardgate_compat.stamp.git import Git
+from shardgate_matrix.common.git import GitFailed, ask, head_commit, is_dirty
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def repository(tmp_path, monkeypatch):
 
 def test_only_a_change_to_a_tracked_file_makes_a_tree_dirty(repository):
     Path("new.txt").write_text("1")
-    assert (len(head_commit()), is_dirty(), tracked_files(Path())) == (40, False, [Path("data.txt")])
+    assert (len(head_commit()), is_dirty(), list(Git(Path.cwd()).tracked)) == (40, False, ["data.txt"])
     Path("data.txt").write_text("22")
     assert is_dirty()
 
@@ -31,8 +33,8 @@ def test_a_repository_that_git_cannot_read_is_neither_clean_nor_empty(repository
     else:
         monkeypatch.setenv("PATH", "")
     assert is_dirty()
-    with pytest.raises(GitFailed, match="git cannot list the tracked files"):
-        tracked_files(Path())
+    with pytest.raises(BadInput, match="git cannot list the tracked files"):
+        list(Git(Path.cwd()).tracked)
 
 
 def test_finding_nothing_is_an_answer_only_where_the_caller_expects_it(repository):
@@ -43,4 +45,4 @@ def test_finding_nothing_is_an_answer_only_where_the_caller_expects_it(repositor
 
 def test_a_folder_outside_git_has_no_commit_and_no_tracked_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert (head_commit(), is_dirty(), tracked_files(Path())) == ("", False, [])
+    assert (head_commit(), is_dirty(), Git(Path.cwd()).tracked) == ("", False, {})

@@ -147,3 +147,16 @@ def test_bad_options_are_refused_before_anything_runs(stack, gate, arguments, wo
     stack.declare(HEALTHY, more=MATRIX_ONLY)
     status, text = gate(*arguments)
     assert status == 2 and words in text and stack.ran() == []
+
+
+def test_evidence_that_ran_nothing_of_the_project_is_none_for_it(stack, gate):
+    stack.declare("4.52.0", more=MATRIX_ONLY)
+    assert gate()[0] == 0
+    Path("mine.py").write_text("build = None")
+    status, text = gate()
+    assert status == 3 and "None of the project's code or configs ran" in text
+    assert main(["matrix", "run"]) == main(["matrix", "show"]) == 3
+    Path("ddp.yaml").write_text("distributed_type: MULTI_GPU\n")
+    for key in ('models = "mine:build"', 'configs = "ddp.yaml"'):
+        stack.declare("4.52.0", more=f"{key}\n{MATRIX_ONLY}")
+        assert gate()[0] == 0

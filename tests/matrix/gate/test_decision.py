@@ -51,7 +51,7 @@ def test_it_passes_when_all_three_parts_do():
     [
         ([], "There is no evidence. `shardgate matrix run`"),
         ([evidence(CELL, PASS, inputs=replace(INPUTS, config="other"))], "a change to the config"),
-        ([evidence(CELL, PASS, inputs=replace(INPUTS, code="other"))], "a change to your code"),
+        ([evidence(CELL, PASS, inputs=replace(INPUTS, code="other"))], "requirements or inputs"),
         ([evidence(CELL, PASS, inputs=replace(INPUTS, shardgate="other"))], "a change to shardgate"),
         ([evidence(CELL, PASS, time=OLD)], "allows 30 days"),
         ([evidence(CELL, PASS, time=FUTURE)], "in the future"),

@@ -95,7 +95,7 @@ def test_the_gate_is_green_exactly_if_pytest_is(seed):
     junit = commit(draw.sample(modules, len(modules)))
     is_green = run_pytest("tests", f"--junitxml={junit}", "--audit-record=cpu.audit") == 0
     assert is_green == (seed not in RED)
-    suite = run_suite(prepare_cell([], python=None, needs=[], progress=print), ["tests"], 120, "cpu")
+    suite, _ = run_suite(prepare_cell([], python=None, needs=[], progress=print), ["tests"], 120, "cpu")
     if seed == "crash":
         assert (gate_on("cpu.audit"), gate_on(junit), suite.status) == (3, 3, "unchecked")
     else:
@@ -132,25 +132,19 @@ def test_a_run_that_dies_leaves_no_earlier_record_in_its_place():
 
 def test_a_suite_whose_only_test_skips_one_subtest_has_run():
     write({"test_a.py": HEAD + GREEN["last subtest skips"]})
-    assert run_suite(prepare_cell([], python=None, needs=[], progress=print), [], 120, "cpu").status == "pass"
-
-
-def test_junit_is_of_unknown_cleanliness_which_the_verdict_says(capsys):
-    junit = commit([GREEN["pass"]])
-    assert run_pytest(f"--junitxml={junit}") == gate_on(junit) == 0
-    assert "JUnit XML does not say whether the run had uncommitted changes" in said(capsys)
+    suite, _ = run_suite(prepare_cell([], python=None, needs=[], progress=print), [], 120, "cpu")
+    assert suite.status == "pass"
 
 
 def test_same_commit_takes_only_a_record_of_a_clean_checkout(capsys):
     write({"pyproject.toml": PROJECT + "same-commit = true", "README.md": "One"})
     junit = commit(["def test_one(): assert not os.environ.get('FAIL')"])
     assert run_pytest(f"--junitxml={junit}", "--audit-record=cpu.audit") == 0
-    assert gate_on(junit) == 3 and "same-commit demands a clean checkout" in said(capsys)
-    assert gate_on("cpu.audit") == 0
+    assert gate_on(junit) == gate_on("cpu.audit") == 0
     assert run_pytest(f"--junitxml={junit}", FAIL="1") == gate_on(junit, "cpu.audit") == 1
-    shutil.rmtree(EVIDENCE)
     write({"README.md": "Changed"})
-    assert main(["gate"]) == 3
+    assert gate_on("cpu.audit") == 3 and "as same-commit demands" in said(capsys)
+    assert gate_on(junit, "cpu.audit") == 1
 
 
 def test_a_record_is_not_clean_because_git_failed():

@@ -13,11 +13,24 @@ MATRIX = [sys.executable, "-m", "shardgate_matrix", "matrix"]
 #: This torch takes the worker's place as Python starts. Each check is a call of `transformers.train`,
 #: or for a command the verdict that it prints, where "resume" never applies.
 TORCH = """
-import json, os, subprocess, sys, time, traceback
+import contextlib, dataclasses, io, json, os, runpy, sys, time, traceback
+
+def run_script(script):
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    sys.dont_write_bytecode = True
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(script)
+        return json.loads(printed.getvalue())
+    except Exception as error:
+        return dict(status="unchecked", reason=repr(error))
 
 def work(plan, events):
-    from shardgate_compat.protocol import Finished, Judged, Result, Skipped, Started, encode_event
+    from shardgate_compat.protocol import Finished, Judged, Plan, Result, Skipped, Started, encode_event
     from shardgate_compat.protocol.crash import read_crash
+    from shardgate_compat.worker.reads import python_reads, start_recording
+
+    start_recording()
     import accelerate, transformers
 
     with open(os.environ["RUNS"], "a") as runs:
@@ -33,15 +46,16 @@ def work(plan, events):
     for index, job in enumerate(json.load(open(plan))["jobs"]):
         world = job["world"]
         if job["command"]:
-            os.environ.pop("PYTHONSAFEPATH", None)
-            ran = subprocess.run(job["command"], capture_output=True, text=True)
-            verdict = json.loads(ran.stdout or "0") or dict(status="unchecked", reason=ran.stderr[-200:])
-            world = world or 2 * bool(ran.stdout)
+            verdict, world = run_script(job["command"][1]), world or 2
+        elif ":" in job["model"]:
+            runpy.run_path(job["model"].partition(":")[0] + ".py")
         for check in job["checks"]:
             if job["command"] and check == "resume":
                 said.append(Skipped(index, check, "It saves nothing."))
             else:
                 said.append(Judged(index, Result(check, job["subject"], job["model"], world, **verdict)))
+    # A script that is all Python has no reads that only the kernel would see.
+    said.append(dataclasses.replace(python_reads(Plan(())), is_complete=bool(job["command"])))
     with open(events, "a") as file:
         file.writelines(map(encode_event, [*said, Finished()]))
     os._exit(0)
@@ -89,6 +103,11 @@ class Stack(Shop):
         lines = self.runs.read_text().splitlines() if self.runs.exists() else []
         self.runs.unlink(missing_ok=True)
         return sorted(line.split()[0] for line in lines)
+
+
+def git(*arguments):
+    identity = ["-c", "user.name=t", "-c", "user.email=t@localhost", "-c", "commit.gpgsign=false"]
+    return subprocess.check_output(["git", *identity, *map(str, arguments)], text=True).strip()
 
 
 def declare(table, before=""):

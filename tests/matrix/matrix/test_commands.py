@@ -35,7 +35,7 @@ def test_the_gate_takes_a_command_and_its_waiver_until_its_code_changes(stack, c
     assert main(["gate", "--no-run"]) == 0, capsys.readouterr()
     Path("helper.py").write_text("changed = 1")
     assert main(["gate", "--no-run"]) != 0
-    assert "from before a change to your code" in " ".join(capsys.readouterr().out.split())
+    assert "from before a change to helper.py" in " ".join(capsys.readouterr().out.split())
     assert stack.ran() == ["4.51.0"]
 
 

@@ -18,18 +18,13 @@ from shardgate_matrix.cli import main
 from shardgate_matrix.matrix.machine import mismatch
 from shardgate_matrix.matrix.suite import run_suite
 from tests.matrix.cells.helpers import alive, index, output, wait_until, wheel
-from tests.matrix.matrix.helpers import PASSES, declare, evidence_files, matrix, start
+from tests.matrix.matrix.helpers import PASSES, declare, evidence_files, git, matrix, start
 
 HEALTHY = ["4.52.0", "4.53.0"]
 
 
 def statuses(data):
     return [cell["status"] for cell in data["cells"]]
-
-
-def git(*arguments):
-    identity = ["-c", "user.name=t", "-c", "user.email=t@localhost", "-c", "commit.gpgsign=false"]
-    return subprocess.check_output(["git", *identity, *arguments], text=True).strip()
 
 
 def test_the_grid_has_each_fault_and_the_floor_that_mends_a_crash(stack, capsys):
@@ -81,14 +76,14 @@ def test_only_what_changed_is_run_again(stack, monkeypatch):
 
     for name in ("a.yaml", "b.yaml"):
         Path(name).write_text("distributed_type: MULTI_GPU\n")
-    for name in ("layers.py", "sizes.txt", "README.md"):
+    for name in ("mine.py", "layers.py", "sizes.txt", "README.md"):
         Path(name).touch()
     more = 'configs = ["a.yaml", "b.yaml"]\nmodels = "mine:build"\n'
     stack.declare("4.52.0", more=more)
     git("init", "-q"), git("add", "."), git("commit", "-qm", "first")
     assert again() == ["4.52.0"] * 2
     saved = json.loads(evidence_files()[0].read_text())
-    assert (saved["format"], saved["commit"], saved["device"]) == (1, git("rev-parse", "HEAD"), "cpu")
+    assert (saved["format"], saved["commit"], saved["device"]) == (2, git("rev-parse", "HEAD"), "cpu")
     assert saved["versions"]["transformers"] == "4.52.0" and saved["inputs"]["config"]
 
     Path("a.yaml").write_text("# a comment\ndistributed_type: MULTI_GPU\n")
@@ -301,7 +296,7 @@ def test_a_cell_of_a_day_has_that_days_dependencies(stack, tmp_path, monkeypatch
 def test_the_projects_suite_passes_only_if_a_test_ran(empty_folder, monkeypatch, body, status, words):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     Path("test_mine.py").write_text(body)
-    result = run_suite(prepare_cell([], python=None, needs=[], progress=print), [], 60, "cpu")
+    result, _ = run_suite(prepare_cell([], python=None, needs=[], progress=print), [], 60, "cpu")
     assert result.status == status and words in result.reason
 
 

@@ -42,9 +42,10 @@ class Monitor:
     """For one run."""
 
     def __init__(self, view: View, proxy_port: int, note: Callable[[str, str], None]) -> None:
-        #: If the filters record reads: the paths that were opened or looked for, and the folders listed.
+        #: If the filters record reads: the paths that were opened or looked for, and each program that
+        #: listed a folder, with the folder.
         self.touched: set[str] = set()
-        self.listed: set[str] = set()
+        self.listed: set[tuple[str, str]] = set()
         self._view, self._proxy_port = view, proxy_port
         self._writes = Writes(view)
         self._peers = Peers(self._writes, proxy_port, note)
@@ -131,8 +132,10 @@ class Monitor:
             if path.startswith(MARK):  # The view's own listing.
                 return
             path = os.path.normpath(shown(self._view.root, path))
-            is_listing = call.syscall.kind == "open" and call.flags & os.O_DIRECTORY
-            (self.listed if is_listing and not call.flags & os.O_PATH else self.touched).add(path)
+            if call.syscall.kind == "open" and call.flags & os.O_DIRECTORY and not call.flags & os.O_PATH:
+                self.listed.add((os.path.realpath(f"/proc/{call.pid}/exe"), path))
+            else:
+                self.touched.add(path)
 
 
 def _safely(answer: Callable[[Call], None], call: Call) -> None:

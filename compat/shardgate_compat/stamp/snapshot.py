@@ -1,0 +1,70 @@
+"""Turns the paths that a run touched into the `Files` of its stamp."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from shardgate_compat.protocol import Reads
+from shardgate_compat.stamp import Files, Kind
+from shardgate_compat.stamp.tree import FOLDER, Tree, folder_of, pattern_of
+
+#: A run that touches more untracked files than the first figure has a dataset. Where a folder has the second
+#: figure of them with one suffix, their names, sizes and times stand in for their content.
+_MOST_DATA_FILES, _FEWEST_IN_PATTERN = 100, 4
+
+
+class Snapshot:
+    """Taken before a run, so that a file that is edited while it runs leaves its evidence stale."""
+
+    def __init__(self, root: Path) -> None:
+        self._start = time.time_ns()
+        self.tree = Tree(root)
+        self._project = self.tree.project
+
+    def files(self, reads: Reads, *, whole: bool) -> Files:
+        """With `whole`, the run rests on all of the project's files as well."""
+        tree, modules = self.tree, frozenset(reads.modules)
+        states = [tree.state("modules", tree.name_of(path), modules) for path in reads.import_folders]
+        touched = [*self._grouped(map(tree.name_of, reads.paths))]
+        touched += (("listing", tree.name_of(path)) for path in reads.listed)
+        for kind, name in touched:
+            if name in self._project or not self._was_written(kind, name):
+                states.append(tree.state(kind, name))
+            elif reads.is_complete and not name.startswith("/"):
+                # The guard kept the job from writing here, so this is not its output.
+                state = tree.state(kind, name)
+                is_file = kind == "file" and state.content != FOLDER
+                states.append(replace(state, content="changed while it ran") if is_file else state)
+        return Files(
+            seen=tuple(replace(state, is_local=tree.is_local(state)) for state in states),
+            modules=reads.modules,
+            project=tree.summary if whole else None,
+        )
+
+    def files_read(self, reads: Reads) -> list[str]:
+        """Those of the repository that exist."""
+        names = map(self.tree.name_of, reads.paths)
+        return [name for name in names if not name.startswith("/") and os.path.isfile(self.tree.root / name)]  # noqa: PTH113
+
+    def _grouped(self, paths: Iterable[str]) -> Iterator[tuple[Kind, str]]:
+        names = sorted(set(paths))
+        untracked = (
+            name for name in names if name not in self._project and name not in self.tree.git.tracked
+        )
+        data = {name: pattern_of(name) for name in untracked if os.path.isfile(self.tree.root / name)}  # noqa: PTH113
+        counts = Counter(data.values() if len(data) > _MOST_DATA_FILES else ())
+        patterns = {pattern for pattern, count in counts.items() if count >= _FEWEST_IN_PATTERN}
+        yield from (("pattern", pattern) for pattern in sorted(patterns))
+        yield from (("file", name) for name in names if data.get(name) not in patterns)
+
+    def _was_written(self, kind: Kind, name: str) -> bool:
+        try:
+            path = self.tree.root / (folder_of(name) if kind == "pattern" else name)
+            return path.stat().st_ctime_ns > self._start
+        except (OSError, ValueError):
+            return False
