@@ -11,7 +11,8 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 
 from shardgate_compat.checks.advice import advised
-from shardgate_compat.checks.blame import blame, confirm
+from shardgate_compat.checks.blame import blame
+from shardgate_compat.checks.findings import Verdicts, confirm
 from shardgate_compat.checks.readings import rehearse
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
@@ -27,6 +28,7 @@ from shardgate_compat.subjects.recorder import run_trial
 from shardgate_compat.subjects.trial import Observation, Trial, trainer_arguments
 
 Ranks = Sequence[Observation]
+Decide = Callable[["Bench", Trial, Ranks], Verdicts]
 T = TypeVar("T")
 
 
@@ -72,9 +74,16 @@ class Bench:
         bench._planned = self._planned
         return bench
 
-    def judge(self, check: str, trial: Trial, decide: Callable[[Bench, Trial, Ranks], Verdict]) -> Result:
-        """The result of `decide` on what the ranks saw in this trial."""
-        verdict = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
+    def judge(self, check: str, trial: Trial, decide: Decide) -> Result:
+        """The worst result of `judge_all`."""
+        return self.judge_all(check, trial, decide)[0]
+
+    def judge_all(self, check: str, trial: Trial, decide: Decide) -> list[Result]:
+        """A result for each cause that `decide` finds in what the ranks saw in this trial."""
+        verdicts = confirm(lambda attempt: decide(self, trial, self.observe(trial, attempt)))
+        return [self._result(check, trial, verdict) for verdict in verdicts]
+
+    def _result(self, check: str, trial: Trial, verdict: Verdict) -> Result:
         if (
             verdict.status == "pass"
             and trial.recipe.optimizer_in_config
@@ -99,30 +108,36 @@ class Bench:
         )
 
     def scenario(
+        self, check: str, variant: str, body: Callable[..., Any], *args: Any, **options: Any
+    ) -> Result:
+        """`scenario_all`, for a `decide` that returns one verdict."""
+        return self.scenario_all(check, variant, body, *args, **options)[0]
+
+    def scenario_all(
         self,
         check: str,
         variant: str,
         body: Callable[..., T],
         *arguments: Any,
-        decide: Callable[[list[T]], Verdict],
+        decide: Callable[[list[T]], Verdicts],
         world: int | None = None,
         join: bool = True,
         **fields: Any,
-    ) -> Result:
+    ) -> list[Result]:
         """For what is no training run: `decide` on each rank's value of ``body(job, *arguments)``.
 
         The subject's shims are in place, and `body` may raise `Unchecked`. `fields` are set in the result.
         """
         shims: set[str] = set()
 
-        def attempt(_: int) -> Verdict:
+        def attempt(_: int) -> Verdicts:
             returned = self._on_ranks(_shimmed, body, self.job, *arguments, world=world, join=join)
             shims.update(*(used for _, used in returned))
             return decide([value for value, _ in returned])
 
-        result = label(self._planned, check, confirm(attempt), variant)
+        results = [label(self._planned, check, verdict, variant) for verdict in confirm(attempt)]
         fields.setdefault("precision", self.job.setup.precision)
-        return dataclasses.replace(result, shims=tuple(sorted(shims)), **fields)
+        return [dataclasses.replace(result, shims=tuple(sorted(shims)), **fields) for result in results]
 
     def observe(self, trial: Trial, attempt: int = 0) -> Ranks:
         """What the ranks saw. Raises `RanksFailed` or `Unchecked`, the same each time it is asked."""

@@ -1,14 +1,12 @@
-"""Tells a library's fault from a fluke, from our own failure, and from what this machine lacks."""
+"""Tells a library's fault from our own failure, and from what this machine lacks."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from shardgate_compat.protocol.crash import read_crash
-from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.protocol.verdict import INTERNAL, Verdict
 from shardgate_compat.ranks import RanksFailed
 
 #: Errors that say what is wrong with this machine, whether they come at import or in a run.
@@ -39,25 +37,6 @@ _LACKS = re.compile(
     r"No module named|not implemented for '(Half|BFloat16)'|Unsupported (Half|BFloat16)"
     r"|This op had not been implemented on CPU|needs a non-CPU accelerator"
 )
-
-
-def confirm(run: Callable[[int], Verdict]) -> Verdict:
-    """The verdict of ``run(0)``. A fault is run again, as ``run(1)``, before it is reported."""
-
-    def attempt(number: int) -> Verdict:
-        try:
-            return run(number)
-        except Unchecked as unchecked:
-            return unchecked.verdict
-        except RanksFailed as failed:
-            return blame(failed)
-
-    verdict = attempt(0)
-    if verdict.status == "fault" and attempt(1).status == "pass":
-        return dataclasses.replace(
-            verdict, reason=f"{verdict.reason} It is intermittent: a second run passed.", intermittent=True
-        )
-    return verdict
 
 
 def blame(failed: RanksFailed) -> Verdict:

@@ -104,6 +104,8 @@ class Experiment:
     inputs: tuple[tuple[Any, ...], ...] = ()
     #: Whether that loss is computed in fp32, as the job's own is, to show what its rounding does.
     rounds: bool = False
+    #: Whether every sample gets the same noise.
+    steady: bool = False
     #: By rank, the pickled samples that replace each batch of each epoch.
     batches: tuple[dict[tuple[int, int], bytes], ...] = ()
 
@@ -128,6 +130,14 @@ class Stopped:
 
     reason: str = ""
     place: str = ""
+
+
+@dataclass(frozen=True)
+class Shortened:
+    """We left out steps that the job would take."""
+
+    #: Whether its code has a call that saves, which it may then never reach.
+    may_save: bool
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import linecache
 import pickle
+import re
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,10 +13,12 @@ import torch
 from torch import nn
 
 from shardgate_compat.command.leaks import find_leaks
-from shardgate_compat.command.order import Experiment, Stopped
+from shardgate_compat.command.noise import steady_noise
+from shardgate_compat.command.order import Experiment, Shortened, Stopped
 from shardgate_compat.command.process import Process
 from shardgate_compat.observe.events import Backward, Step
 from shardgate_compat.observe.loaders import Iteration
+from shardgate_compat.observe.places import users_files
 from shardgate_compat.observe.watcher import Watcher, rank_and_world
 
 #: After how many steps epochs are cut short, for a small model and a large one. Until then a short job can
@@ -24,6 +28,7 @@ _PATIENCE, _LARGE_PATIENCE, _LARGE = 48, 6, 300_000
 _GRACE = 12
 MAX_MICRO_BATCHES = 256
 _EVALUATED_BATCHES = 2
+_SAVES = re.compile(r"(save|state_dict|dump|ckpt|checkpoint)\w*\(", re.IGNORECASE)
 
 
 class Pilot:
@@ -33,6 +38,7 @@ class Pilot:
         self.steps = self._pending = self._handed = 0
         #: Whether a framework has been told to accumulate nothing, so that each batch is a step.
         self.batch_is_step = False
+        self._has_batch = False
         self._written: tuple[int, int] | None = None
         self._began: dict[int, int] = {}
         watcher.listeners.append(self._hear)
@@ -42,6 +48,9 @@ class Pilot:
             watcher.steps.judges_updates = False
             watcher.before_forward.append(self._set_weights)
             watcher.loaders.replaces = self._repeat if self.order.purpose == "unsplit" else self._replace
+            if self.experiment.steady:
+                # Until a batch is handed out, the script may be drawing its data and its weights.
+                steady_noise(lambda: self._has_batch)
         elif self.order.purpose == "packing":
             watcher.before_forward.append(self._try_leaks)
 
@@ -68,7 +77,7 @@ class Pilot:
             if self.steps >= len(self.experiment.weights):
                 self.stop()
         elif self._pending > MAX_MICRO_BATCHES or self.steps >= self._patience + _GRACE:
-            self.process.changed("steps", f"the run was ended after {self.steps}", "capped")
+            self._shorten("steps", f"the run was ended after {self.steps}")
             self.stop()
 
     def _cuts(self, iteration: Iteration) -> bool:
@@ -82,8 +91,18 @@ class Pilot:
             and (self.steps > began or iteration.fetched > 63)
         )
         if cut:
-            self.process.changed("epochs", f"cut short after the first {self._patience} steps", "capped")
+            self._shorten("epochs", f"cut short after the first {self._patience} steps")
         return cut
+
+    def _shorten(self, what: str, how: str) -> None:
+        self.process.changed(what, how, "capped")
+        self.process.tell(Shortened(may_save=self._may_save))
+
+    @cached_property
+    def _may_save(self) -> bool:
+        """With none of the user's own code to read, it may."""
+        sources = ["".join(linecache.getlines(file)) for file in users_files()]
+        return not sources or any(_SAVES.search(source) for source in sources)
 
     def _set_weights(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         models = self.watcher.models
@@ -102,6 +121,7 @@ class Pilot:
 
     def _replace(self, iteration: Iteration, batch: Any) -> Any:
         loader, given = iteration.loader, self.experiment.samples
+        self._has_batch |= iteration.trains
         if not (given and iteration.trains and type(loader.dataset).__name__ == self.experiment.dataset):
             return batch
         parts = [pickle.loads(part) for part in given[min(self._handed, len(given) - 1)]]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import traceback
+from collections.abc import Callable
 
 from shardgate_compat.checks.bench import Bench, label
 from shardgate_compat.checks.engine import pipeline, pipeline_clipping
 from shardgate_compat.checks.engine.scenarios import pipeline_trial
 from shardgate_compat.checks.engine.scenarios.pipeline_trial import Reading
+from shardgate_compat.checks.findings import Verdicts, internal_error
 from shardgate_compat.checks.readings import read_probe
 from shardgate_compat.checks.training import agreement, clipping, gradients, trials
 from shardgate_compat.hunt.messages import Answer, Example
@@ -16,7 +17,7 @@ from shardgate_compat.hunt.script import write_script
 from shardgate_compat.hunt.settings import BUCKET, value_at
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Plan, Result
-from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.ranks import Launcher
 from shardgate_compat.subjects.trial import Trial
 
@@ -35,10 +36,7 @@ def run_example(example: Example, plan: Plan, launcher: Launcher) -> Answer:
     except Unchecked as unchecked:
         return Answer(label(job, check, unchecked.verdict))
     except Exception as error:
-        reason = f"shardgate itself failed: {type(error).__name__}: {error}"
-        return Answer(
-            label(job, check, Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc()))
-        )
+        return Answer(label(job, check, internal_error(error)))
 
 
 def _plain(bench: Bench, example: Example) -> tuple[Trial, Result, Reading]:
@@ -65,16 +63,16 @@ def _plain(bench: Bench, example: Example) -> tuple[Trial, Result, Reading]:
 def _pipeline(bench: Bench, example: Example) -> tuple[Trial, Result, Reading]:
     (check,) = example.job.checks
     trial = pipeline_trial.pipeline_trial(example.job, tied=example.tied)
-    decide = pipeline.decide
+    decide: Callable[..., Verdicts] = pipeline.decide
     if check == "pipeline-clipping":
         limit = pipeline_clipping.typical_norm(trial) * (8 if example.loose else 1 / 8)
         trial = dataclasses.replace(trial, recipe=dataclasses.replace(trial.recipe, clip=limit))
         decide = pipeline_clipping.decide
     readings: list[Reading] = []
 
-    def keep(truth: Truth, reading: Reading) -> Verdict:
+    def keep(truth: Truth, reading: Reading) -> Verdicts:
         readings.append(reading)
         return decide(trial, truth, reading)
 
-    result = pipeline_trial.judge(bench, check, trial, keep)
+    result = pipeline_trial.judge(bench, check, trial, keep)[0]
     return trial, result, readings[0] if readings and not result.stacks else []

@@ -81,18 +81,20 @@ def _watch_schedulers(journal: Journal, models: Models, steps: Steps) -> None:
 
     def built(scheduler: Any) -> None:
         known[id(scheduler)] = next(numbers)
-        journal.write(Scheduler(users_line(), known[id(scheduler)], advanced=False))
+        journal.write(
+            Scheduler(users_line(), known[id(scheduler)], advanced=False, target=id(_optimizer_of(scheduler)))
+        )
 
     def advanced(scheduler: Any) -> None:
-        optimizer = scheduler.optimizer
-        while hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
+        optimizer = _optimizer_of(scheduler)
         attached = optimizer in steps.counts or not any(
             set(models.names_of(tensors_of(optimizer))) & set(models.names_of(tensors_of(other)))
             for other in steps.counts
         )
         number = known.get(id(scheduler), -1)
-        journal.write(Scheduler(users_line(), number, True, attached, "accelerate/" in caller()))
+        journal.write(
+            Scheduler(users_line(), number, True, id(optimizer), attached, "accelerate/" in caller())
+        )
 
     for kind in vars(torch.optim.lr_scheduler).values():
         if isinstance(kind, type) and issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
@@ -102,6 +104,14 @@ def _watch_schedulers(journal: Journal, models: Models, steps: Steps) -> None:
             ):
                 if name in vars(kind):
                     around(kind, name)(outermost(then))
+
+
+def _optimizer_of(scheduler: Any) -> Any:
+    """Beneath any wrappers."""
+    optimizer = scheduler.optimizer
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def tensors_of(optimizer: Any) -> list[Tensor]:

@@ -65,6 +65,8 @@ class Term:
     coefficient: float
     #: For a cross entropy, how many labels it is over.
     labels: float | None = None
+    #: For a sum, how many elements count in it. Otherwise 1.
+    elements: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Step:
     place: str
     #: Counts the optimizers in the order of their first steps.
     optimizer: int
+    #: Its `id`.
+    identity: int
     kind: str
     #: The options of the group that holds each parameter.
     options: dict[str, dict[str, Any]]
@@ -164,6 +168,8 @@ class Scheduler:
     place: str
     number: int
     advanced: bool
+    #: The `id` of its optimizer.
+    target: int
     #: Whether its optimizer holds any parameter that runs. Not known when it is built.
     attached: bool = True
     #: Whether accelerate advanced it, which it does once for each rank.

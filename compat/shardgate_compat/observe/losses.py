@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import Tensor
 
 from shardgate_compat.observe.events import Term
+from shardgate_compat.observe.weights import local
 
 #: The steps between a reduction and the loss. A name with no number is a wrapper's own function.
 _ON_THE_WAY = re.compile(
     r"(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward\d|.*Backward"
 )
+#: The steps between the loss of each element and their sum.
+_MASKING = re.compile(r"(Mul|View|UnsafeView|ReshapeAlias|Clone|ToCopy|Index|Where|MaskedFill|Sum)Backward\d")
 _MAX_NODES = 64
 _REDUCTIONS: dict[int, Literal["mean", "sum"]] = {1: "mean", 2: "sum"}
 
@@ -21,7 +25,8 @@ class Terms:
     """Make it before the backward pass, which fills it in."""
 
     def __init__(self, loss: Tensor) -> None:
-        self._found: list[tuple[Literal["mean", "sum", "other"], float, float | None]] = []
+        #: By the node of its reduction.
+        self._found: dict[Any, Term] = {}
         #: The labels of its cross entropy.
         self.targets: Tensor | None = None
         self._handles: list[Any] = []
@@ -32,7 +37,7 @@ class Terms:
                 continue
             seen.add(node)
             if _ON_THE_WAY.fullmatch(node.name()):
-                waiting += [below for below, _ in node.next_functions]
+                waiting += _below(node)
             else:
                 self._watch(node)
 
@@ -43,14 +48,50 @@ class Terms:
         def arrive(gradients: tuple[Tensor | None, ...]) -> None:
             if gradients[0] is None or gradients[0].numel() != 1:
                 return
-            labels = None
-            if node.name().startswith("NllLoss"):
+            term = Term(kind, float(gradients[0].detach()))
+            if _is_entropy(node):
                 self.targets, labels = node._saved_target, float(node._saved_total_weight)
-            self._found.append((kind, float(gradients[0].detach()), labels))
+                term = replace(term, labels=labels, elements=labels if kind == "sum" else 1.0)
+            self._found[node] = term
 
         self._handles.append(node.register_prehook(arrive))
+        if kind == "sum" and not _is_entropy(node):
+            self._count_elements(node)
+
+    def _count_elements(self, total: Any) -> None:
+        """An element that a mask leaves out gets no gradient, so count where the masking starts."""
+        last = total
+        while _MASKING.fullmatch(last.name()) and _is_masking(_below(last)):
+            last = _below(last)[0]
+        is_masking, below = _MASKING.fullmatch(last.name()), _below(last)
+        entropy = below[0] if is_masking and len(below) == 1 and _is_entropy(below[0]) else None
+
+        def leave(gradients: tuple[Tensor | None, ...], _: Any) -> None:
+            gradient = next((gradient for gradient in gradients if gradient is not None), None)
+            if gradient is None or total not in self._found:
+                return
+            counts = local(gradient) != 0
+            if entropy is not None and entropy._saved_target.numel() == counts.numel():
+                counts &= local(entropy._saved_target).view_as(counts) >= 0
+            elements = float(counts.sum())
+            labels = None if entropy is None else elements
+            self._found[total] = replace(self._found[total], elements=elements, labels=labels)
+
+        self._handles.append(last.register_hook(leave))
 
     def read(self, scale: float) -> tuple[Term, ...]:
         for handle in self._handles:
             handle.remove()
-        return tuple(Term(kind, coefficient / scale, labels) for kind, coefficient, labels in self._found)
+        return tuple(replace(term, coefficient=term.coefficient / scale) for term in self._found.values())
+
+
+def _below(node: Any) -> list[Any]:
+    return [below for below, _ in node.next_functions if below is not None]
+
+
+def _is_masking(nodes: list[Any]) -> bool:
+    return len(nodes) == 1 and bool(_MASKING.fullmatch(nodes[0].name()))
+
+
+def _is_entropy(node: Any) -> bool:
+    return bool(node.name().startswith("NllLoss"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import FrameType
 
@@ -25,6 +26,13 @@ def users_line() -> str:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def users_files() -> set[str]:
+    """Those that are running, and those that have been imported."""
+    files: set[object] = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
+    files |= {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    return {file for file in files if isinstance(file, str) and is_users(file) and Path(file).is_file()}
 
 
 def caller(beyond: str = "shardgate_compat") -> str:

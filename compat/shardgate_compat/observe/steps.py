@@ -142,6 +142,7 @@ class Steps:
         step = Step(
             pending.place,
             list(self.counts).index(optimizer),
+            id(optimizer),
             f"{type(optimizer).__module__}.{type(optimizer).__name__}",
             {name: _plain(group) for name, group in options.items()},
             fingerprints(pending.before.master),

@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any
 from shardgate_compat.protocol import Event, Job, Judged, Plan, Progress, Result, Skipped
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.imports import footprint
-from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.protocol.verdict import Verdict
 from shardgate_compat.worker.reads import command_reads
 
 #: Packages that are slow to import and do nothing by being imported. Any other is left to the script.
@@ -59,46 +58,23 @@ def command_versions() -> dict[str, str]:
 
 
 def run_command(index: int, job: Job, plan: Plan, launcher: Any) -> Iterator[Event]:
-    from shardgate_compat.checks.command.case import Case, NotApplicable
+    from shardgate_compat.checks.command.case import Case
+    from shardgate_compat.checks.command.judging import judge
     from shardgate_compat.command.runs import Runs
 
     with tempfile.TemporaryDirectory(dir=launcher.root, ignore_cleanup_errors=True) as scratch:
         yield Progress(index, "running the command")
         case = Case(Runs(job, plan, launcher, Path(scratch)))
-        run = case.run
-        troubled = Verdict("unchecked", run.trouble, "command", stacks=run.output, place=run.place)
+        wider_too = any(other.command == job.command and other.world > 1 for other in plan.jobs)
         for check in job.checks:
             yield Progress(index, check)
-            try:
-                verdict = _judge(case, check) if run.steps else troubled
-            except NotApplicable as reason:
-                if not run.trouble:
-                    yield Skipped(index, check, str(reason))
-                    continue
-                verdict = troubled
-            # A fault that was seen stands. Nothing passes in a run that did not end well.
-            yield Judged(
-                index, _label(case, check, troubled if run.trouble and verdict.status != "fault" else verdict)
-            )
+            verdicts, why_not = judge(case, check, wider_too=wider_too)
+            if not verdicts:
+                yield Skipped(index, check, why_not)
+            for verdict in verdicts:
+                yield Judged(index, _label(case, check, verdict))
         if plan.records_reads:
             yield command_reads(plan, case.runs)
-
-
-def _judge(case: Any, check: str) -> Verdict:
-    from shardgate_compat.checks.command.case import NotApplicable
-
-    try:
-        verdict: Verdict = importlib.import_module(
-            f"shardgate_compat.checks.command.{check.replace('-', '_')}"
-        ).check(case)
-    except NotApplicable:
-        raise
-    except Unchecked as unchecked:
-        return unchecked.verdict
-    except Exception as error:
-        reason = f"shardgate itself failed: {type(error).__name__}: {error}"
-        return Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc())
-    return verdict
 
 
 def _label(case: Any, check: str, verdict: Verdict) -> Result:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import importlib
 import os
-import traceback
 from collections.abc import Iterator
 
 import torch
 
 from shardgate_compat.checks.bench import Bench, Launches, label
+from shardgate_compat.checks.findings import internal_error
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.protocol import BadInput, Event, Job, Judged, Plan, Progress, Result
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
-from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.worker.commands import run_command
 from shardgate_compat.worker.sharing import SharedGpus
 
@@ -51,8 +51,7 @@ def _run_check(bench: Bench, check: str) -> Iterator[Result]:
     except Unchecked as unchecked:
         yield label(bench.job, check, unchecked.verdict)
     except Exception as error:
-        reason = f"shardgate itself failed: {type(error).__name__}: {error}"
-        yield label(bench.job, check, Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc()))
+        yield label(bench.job, check, internal_error(error))
 
 
 def missing_device(job: Job, plan: Plan) -> Verdict | None:

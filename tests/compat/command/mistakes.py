@@ -18,7 +18,8 @@ class Mistake:
 
     def missed(self, folder, results):
         """Empty if it was caught and rightly named."""
-        found = results.get(self.check)
+        meant = (one for one in results.every if (one.check, one.cause) == (self.check, self.cause))
+        found = next(meant, results.get(self.check))
         if found is None or found.cause != self.cause or found.impact not in self.impact:
             return (
                 f"{self.check}: "

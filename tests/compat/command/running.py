@@ -22,6 +22,19 @@ PRELOAD = (
 TWO = "torchrun --nproc-per-node 2"
 
 
+class Results(dict):
+    """Each check's worst result, which is its first. `every` has them all."""
+
+    def __init__(self, every):
+        super().__init__()
+        self.every = every
+        for result in every:
+            self.setdefault(result.check, result)
+
+    def causes(self, check):
+        return {result.cause for result in self.every if result.check == check and result.impact}
+
+
 def check_command(
     launcher, folder, command, *, only=(), edits=(), resume="", deadline=120, world=0, device="cpu"
 ):
@@ -39,7 +52,7 @@ def check_command(
         COMMAND, command, world, checks, command=words, resume=tuple(shlex.split(resume)), device=device
     )
     events = run_command(0, job, Plan((job,), str(folder), deadline), launcher)
-    return {event.result.check: event.result for event in events if isinstance(event, Judged)}
+    return Results([event.result for event in events if isinstance(event, Judged)])
 
 
 def alarms(results):

@@ -83,9 +83,8 @@ def test_three_ranks_may_sum_in_another_order_after_a_resume(check_command):
 
 
 def test_clipping_by_hand_is_no_fault(check_command):
-    assert not alarms(
-        check_command(f"{TWO} loop.py", only=["gradients", "clipping"], edits=[(CLIP, OWN_CLIP)])
-    )
+    results = check_command(f"{TWO} loop.py", only=["gradients", "clipping"], edits=[(CLIP, OWN_CLIP)])
+    assert results["gradients"].status == "pass" and results["clipping"].status != "fault"
 
 
 def test_a_job_that_saves_between_epochs_is_not_broken_off_inside_one(check_command):

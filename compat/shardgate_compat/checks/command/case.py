@@ -7,12 +7,12 @@ from functools import cached_property
 from shardgate_compat.checks.command.reduction import Reading, read_steps
 from shardgate_compat.checks.command.split import Split
 from shardgate_compat.checks.command.unsplit import Unsplit
-from shardgate_compat.command.order import Framework
+from shardgate_compat.command.order import Framework, Stopped
 from shardgate_compat.command.runs import Runs
 
 
 class NotApplicable(Exception):
-    """The command does nothing that this check is about. The message says what it does not do.
+    """The job never does what this check is about. It is not for what our run did not reach.
 
     A second sentence says how to make the check apply, and is then shown without --verbose.
     """
@@ -27,6 +27,18 @@ class Case:
     def framework(self) -> Framework | None:
         return next(iter(self.run.of(Framework)), None)
 
+    @property
+    def lacks_ranks(self) -> bool:
+        """Whether the job asks for several ranks, and had one."""
+        capped = {change.key for change in self.runs.adjustments}
+        by_lightning = self.runs.job.world == 1 and bool(capped & {"devices", "num_nodes"})
+        return len(self.run.ranks) == 1 and ("ranks" in capped or by_lightning)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether we ended the run before the script did."""
+        return bool(self.run.of(Stopped))
+
     @cached_property
     def _unsplit(self) -> Unsplit | None:
         return Unsplit(self.runs, self.run) if self.run.dimensions else None
@@ -34,6 +46,11 @@ class Case:
     @cached_property
     def readings(self) -> list[Reading]:
         return self._unsplit.readings if self._unsplit else read_steps(self.run)
+
+    @property
+    def weighed(self) -> list[Reading]:
+        """The steps in which each rank has whole backward passes of its own."""
+        return self._unsplit.own_readings if self._unsplit else self.readings
 
     @cached_property
     def split(self) -> Split:

@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
-from shardgate_compat.checks.command.reduction import Reading, clips_in_time
+from shardgate_compat.checks.command.reduction import EDITED, Reading, clips_in_time
 from shardgate_compat.observe.events import Backward, Clipped, Step
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.tolerance import MARGIN
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
 
-def check(case: Case) -> Verdict:
-    for reading in case.readings:
-        if verdict := _misplaced(reading) or _by_shard(reading):
-            return verdict
-    readings = [each for each in case.readings if each.seen and (each.clips or each.step.engine_clip)]
-    if not readings:
-        raise NotApplicable("The script does not clip with torch's or DeepSpeed's means.")
-    if any(each.verdict.status == "fault" for each in readings):
-        raise Unchecked("The gradient is wrong already before it is clipped.")
-    for reading in readings:
-        for clip in [] if reading.step.engine_clip else clips_in_time(reading.windows[0]):
-            if verdict := _wrong_norm(reading, clip, case.run.apart):
-                return verdict
-    return next(filter(None, map(_partial, readings)), Verdict("pass"))
+def check(case: Case) -> Iterator[Verdict]:
+    misplaced = [verdict for reading in case.readings if (verdict := _misplaced(reading))]
+    yield from misplaced
+    yield from filter(None, map(_by_shard, case.readings))
+    readings = [reading for reading in case.readings if reading.seen]
+    clipped = [reading for reading in readings if reading.clips or reading.step.engine_clip]
+    if not clipped:
+        if any(_by_shard(reading) for reading in readings):
+            return
+        if any(EDITED in reading.verdict.notes for reading in readings):
+            raise Unchecked(f"{EDITED} If that is clipping, use torch.nn.utils.clip_grad_norm_.", "by-hand")
+        raise NotApplicable("The job does not clip its gradient.")
+    for reading in clipped:
+        if reading.verdict.status == "fault":
+            if not misplaced:
+                yield Verdict("unchecked", "The gradient is wrong already before it is clipped.", "gradient")
+            continue
+        clips = [] if reading.step.engine_clip else clips_in_time(reading.windows[0])
+        wrong = [verdict for clip in clips if (verdict := _wrong_norm(reading, clip, case.run.apart))]
+        yield from wrong or [Verdict("pass")]
+        if partial := _partial(reading):
+            yield partial
 
 
 def _partial(reading: Reading) -> Verdict | None:

@@ -4,52 +4,110 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from statistics import mode
 from typing import Any
 
 import torch
 
+from shardgate_compat.checks.command import weighting
 from shardgate_compat.checks.command.case import Case
 from shardgate_compat.checks.command.reduction import Reading
-from shardgate_compat.checks.command.split import MEAN_OF_MEANS_FIX, totals
+from shardgate_compat.checks.findings import collect, gradient_faults
 from shardgate_compat.observe.events import Model
-from shardgate_compat.oracle.diagnosis import describe_scale
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL, effect_of
-from shardgate_compat.oracle.tolerance import MARGIN, Comparison
-from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+from shardgate_compat.oracle.tolerance import Comparison
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
-_NO_SPLIT = "The step could not be run again with its samples in one batch, as when no DataLoader gives them."
+_NOT_WEIGHED = (
+    "Whether the micro-batches and ranks are weighted rightly was not tested: the step could not be run "
+    "again with its samples regrouped, and the loss is no plain mean. Take the samples from a DataLoader, "
+    "or compute the loss as a mean times 1 / the accumulation count."
+)
 
 
-def check(case: Case) -> Verdict:
+def check(case: Case) -> Iterator[Verdict]:
     if spoiled := _not_finite(case):
-        return spoiled
-    readings = [each for each in case.readings if each.seen is not None]
-    if not readings:
+        yield spoiled
+        return
+    by_optimizer: dict[int, list[Reading]] = {}
+    for reading in case.readings:
+        if reading.seen is not None:
+            by_optimizer.setdefault(reading.step.optimizer, []).append(reading)
+    if not by_optimizer:
         raise Unchecked(
             "No optimizer got a gradient other than zero from a backward pass, so nothing was trained."
         )
-    if faulty := [each for each in readings if each.verdict.status == "fault"]:
-        steps = [
-            each.seen for each in readings if each.seen and each.step.optimizer == faulty[0].step.optimizer
-        ]
-        return _with_effect(
-            replace(faulty[0].verdict, starts_at=readings.index(faulty[0]) + 1), faulty[0], steps
-        )
-    first, place = readings[0], readings[0].passes[0][-1].place
-    by_terms = _by_terms(case, first)
-    if by_terms and by_terms.status == "fault":
-        return replace(by_terms, place=place)
-    split = case.split.verdict
-    if split and split.status == "fault" and case.split.compared:
-        fix = split.fix or _advice(case, split)
-        return _with_effect(replace(split, place=place, fix=fix), first, [case.split.compared])
-    found = next((each for each in (by_terms, split) if each and each.impact), None)
-    verdict = found or max((each.verdict for each in readings), key=lambda each: each.error or 0)
-    notes = [note for each in (*(it.verdict for it in readings), split) if each for note in each.notes]
-    notes += [_NO_SPLIT] * (split is None and len(case.run.loaders) * len(first.passes[0]) > 1) + _idle(case)
-    return replace(verdict, notes=tuple(dict.fromkeys(notes)), place=place if found else "")
+    for readings in by_optimizer.values():
+        yield from _reduced(readings)
+    for reading in _kinds_of_step(case.weighed):
+        yield from collect(partial(_weighted, case, reading))
+    yield Verdict("pass", notes=(*_idle(case), *case.split.failures))
+
+
+def _reduced(readings: list[Reading]) -> Iterator[Verdict]:
+    """Whether one optimizer got what the backward passes made."""
+    verdicts = [replace(reading.verdict, starts_at=number) for number, reading in enumerate(readings, 1)]
+    yield from (replace(verdict, starts_at=1) for verdict in verdicts if verdict.status != "fault")
+    for fault in gradient_faults(verdicts):
+        steps = [reading.seen for reading in readings[max(0, fault.starts_at - 2) :][:3] if reading.seen]
+        yield _with_effect(fault, readings[fault.starts_at - 1], steps)
+
+
+def _kinds_of_step(readings: list[Reading]) -> list[Reading]:
+    """A step of the usual length for each loss: each optimizer's, and that of any later stage of training."""
+    kinds: list[list[Reading]] = []
+    for reading in readings:
+        if reading.seen is None:
+            continue
+        if kind := next((kind for kind in kinds if _same_loss(kind[0], reading)), None):
+            kind.append(reading)
+        else:
+            kinds.append([reading])
+    usual = []
+    for kind in kinds:
+        length = mode(len(reading.passes[0]) for reading in kind)
+        usual.append(next(reading for reading in kind if len(reading.passes[0]) == length))
+    return usual
+
+
+def _same_loss(one: Reading, other: Reading) -> bool:
+    places = {backward.place for backward in one.passes[0]}
+    shares_line = any(backward.place in places for backward in other.passes[0])
+    return shares_line and one.step.options.keys() == other.step.options.keys()
+
+
+def _weighted(case: Case, reading: Reading) -> Iterator[Verdict]:
+    """Whether it matters how the step's samples are split into ranks and micro-batches."""
+    place = reading.passes[0][-1].place
+    # Trainer's own factors depend on what the model does with the count of labels.
+    reads_graph = not case.framework or case.framework.name == "Lightning"
+    if reads_graph and (fault := weighting.wrong_mean(reading)):
+        yield _scaled(replace(fault, place=place), reading)
+        return
+    if reads_graph and (warning := weighting.mean_of_means(reading)):
+        yield replace(warning, place=place)
+    is_first = _same_loss(reading, case.weighed[0]) and len(reading.passes) == len(case.run.ranks)
+    if is_first and (split := case.split.verdict):
+        if split.status == "fault" and case.split.compared:
+            split = replace(split, fix=split.fix or _advice(case, split))
+            split = _with_effect(split, reading, [case.split.compared])
+        yield replace(split, place=place) if split.impact or split.status == "fault" else split
+    elif len(case.run.loaders) * len(reading.passes[0]) > 1:
+        verdict = weighting.by_totals(case.runs, reading)
+        if verdict is None:
+            yield Verdict("unchecked", _NOT_WEIGHED, "weighting", place=place)
+        elif verdict.status == "fault":
+            yield _scaled(replace(verdict, place=place), reading)
+        else:
+            yield verdict
+
+
+def _scaled(fault: Verdict, reading: Reading) -> Verdict:
+    assert reading.seen is not None and fault.scale is not None
+    return _with_effect(fault, reading, [replace(reading.seen, truth=reading.seen.truth / fault.scale)])
 
 
 def _not_finite(case: Case) -> Verdict | None:
@@ -74,61 +132,6 @@ def _not_finite(case: Case) -> Verdict | None:
     return None
 
 
-def _by_terms(case: Case, reading: Reading) -> Verdict | None:
-    """What the loss's own graph says: how much its means count, and each of its labels."""
-    passes, run = [each for rank in reading.passes for each in rank], reading.circumstances
-    if (case.framework and case.framework.name != "Lightning") or len({each.place for each in passes}) > 1:
-        return None
-    kinds = {tuple(term.kind for term in each.terms) for each in passes}
-    if len(kinds) > 1 or not passes[0].terms or reading.seen is None:
-        return None
-    weights = [abs(total) for total in totals(reading)]
-    is_entropy = len(weights) == 1 and passes[0].terms[0].labels is not None
-    count, world = run.accumulate, run.world
-    wrong: dict[float, str] = {
-        count: "Divide each micro-batch's loss by the number of micro-batches in a step.",
-        count
-        * world: "Divide the loss by the number of micro-batches, and the summed gradients by that of ranks.",
-    }
-    if not math.isclose(reading.expected.weights[0, 0] * world, 1, rel_tol=0.01):
-        wrong[world] = "Average the gradients over the ranks, and do not just sum them."
-    if not passes[0].direct or is_entropy:
-        wrong[1 / count] = "Do not divide the loss by the number of micro-batches: that is done already."
-    if is_entropy:
-        wrong.setdefault(
-            1 / world, "Do not divide by the number of ranks: the gradients are averaged already."
-        )
-    right = any(math.isclose(each, 1, rel_tol=0.01) for each in (*weights, sum(weights)))
-    if "mean" in passes[0].terms[weights.index(max(weights))].kind and not right:
-        for factor, fix in wrong.items():
-            if math.isclose(max(weights), factor, rel_tol=0.01):
-                seen = replace(reading.seen, truth=reading.seen.truth / factor)
-                reason = f"The gradient is {describe_scale(factor, run)}."
-                figures = (abs(factor - 1), reading.seen.tolerance, factor)
-                return _with_effect(Verdict("fault", reason, "scale", *figures, fix=fix), reading, [seen])
-    return _mean_of_means(reading) if is_entropy and len(passes) == world * count else None
-
-
-def _mean_of_means(reading: Reading) -> Verdict | None:
-    terms = [each.terms[0] for rank in reading.passes for each in rank]
-    if not all(term.labels and term.coefficient for term in terms):
-        return None
-    by_label = torch.tensor(
-        [t.coefficient / ((t.labels or 1) if t.kind == "mean" else 1) for t in terms]
-    ).double()
-    labels = torch.tensor([term.labels for term in terms]).double()
-    expected = reading.expected
-    even = (expected.weights.flatten() * (by_label @ labels / labels.sum()) / by_label) @ expected.parts
-    error = float((expected.gradient - even).norm() / even.norm())
-    if error < max(1e-3, MARGIN * expected.arithmetic.roundoff / 2):
-        return None
-    reason = (
-        "The gradient is a mean of means: micro-batches are weighted equally, not by token count. "
-        f"The mean over all tokens is {percent(error)} different."
-    )
-    return Verdict("pass", reason, "mean-of-means", error, impact="design", fix=MEAN_OF_MEANS_FIX)
-
-
 def _advice(case: Case, verdict: Verdict) -> str | None:
     if verdict.cause == "extra-term":
         return "Divide that term by the number of micro-batches, and keep it out of any factor for the ranks."
@@ -139,10 +142,7 @@ def _advice(case: Case, verdict: Verdict) -> str | None:
             "Trainer expects a loss that is divided by num_items_in_batch. For one that is a plain mean, set "
             "trainer.model_accepts_loss_kwargs = False."
         )
-    return (
-        "DDP and FSDP average over the ranks. If the loss is divided by a count over all ranks, "
-        "multiply by their number."
-    )
+    return weighting.AVERAGED_FIX
 
 
 def _idle(case: Case) -> list[str]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import trained_epochs
 from shardgate_compat.command.order import Planned
 from shardgate_compat.command.recording import Window
-from shardgate_compat.observe.events import Backward, EpochEnd
+from shardgate_compat.observe.events import Backward, Batch, EpochEnd
+from shardgate_compat.observe.loaders import MAX_BATCHES
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -18,66 +20,75 @@ _FIX = (
 )
 
 
-def check(case: Case) -> Verdict:
-    rank = case.run.ranks[0]
-    epochs, windows = trained_epochs(rank), [each for each in rank.windows if each.step.optimizer == 0]
-    full = len(windows[0].passes)
-    promised = case.framework is not None and case.framework.name != "Lightning"
-    ended = bool(epochs) and EpochEnd(epochs[0].number, cut=False) in rank.of(EpochEnd)
-    batches = len(epochs[0].order or ()) if epochs else 0
-    if epochs and case.framework and not promised:
+def check(case: Case) -> Iterator[Verdict]:
+    rank, framework = case.run.ranks[0], case.framework
+    epochs, windows = trained_epochs(rank), [window for window in rank.windows if window.step.optimizer == 0]
+    full = sum(backward.batch is not None for backward in windows[0].passes)
+    if len(windows[0].passes) < 2:
+        raise NotApplicable("The job does not accumulate gradients.")
+    if not epochs or full < 2 or (framework and framework.generates):
+        raise NotApplicable("The job's micro-batches are not the batches of a DataLoader's epoch.")
+    promised = framework is not None and framework.name != "Lightning"
+    first = epochs[0].number
+    ended = EpochEnd(first, cut=False) in rank.of(EpochEnd)
+    batches = len(epochs[0].order or ())
+    if framework and not promised:
         # Lightning ends an epoch by its own count, before the loader runs out.
-        ended, batches = True, sum(it.batch[0] == epochs[0].number for it in rank.of(Backward) if it.batch)
-    last = (epochs[0].number, batches - 1) if epochs else None
+        ended, batches = True, sum(done.batch[0] == first for done in rank.of(Backward) if done.batch)
+    elif ended and not promised:
+        batches = sum(batch.epoch == first for batch in rank.of(Batch))
+    last, known = (first, batches - 1), ended or 0 < batches < MAX_BATCHES
     # Under Ulysses the ranks of a group train each other's batches in turn.
     batches *= len(case.run.group("sequence"))
-    counted = all(each.batch for each in windows[0].passes)
-    if (
-        not (ended or promised)
-        or not counted
-        or full < 2
-        or batches % full == 0
-        or (case.framework and case.framework.generates)
-    ):
-        raise NotApplicable("No epoch was seen to end in a short accumulation window.")
-    window = next((each for each in windows[::-1] if last in [it.batch for it in each.passes]), None)
-    if window is None or window.passes[-1].batch != last:
+    if known and batches % full == 0:
+        raise NotApplicable("An epoch is a whole number of accumulation windows.")
+    if not (ended or (promised and known)):
+        if batches and (case.stopped or EpochEnd(first, cut=True) in rank.of(EpochEnd)):
+            raise Unchecked(
+                "The run was cut short before an epoch's last accumulation window, which is a short one. "
+                f"Give the job less data, or a number of batches that {full} divides."
+            )
+        raise NotApplicable("The job's steps reach no end of an epoch.")
+    window = next((one for one in windows[::-1] if last in _batches(one)), None)
+    if window is None or _batches(window)[-1] != last:
         fate = (
             "are not trained" if window is None else "are left over, and added to the next epoch's first step"
         )
-        return _finding(
-            f"The last {batches % full} of an epoch's {batches} batches {fate}.",
-            "dropped",
-            promised,
-            windows[0],
-        )
+        reason = f"The last {batches % full} of an epoch's {batches} batches {fate}."
+        yield _finding(reason, "dropped", promised, windows[0])
+        return
     for plan in rank.of(Planned):
         if plan.steps < (needed := plan.epochs * math.ceil(batches / full)):
             reason = (
                 f"Short last windows are not counted, so training ends early: {plan.epochs} epochs of "
                 f"{batches} batches get {plan.steps} steps, and need {needed}."
             )
-            return _finding(reason, "dropped", promised, window)
+            yield _finding(reason, "dropped", promised, window)
+    yield _weighted(case, window, windows[0], promised)
+
+
+def _batches(window: Window) -> list[tuple[int, int]]:
+    return [backward.batch for backward in window.passes if backward.batch]
+
+
+def _weighted(case: Case, short: Window, full: Window, promised: bool) -> Verdict:
     answers = case.split.answers if promised else []
-    if (
-        answers
-        and answers[0].kind == "same"
-        and (short := [it for it in answers if it.reading.passes[0][-1].batch == last])
-    ):
-        if short[0].kind == "other":
-            raise Unchecked(
-                "The short window's gradient differs from its reference, for no reason that is known."
-            )
-        verdict = case.split.against_promise(short[0])
-        return (
-            replace(verdict, reason=f"In an epoch's short last window: {verdict.reason}")
-            if verdict.reason
-            else verdict
-        )
-    share = _weight(window) / (_weight(windows[0]) or math.nan)
-    if math.isclose(share, len(window.passes) / full, rel_tol=0.01):
+    if answers and answers[0].kind == "same":
+        for answer in (
+            answer for answer in answers if answer.reading.passes[0][-1].batch == _batches(short)[-1]
+        ):
+            if answer.kind == "other":
+                raise Unchecked(
+                    "The short window's gradient differs from its reference, for no reason that is known."
+                )
+            verdict = case.split.against_promise(answer)
+            if verdict.reason:
+                return replace(verdict, reason=f"In an epoch's short last window: {verdict.reason}")
+            return verdict
+    share = _weight(short) / (_weight(full) or math.nan)
+    if math.isclose(share, len(short.passes) / len(full.passes), rel_tol=0.01):
         reason = f"An epoch's short last window counts {share:.2g} times as much as the others."
-        return _finding(reason, "scale", promised, window)
+        return _finding(reason, "scale", promised, short)
     return Verdict("pass")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.reduction import Reading
@@ -16,10 +17,12 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict
 _PRINTED = 1e-4
 
 
-def check(case: Case) -> Verdict:
+def check(case: Case) -> Iterator[Verdict]:
     logged = case.run.ranks[0].of(Logged)
+    if not case.framework or case.framework.name == "Lightning":
+        raise NotApplicable("The job does not use transformers' Trainer.")
     if not logged or not case.readings:
-        raise NotApplicable("Only what transformers' Trainer logs can be read.")
+        raise Unchecked("Trainer logged no loss. If a subclass overrides log, have it call Trainer's own.")
     reading = case.readings[0]
     answers = [each for each in case.split.documented if each.kind != "weights"]
     factor = 1.0
@@ -35,10 +38,11 @@ def check(case: Case) -> Verdict:
     error, seen = abs(logged[0].loss - true), logged[0].loss
     figures = (error / (size or 1), allowed / (size or 1), seen / true if true else None)
     if error <= allowed:
-        return Verdict("pass", "", "", *figures)
+        yield Verdict("pass", "", "", *figures)
+        return
     how = describe_scale(seen / true, reading.circumstances) if true else f"{seen:g}, and should be 0"
     cause = "first-label" if answers and counts_first_labels(answers[0]) else "scale"
-    return Verdict(
+    yield Verdict(
         "fault", f"The loss is {how}.", cause, *figures, "It changes the numbers that are reported."
     )
 

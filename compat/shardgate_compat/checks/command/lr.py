@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 
 from shardgate_compat.checks.command.case import Case
-from shardgate_compat.command.order import Stopped
+from shardgate_compat.command.recording import Events, Rank
 from shardgate_compat.observe.events import Backward, Epoch, Overflow, Scheduler, Step
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Verdict
@@ -14,79 +15,89 @@ from shardgate_compat.protocol.verdict import Verdict
 _ONCE = "Call scheduler.step() once, right after optimizer.step()."
 
 
+def check(case: Case) -> Iterator[Verdict]:
+    rank = case.run.ranks[0]
+    for number, windows in enumerate(case.run.steps, 1):
+        first, *others = (_rates(window.step) for window in windows)
+        if any(first.get(name, rate) != rate for rates in others for name, rate in rates.items()):
+            reason = f"The ranks take step {number} at different learning rates."
+            yield _fault(reason, "ranks", "Step the scheduler on every rank.", windows[0].step.place)
+    if detached := [event for event in rank.of(Scheduler) if not event.attached]:
+        reason = (
+            "The scheduler belongs to another optimizer than the one that steps, whose rate never changes."
+        )
+        yield _fault(
+            reason, "detached", "Build the scheduler from the optimizer that steps.", detached[0].place
+        )
+    if not case.framework:
+        yield from _never_stepped(case)
+    yield from _out_of_turn(rank)
+    yield Verdict("pass")
+
+
 def _fault(reason: str, cause: str, fix: str, place: str) -> Verdict:
     return Verdict("fault", reason, cause, effect=CHANGES_THE_MODEL, fix=fix, place=place)
 
 
-def check(case: Case) -> Verdict:
+def _rates(step: Step) -> dict[str, float]:
+    return {name: group["lr"] for name, group in step.options.items()}
+
+
+def _never_stepped(case: Case) -> Iterator[Verdict]:
     rank = case.run.ranks[0]
-    rates = [
-        [{n: g["lr"] for n, g in window.step.options.items()} for window in step] for step in case.run.steps
-    ]
-    for number, by_rank in enumerate(rates, 1):
-        if any(by_rank[0].get(name, rate) != rate for each in by_rank for name, rate in each.items()):
-            reason = f"The ranks take step {number} at different learning rates."
-            return _fault(
-                reason, "ranks", "Step the scheduler on every rank.", rank.windows[number - 1].step.place
-            )
-    built = [each for each in rank.of(Scheduler) if not each.advanced]
-    advances = [each for each in rank.of(Scheduler) if each.advanced]
-    if detached := [each for each in advances if not each.attached]:
-        reason = (
-            "The scheduler belongs to another optimizer than the one that steps, whose rate never changes."
-        )
-        return _fault(
-            reason, "detached", "Build the scheduler from the optimizer that steps.", detached[0].place
-        )
-    still = all(each[0] == rates[0][0] for each in rates)
-    if built and not advances and still and not case.framework:
+    advanced = {event.target for event in rank.of(Scheduler) if event.advanced}
+    idle = {event.target: event for event in rank.of(Scheduler) if event.target not in advanced}
+    for target, scheduler in idle.items():
+        steps = [step for step in rank.of(Step) if step.identity == target]
+        if not steps and not advanced:  # An engine may step another optimizer than it was given.
+            steps = rank.of(Step)
+        if not steps or any(_rates(step) != _rates(steps[0]) for step in steps):
+            continue
         # One that is stepped once an epoch has had no turn yet, unless a second epoch began or the run ended.
-        epochs = {each.batch[0] for each in rank.of(Backward) if each.batch}
-        if len(epochs) > 1 or not case.run.of(Stopped) or not any(rates[0][0].values()):
-            return _fault(
-                "The scheduler is never stepped, so the rate never changes.", "never", _ONCE, built[-1].place
+        epochs = {backward.batch[0] for backward in rank.of(Backward) if backward.batch}
+        if len(epochs) > 1 or not case.stopped or not any(_rates(steps[0]).values()):
+            reason = "The scheduler is never stepped, so the rate never changes."
+            yield _fault(reason, "never", _ONCE, scheduler.place)
+        else:
+            reason = (
+                f"The scheduler was not stepped in the {len(steps)} steps that ran. If it is stepped once an "
+                "epoch, give the job less data, so that one ends."
             )
-    return _order(case) or Verdict("pass")
+            yield Verdict("unchecked", reason, place=scheduler.place)
 
 
-def _order(case: Case) -> Verdict | None:
-    rank = case.run.ranks[0]
+def _out_of_turn(rank: Rank) -> Iterator[Verdict]:
     events = [
-        each for each in rank.events if isinstance(each, (Backward, Step, Overflow, Epoch)) or _advances(each)
+        event
+        for event in rank.events
+        if isinstance(event, (Backward, Step, Overflow, Epoch))
+        or (isinstance(event, Scheduler) and event.advanced)
     ]
-    gaps = [
-        list(group)
-        for is_step, group in groupby(events, lambda each: isinstance(each, (Step, Overflow)))
-        if not is_step
-    ]
-    counts = [
-        Counter(each.number for each in gap if isinstance(each, Scheduler) and not each.by_accelerate)
-        for gap in gaps
-    ]
-    # accelerate advances a scheduler once for each rank, and documents that.
-    inner = [(gap, count) for gap, count in list(zip(gaps, counts, strict=True))[1:] if _of(gap, Backward)]
-    if inner and all(max(count.values(), default=0) > 1 for _, count in inner[:2]):
-        times = max(inner[0][1].values())
-        reason = (
-            f"The scheduler advances {times} times for each step, so the schedule runs that much too fast."
-        )
-        return _fault(reason, "too-fast", _ONCE, _of(inner[0][0], Scheduler)[0].place)  # type: ignore[attr-defined]
-    first = gaps[0] if gaps else []
-    if early := [
-        each
-        for index, each in enumerate(first)
-        if isinstance(each, Scheduler) and _of(first[:index], Backward)
-    ]:
-        reason = (
-            "The scheduler advances before the optimizer steps, so each step runs at the next one's rate."
-        )
-        return _fault(reason, "early", _ONCE, early[0].place)
-    return None
+    runs = groupby(events, lambda event: isinstance(event, (Step, Overflow)))
+    gaps = [Events(list(group)) for is_step, group in runs if not is_step]
+    inner = [gap for gap in gaps[1:] if gap.of(Backward)]
+    # Later on, a scheduler may rightly advance once more where an epoch ends.
+    later = [pair for pair in pairwise(inner) if not any(gap.of(Epoch) for gap in pair)]
+    for pair in (inner[:2], *later):
+        if pair and all(_advances(gap) > 1 for gap in pair):
+            reason = (
+                f"The scheduler advances {_advances(pair[0])} times for each step, so the schedule runs "
+                "that much too fast."
+            )
+            yield _fault(reason, "too-fast", _ONCE, pair[0].of(Scheduler)[0].place)
+    if inner and _advances(inner[0]) > 1:
+        return  # It advances for each micro-batch, and that is why some of its turns come early.
+    after_backward = False
+    for event in gaps[0].events if gaps else ():
+        after_backward |= isinstance(event, Backward)
+        if after_backward and isinstance(event, Scheduler):
+            reason = (
+                "The scheduler advances before the optimizer steps, so each step runs at the next one's rate."
+            )
+            yield _fault(reason, "early", _ONCE, event.place)
 
 
-def _advances(event: object) -> bool:
-    return isinstance(event, Scheduler) and event.advanced
-
-
-def _of(events: list[object], kind: type) -> list[object]:
-    return [each for each in events if isinstance(each, kind)]
+def _advances(gap: Events) -> int:
+    """The most of any one scheduler. accelerate advances one once for each rank, and documents that."""
+    counts = Counter(event.number for event in gap.of(Scheduler) if not event.by_accelerate)
+    return max(counts.values(), default=0)

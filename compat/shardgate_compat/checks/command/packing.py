@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command.order import Leak
 from shardgate_compat.observe.events import Backward
@@ -27,7 +29,7 @@ _LEAKS = {
 _ONES = "Leave out the attention_mask of ones: it hides the boundaries that the position_ids mark."
 
 
-def check(case: Case) -> Verdict:
+def check(case: Case) -> Iterator[Verdict]:
     passes = [each for each in case.run.of(Backward) if each.tokens]
     if not passes:
         raise NotApplicable("The model does not read token ids.")
@@ -44,23 +46,26 @@ def check(case: Case) -> Verdict:
         if any(
             each.key == "attn_implementation" and each.kind == "not exercised" for each in run.of(Adjustment)
         ):
-            raise Unchecked("Tokens leak under SDPA, which stands in for flash attention in this release.")
+            raise Unchecked(
+                "Tokens leak under SDPA, which stands in for flash attention in this release. "
+                "Check it with --device cuda."
+            )
         what, fix = _LEAKS[leak.kind]
         reason = (
             f"{what}. The first layer that leaks is {leak.layer}, whose output changes by "
             f"{percent(leak.change)}."
         )
         cause, fix = ("mask-of-ones", _ONES) if leak.kind == "documents" and leak.masked else (leak.kind, fix)
-        return Verdict("fault", reason, cause, leak.change, leak.tolerance, effect=CHANGES_THE_MODEL, fix=fix)
+        yield Verdict("fault", reason, cause, leak.change, leak.tolerance, effect=CHANGES_THE_MODEL, fix=fix)
     if Leak("unmarked") in leaks:
         reason = (
             "Rows hold several texts and do not mark where each starts, so each text attends to "
             "those before it."
         )
         fix = "Nothing, if that is meant. Otherwise pass position_ids that restart with each text."
-        return Verdict("pass", reason, "unmarked", impact="design", fix=fix)
+        yield Verdict("pass", reason, "unmarked", impact="design", fix=fix)
     notes = [
         "Only the pipeline's first stage was tried." for it in case.run.dimensions if it.kind == "pipeline"
     ]
     change = max(each.change for each in leaks)
-    return Verdict("pass", error=change, tolerance=leaks[0].tolerance, notes=tuple(notes))
+    yield Verdict("pass", error=change, tolerance=leaks[0].tolerance, notes=tuple(notes))

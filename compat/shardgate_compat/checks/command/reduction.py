@@ -21,7 +21,7 @@ from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol.verdict import Verdict
 
 _PASS = Verdict("pass")
-_EDITED = "The script changes the gradient between the last backward pass and the step, in a way of its own."
+EDITED = "The script changes the gradient between the last backward pass and the step, in a way of its own."
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,11 @@ def judge_step(reading: Reading, previous: Comparison | None) -> Reading:
         if _is_count(seen, run.world):
             return replace(reading, expected=scaled, seen=fitted, verdict=fitted.verdict())
         # Any other factor is clipping of the script's own, which must not hide the gradient's size.
-        return replace(reading, seen=fitted, verdict=replace(fitted.verdict(), notes=(_EDITED,)))
+        return replace(reading, seen=fitted, verdict=replace(fitted.verdict(), notes=(EDITED,)))
     if step.unedited is not None and seen.observed.any() and not still_scaled:
         before = expected.compare(expected.layout.flatten(step.unedited) / run.loss_scale)
         if before.excess <= 1:
-            notes = () if reading.clips else (_EDITED,)
+            notes = () if reading.clips else (EDITED,)
             return replace(reading, seen=before, verdict=replace(before.verdict(), notes=notes))
     verdict = judge_gradient(run, expected, seen, previous)
     return replace(reading, seen=seen, verdict=_with_advice(reading, verdict, still_scaled))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command import guard
 from shardgate_compat.command.order import Framework
 from shardgate_compat.command.recording import Recording, Window
-from shardgate_compat.observe.events import Epoch
+from shardgate_compat.observe.events import Backward, Epoch
 from shardgate_compat.observe.fingerprints import differing, sample_of
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.repeats import Update, judge_repeat
@@ -33,41 +34,30 @@ _SOMETHING_ELSE = (
 )
 
 
-def check(case: Case) -> Verdict:
-    framework = case.framework
+def check(case: Case) -> Iterator[Verdict]:
+    framework, steps = case.framework, case.run.steps
     if not case.runs.job.resume and not (framework and framework.resumes):
         if not framework and guard.written(case.runs.trained):
             raise NotApplicable("No resume was tried. If the job can, pass its arguments in --resume-args.")
         raise NotApplicable("The job was not seen to write checkpoints to resume from.")
-    if framework and len(case.run.steps) < 4:
-        raise NotApplicable("The job has too few steps to be broken off.")
+    if framework and len(steps) < (2 if framework.name == "Lightning" else 4):
+        raise NotApplicable("The job ends too soon to be broken off.")
     resumed = case.runs.again("resume")
     if resumed.trouble:
-        is_idle = not resumed.steps and "trains nothing" in resumed.trouble
-        if is_idle and (begun := [each for each in resumed.of(Framework) if each.name != "Lightning"]):
-            reason = "A resumed run ends without a step, where the unbroken one goes on."
-            return Verdict("fault", reason, "data", effect=CHANGES_THE_MODEL, place=begun[0].place)
-        if framework or not is_idle:
-            return Verdict(
-                "unchecked", f"On resuming: {resumed.trouble}", stacks=resumed.output, place=resumed.place
-            )
-        raise Unchecked("The resumed run takes no step. Make --resume-args name an earlier checkpoint.")
-    first, steps = resumed.steps[0], case.run.steps
+        yield _did_not_resume(case, resumed)
+        return
+    first = resumed.steps[0][0]
     # It goes on from the step whose weights it has, or else from the one that leaves as many to take.
-    matching = [each for each in steps[1:] if not differing(each[0].step.before, first[0].step.before)]
-    unbroken = (
-        matching[-1] if matching else steps[max(len(steps) - len(resumed.steps), min(1, len(steps) - 1))]
-    )
-    later = list(zip(steps[steps.index(unbroken) :], resumed.steps, strict=False))
-    if names := differing(unbroken[0].step.before, first[0].step.before):
-        fresh = not differing({name: steps[0][0].step.before[name] for name in names}, first[0].step.before)
-        return _lost(
-            ["weights"],
-            f" of {some(names)}" + ", which start from their initial values again" * fresh,
-            first[0],
-        )
+    matching = [index for index in range(1, len(steps)) if not _other_weights(steps[index][0], first)]
+    start = matching[-1] if matching else max(len(steps) - len(resumed.steps), min(1, len(steps) - 1))
+    later = list(zip(steps[start:], resumed.steps, strict=False))
+    if names := _other_weights(steps[start][0], first):
+        fresh = not differing({name: steps[0][0].step.before[name] for name in names}, first.step.before)
+        detail = f" of {some(names)}" + ", which start from their initial values again" * fresh
+        yield _lost("weights", first, detail)
+        # With other weights, the optimizer's state can be compared only as it was loaded.
+        later = later[:1]
     updates, stepped = _Updates(case), set()
-    passed = [Verdict("pass", error=0.0, tolerance=0.0)]
     for one, other in later:
         lost = [what for what in _LOST if any(_differs(what, *pair) for pair in zip(one, other, strict=True))]
         # The state that is loaded is a copy. After a step it is only as repeatable as the kernels are.
@@ -78,22 +68,48 @@ def check(case: Case) -> Verdict:
         ):
             lost.remove("optimizer")
         stepped.add(one[0].step.optimizer)
-        if lost:
-            if "data" in lost and _samples(case.run, one) == _samples(resumed, other) != []:
-                # The same samples gave other inputs, so it is their random changes that differ.
-                lost = list(dict.fromkeys("random" if what == "data" else what for what in lost))
-            verdict = _lost(lost, "", other[0])
+        if "data" in lost and _samples(case.run, one) == _samples(resumed, other) != []:
+            # The same samples gave other inputs, so it is their random changes that differ.
+            lost = list(dict.fromkeys("random" if what == "data" else what for what in lost))
+        elif "random" in lost and (names or lost[1:]) and not _draws(case.run):
+            lost.remove("random")
+        for what in lost:
+            verdict = _lost(what, other[0])
             # Lightning says that it keeps neither. Without dropout or noise, no result hangs on random state.
-            if set(lost) <= {"data", "random"} and (
+            if what in ("data", "random") and (
                 (framework and framework.name == "Lightning")
                 or all(updates.judge(*pair).status == "pass" for pair in later)
             ):
-                return replace(verdict, status="pass", impact="design", effect="")
-            return verdict
-        if (verdict := updates.judge(one, other)).status == "fault":
-            return verdict
-        passed.append(verdict)
-    return max(passed, key=lambda verdict: verdict.error or 0.0)
+                verdict = replace(verdict, status="pass", impact="design", effect="")
+            yield verdict
+        if lost or names:
+            return
+        yield (verdict := updates.judge(one, other))
+        if verdict.status == "fault":
+            return
+
+
+def _did_not_resume(case: Case, resumed: Recording) -> Verdict:
+    is_idle = not resumed.steps and "trains nothing" in resumed.trouble
+    if is_idle and (begun := [found for found in resumed.of(Framework) if found.name != "Lightning"]):
+        reason = "A resumed run ends without a step, where the unbroken one goes on."
+        return Verdict("fault", reason, "data", effect=CHANGES_THE_MODEL, place=begun[0].place)
+    if case.framework or not is_idle:
+        reason = f"On resuming: {resumed.trouble}"
+        return Verdict("unchecked", reason, stacks=resumed.output, place=resumed.place)
+    return Verdict(
+        "unchecked", "The resumed run takes no step. Make --resume-args name an earlier checkpoint."
+    )
+
+
+def _other_weights(one: Window, other: Window) -> list[str]:
+    return differing(one.step.before, other.step.before)
+
+
+def _draws(run: Recording) -> bool:
+    """Whether each micro-batch draws random numbers, and not only each epoch's loader."""
+    passes = run.ranks[0].of(Backward)
+    return len({backward.random for backward in passes}) == len(passes)
 
 
 class _Updates:
@@ -186,7 +202,7 @@ def _samples(run: Recording, step: tuple[Window, ...]) -> list[object]:
     return found if all(found) else []
 
 
-def _lost(lost: list[str], detail: str, window: Window) -> Verdict:
-    reason = f"A resume loses the {' and the '.join(_LOST[what][0] for what in lost)}{detail}."
-    fix = " ".join(_LOST[what][1] for what in lost)
-    return Verdict("fault", reason, lost[0], effect=CHANGES_THE_MODEL, fix=fix, place=window.step.place)
+def _lost(cause: str, window: Window, detail: str = "") -> Verdict:
+    what, fix = _LOST[cause]
+    reason = f"A resume loses the {what}{detail}."
+    return Verdict("fault", reason, cause, effect=CHANGES_THE_MODEL, fix=fix, place=window.step.place)

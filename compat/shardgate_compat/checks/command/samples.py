@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import rows_of, trained_epochs
 from shardgate_compat.observe.events import Backward, Batch, Epoch
@@ -16,31 +18,36 @@ def _fault(reason: str, cause: str, fix: str, place: str) -> Verdict:
     return Verdict("fault", reason, cause, effect=CHANGES_THE_MODEL, fix=fix, place=place)
 
 
-def check(case: Case) -> Verdict:
+def check(case: Case) -> Iterator[Verdict]:
     if verdict := _stages_apart(case):
-        return verdict
+        yield verdict
     ranks = [case.run.ranks[number] for number in case.run.loaders]
     epochs = [found[0] for rank in ranks if (found := trained_epochs(rank))]
-    if len(ranks) == 1 and not epochs:
+    if len(case.run.ranks) == 1 and not epochs:
         raise NotApplicable("There is one rank, and no DataLoader.")
     if not (passes := ranks[0].of(Backward)):
         raise Unchecked("No backward pass reached a parameter.")
     place = epochs[0].place if epochs else passes[0].place
-    inputs = [[each.inputs for each in rank.of(Backward)] for rank in ranks]
+    if epochs and epochs[0].workers > 1:
+        batches = [batch.digest for batch in ranks[0].of(Batch) if batch.epoch == epochs[0].number]
+        if batches[1:] and all(batches) and all(map(str.__eq__, batches[::2], batches[1::2])):
+            reason = "The loader's workers give the same batches, so each is trained twice."
+            fix = "Split the data set, and seed its random numbers, by torch.utils.data.get_worker_info()."
+            yield _fault(reason, "workers", fix, place)
+    inputs = [[backward.inputs for backward in rank.of(Backward)] for rank in ranks]
+    one_dataset = len(epochs) == len(ranks) and len({(epoch.size, epoch.content) for epoch in epochs}) == 1
     if all(inputs[0]) and inputs[0] in inputs[1:]:
-        return _fault(
+        yield _fault(
             "The ranks train on the same samples, so all but one add nothing.", "same", _SPLIT, place
         )
-    if epochs and epochs[0].workers > 1:
-        batches = [each.digest for each in ranks[0].of(Batch) if each.epoch == epochs[0].number]
-        if batches[1:] and all(batches) and all(map(str.__eq__, batches[::2], batches[1::2])):
-            fix = "Split the data set, and seed its random numbers, by torch.utils.data.get_worker_info()."
-            return _fault(
-                "The loader's workers give the same batches, so each is trained twice.", "workers", fix, place
-            )
-    alike = len(epochs) == len(ranks) and len({(each.size, each.content) for each in epochs}) == 1
-    known = alike and all(each.order and each.exhaustive and len(each.order) < MAX_BATCHES for each in epochs)
-    return (_coverage(epochs) if known else None) or Verdict("pass")
+    elif one_dataset and all(epoch.order and epoch.exhaustive for epoch in epochs):
+        yield from _coverage(epochs)
+    elif ranks[1:] and not any(inputs[0]):
+        raise Unchecked(
+            "The ranks' samples cannot be compared: the model is given no tensor, and no DataLoader gives "
+            "indices. Pass the model its batch as tensors."
+        )
+    yield Verdict("pass")
 
 
 def _stages_apart(case: Case) -> Verdict | None:
@@ -55,7 +62,7 @@ def _stages_apart(case: Case) -> Verdict | None:
     return None
 
 
-def _coverage(epochs: list[Epoch]) -> Verdict | None:
+def _coverage(epochs: list[Epoch]) -> Iterator[Verdict]:
     rows, size, place = (
         [row for epoch in epochs for row in rows_of(epoch)],
         epochs[0].size or 0,
@@ -64,15 +71,17 @@ def _coverage(epochs: list[Epoch]) -> Verdict | None:
     # To give each rank as many batches, a sampler may repeat or drop up to one batch a rank.
     slack = sum(len((epoch.order or [[]])[0]) for epoch in epochs)
     repeated, missed = len(rows) - len(set(rows)), size - len(set(rows))
+    if any(len(epoch.order or ()) >= MAX_BATCHES for epoch in epochs):
+        size, missed = len(rows), 0
+        yield Verdict("pass", notes=(f"Only an epoch's first {MAX_BATCHES:,} batches were compared.",))
     if repeated >= slack or (repeated and missed):
         reason = f"An epoch of {size} samples trains {repeated} of them more than once"
         fix = (
             _SPLIT if len(rows) > size + slack else "Give the samplers of all ranks the same seed and epoch."
         )
-        return _fault(
+        yield _fault(
             f"{reason}, and {missed} not at all." if missed else f"{reason}.", "repeated", fix, place
         )
-    if missed >= slack:
+    if size - len(rows) >= slack:
         fix = "Split the data once: accelerate and Lightning do so themselves, without a DistributedSampler."
-        return _fault(f"An epoch of {size} samples leaves out {missed} of them.", "missed", fix, place)
-    return None
+        yield _fault(f"An epoch of {size} samples leaves out {missed} of them.", "missed", fix, place)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.command import guard
-from shardgate_compat.command.order import Stopped
+from shardgate_compat.command.order import Shortened
 from shardgate_compat.command.saved import Saved, load_saved
 from shardgate_compat.observe.events import Model
 from shardgate_compat.observe.fingerprints import Fingerprint
@@ -33,7 +33,7 @@ _PROBLEMS = {
 }
 
 
-def check(case: Case) -> Verdict:
+def check(case: Case) -> Iterator[Verdict]:
     runs, steps = case.runs, [window.step for window in case.run.ranks[0].windows]
     # What was saved before any training, such as a base model, is none of its results.
     files = sorted(
@@ -54,9 +54,8 @@ def check(case: Case) -> Verdict:
     for saved in everything:
         if saved.error and saved.is_model:
             reason = f"{_shown(case, saved)} cannot be loaded: {saved.error}"
-            return Verdict(
-                "fault", reason, "unreadable", effect="It changes the files that you get.", fix=_GATHER
-            )
+            yield _fault(reason, "unreadable", _GATHER)
+            continue
         late = saved.path.stat().st_mtime > steps[-1].time
         states = [
             {name: _state(name, history[name], saved, late) for name in names} for names in models if names
@@ -66,23 +65,28 @@ def check(case: Case) -> Verdict:
             best = _without_namesakes(best, saved)
         if saved.is_model or set(best.values()) - {"missing"}:
             findings.append((saved, best))
-    notes = [
-        f"{_shown(case, each)} holds a split model, which DeepSpeed cannot join, so it was not read."
-        for each in everything
-        if each.is_split
+    not_compared = [
+        f"{_shown(case, saved)} holds a split model, which DeepSpeed cannot join, so it was not read."
+        for saved in everything
+        if saved.is_split
     ]
-    if not findings:
-        if notes:
-            raise Unchecked(notes[0])
-        if unread := [each for each in everything if each.error]:
-            raise Unchecked(f"{_shown(case, unread[0])} could not be loaded: {unread[0].error}")
-        if case.run.of(Stopped):
-            raise NotApplicable(
-                "The script saved no weights before the run was ended. If it saves later, that was not "
-                "checked: give it arguments that make it save sooner."
-            )
-        raise NotApplicable("The script saved no weights.")
-    return _verdict(case, findings, notes)
+    if findings or not_compared:
+        yield from _verdicts(case, findings, not_compared)
+    elif unread := [saved for saved in everything if saved.error and not saved.is_model]:
+        raise Unchecked(f"{_shown(case, unread[0])} could not be loaded: {unread[0].error}")
+    elif any(saved.error for saved in everything):
+        return
+    elif any(run.may_save for run in case.run.of(Shortened)) or (case.framework and case.framework.resumes):
+        raise Unchecked(
+            "The run was cut short before the script saved any weights. Give it arguments that make it save "
+            f"within {len(case.run.steps)} steps."
+        )
+    else:
+        raise NotApplicable("The script saves no weights.")
+
+
+def _fault(reason: str, cause: str, fix: str) -> Verdict:
+    return Verdict("fault", reason, cause, effect="It changes the files that you get.", fix=fix)
 
 
 def _without_namesakes(states: dict[str, str], saved: Saved) -> dict[str, str]:
@@ -100,19 +104,23 @@ def _badness(states: dict[str, str]) -> tuple[float, float]:
     return -values.count("right") / len(values), values.count("missing") / len(values)
 
 
-def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]], notes: list[str]) -> Verdict:
+def _verdicts(
+    case: Case, findings: list[tuple[Saved, dict[str, str]]], not_compared: list[str]
+) -> Iterator[Verdict]:
     right = {name for _, states in findings for name, state in states.items() if state == "right"}
+    compared = False
     for saved, states in findings:
         where = _shown(case, saved)
         if _is_merged(case, saved, states):
-            notes.append(f"{where} has the adapter merged in, and its values were not compared.")
+            not_compared.append(f"{where} has the adapter merged in, and its values were not compared.")
             continue
-        if "average" in states.values():
-            notes.append(f"{where} holds an average of the trained weights.")
-        siblings = [each for each, _ in findings if each.path.parent == saved.path.parent]
+        siblings = [other for other, _ in findings if other.path.parent == saved.path.parent]
         if "partial" in states.values() and _one_for_each_rank(saved, siblings, len(case.run.ranks)):
-            notes.append(f"{where} is one rank's shard, and loads only on as many ranks.")
+            not_compared.append(f"{where} is one rank's shard, and loads only on as many ranks.")
             continue
+        compared = True
+        if "average" in states.values():
+            yield Verdict("pass", notes=(f"{where} holds an average of the trained weights.",))
         for problem, (words, fix) in _PROBLEMS.items():
             # A script may save each part of a model to a file of its own.
             elsewhere = right if problem == "missing" and (case.run.apart or not saved.is_model) else ()
@@ -120,8 +128,12 @@ def _verdict(case: Case, findings: list[tuple[Saved, dict[str, str]]], notes: li
                 name for name, state in states.items() if state == problem and name not in elsewhere
             ]:
                 reason = f"{where} {words} {len(names)} of the {len(states)} trained tensors: {some(names)}."
-                return Verdict("fault", reason, problem, effect="It changes the files that you get.", fix=fix)
-    return Verdict("pass", notes=tuple(dict.fromkeys(notes)))
+                yield _fault(reason, problem, fix)
+    if not compared:
+        raise Unchecked(
+            f"{not_compared[0]} To have the weights checked, also save them as they were trained."
+        )
+    yield Verdict("pass", notes=tuple(not_compared))
 
 
 def _one_for_each_rank(saved: Saved, siblings: Sequence[Saved], world: int) -> bool:

@@ -16,6 +16,7 @@ import torch
 
 from shardgate_compat.checks.command.reduction import Reading, read_steps
 from shardgate_compat.checks.command.reruns import compare, is_whole_factor, jitter, unit_of, weights_of
+from shardgate_compat.checks.command.weighting import IS_A_SUM, MEAN_OF_MEANS_FIX, totals
 from shardgate_compat.command.order import Experiment, Framework, LossInputs
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.command.runs import Runs
@@ -27,12 +28,9 @@ from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
-MEAN_OF_MEANS_FIX = (
-    "Sum the loss over tokens, and divide by the step's token count over all ranks and micro-batches. "
-    "Where ranks are averaged, as in DDP and FSDP, multiply by their number."
-)
 #: A smaller dependence on the split is not worth a warning.
 _NOTEWORTHY = 1e-3
+_NOISY = "The loss draws random numbers, so one large batch was not compared."
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,8 @@ class Split:
         self._runs, self._run, self._loaders = runs, run, loaders
         #: What the verdict rests on.
         self.compared: Comparison | None = None
+        #: A sentence for each experiment that failed.
+        self.failures: list[str] = []
         self._framework = next(iter(run.of(Framework)), None)
         # Only Trainer is sure to take one step for each batch that it is handed.
         is_trainer = self._framework is not None and self._framework.name != "Lightning"
@@ -70,13 +70,25 @@ class Split:
     @cached_property
     def one_batch(self) -> list[Answer]:
         """Empty if there is nothing to join."""
-        readings = self._readings[:2]
-        samples = tuple(self._samples(each, joined=True) for each in readings)
-        if not all(samples) or len(samples[0]) < 2:
+        return self._in_one_batch(self._run, self._readings[:2], steady=False)
+
+    def _in_one_batch(self, run: Recording, readings: Sequence[Reading], *, steady: bool) -> list[Answer]:
+        samples = tuple(self._samples(run, reading, joined=True) for reading in readings)
+        if not samples or not all(samples) or len(samples[0]) < 2:
             return []
-        return self._ask(
-            self._run, readings, Experiment(_weights(self._run, readings), samples, self._dataset)
-        )
+        experiment = Experiment(_weights(run, readings), samples, self._dataset, steady=steady)
+        return self._ask(run, readings, experiment)
+
+    def _without_noise(self) -> Answer | None:
+        """One batch against the job, where every sample gets the same noise in both."""
+        run = self._again(Experiment(({},), steady=True), "with the same noise for every sample")
+        return next(iter(self._in_one_batch(run, _first(run), steady=True)), None)
+
+    def _again(self, experiment: Experiment, how: str) -> Recording:
+        run = self._runs.again("echo", experiment)
+        if run.trouble:
+            self.failures.append(f"The job could not be run {how}. {run.trouble}")
+        return run
 
     @property
     def answers(self) -> list[Answer]:
@@ -84,16 +96,15 @@ class Split:
 
     @cached_property
     def verdict(self) -> Verdict | None:
-        """None if the split cannot be tried."""
+        """None if no experiment tells."""
         if not self._readings or self._readings[0].step is not self._run.steps[0][0].step:
             return None
         if self.documented:
             full = [each for each in self.documented if _is_full(each.reading, self._readings)]
             return self.against_promise(max(full or self.documented, key=lambda each: each.kind != "same"))
         if self._framework and self._framework.generates:
-            raise Unchecked(
-                "The gradient is reduced rightly, but this is no loss of TRL's that shardgate knows."
-            )
+            why = next(iter(self.failures), "This is no loss of TRL's that shardgate knows.")
+            raise Unchecked(f"The gradient's weighting was not tested. {why}", "weighting")
         answer = next(iter(self.one_batch), None)
         self.compared = answer.compared if answer else None
         terms = max(len(each.terms) for each in self._readings[0].passes[0])
@@ -104,7 +115,21 @@ class Split:
         echo = self._echo(answer)
         if echo is not None and echo.status == "fault":
             return echo
+        if answer and answer.kind != "same" and self._draws(answer):
+            if echo is not None:
+                return Verdict("pass", notes=(_NOISY,))
+            answer = self._without_noise()
+            if answer is None or answer.kind == "other":
+                return None
+            self.compared = answer.compared
+        if answer and answer.kind != "same" and self.failures:
+            raise Unchecked(f"One batch gives another gradient, which may be meant. {self.failures[-1]}")
         return echo if answer is None else self._by_design(answer, echoed=echo is not None)
+
+    def _draws(self, answer: Answer) -> bool:
+        """An experiment hands out each batch in the random state of its seed."""
+        undrawn = torch.Generator().manual_seed(self._runs.job.seed).get_state()
+        return answer.reference.passes[0][0].random != digest(undrawn)
 
     def against_promise(self, answer: Answer) -> Verdict:
         self.compared = answer.compared
@@ -122,7 +147,7 @@ class Split:
         reason = f"The gradient is a mean of means: its micro-batches count otherwise than in the {name}."
         return replace(answer.compared.verdict(), status="fault", cause="mean-of-means", reason=reason)
 
-    def _by_design(self, answer: Answer, echoed: bool) -> Verdict:
+    def _by_design(self, answer: Answer, echoed: bool) -> Verdict | None:
         """The same samples everywhere give the right gradient, and yet one batch may give another."""
         reading, seen = answer.reading, answer.compared
         if answer.kind == "same":
@@ -134,13 +159,7 @@ class Split:
                     "the other ranks."
                 )
                 return replace(_differs(answer, "of the same samples in one batch"), fix=fix)
-            return Verdict(
-                "pass", notes=("The loss is a sum, so its size depends on the size of a micro-batch.",)
-            )
-        if answer.reference.passes[0][0].random != _undrawn(self._runs.job.seed):
-            return Verdict(
-                "pass", notes=("The loss draws random numbers, so one large batch was not compared.",)
-            )
+            return Verdict("pass", notes=(IS_A_SUM,)) if echoed else None
         error = float((seen.observed / seen.scale - seen.truth).norm() / seen.truth.norm())
         error = seen.error if abs(seen.scale - 1) < 0.25 else error
         if error < _NOTEWORTHY:
@@ -160,12 +179,12 @@ class Split:
     def _echo(self, one_batch: Answer | None) -> Verdict | None:
         """None if the micro-batches cannot be made alike."""
         first = self._readings[0]
-        samples = self._samples(first, joined=False)
+        samples = self._samples(self._run, first, joined=False)
         if not samples or first.passes[0][0].gathers:
             return None
         experiment = Experiment(({},), (samples[:1],), self._dataset)
-        run = self._runs.again("echo", experiment)
-        readings = [] if run.trouble else read_steps(run)[:1]
+        run = self._again(experiment, "with the same samples in every micro-batch")
+        readings = _first(run)
         if not readings or readings[0].seen is None or not _alike(readings[0]):
             return None
         answers = self._ask(run, readings, replace(experiment, weights=_weights(run, readings)))
@@ -186,9 +205,9 @@ class Split:
             (each.dataset for each in self._run.ranks[0].of(Epoch) if batch and each.number == batch[0]), ""
         )
 
-    def _samples(self, reading: Reading, joined: bool) -> tuple[bytes, ...]:
+    def _samples(self, run: Recording, reading: Reading, joined: bool) -> tuple[bytes, ...]:
         """Of all ranks and micro-batches. Empty unless each is known."""
-        ranks = [(self._run.ranks[number], reading.passes[number]) for number in self._loaders]
+        ranks = [(run.ranks[number], reading.passes[number]) for number in self._loaders]
         batches = [rank.batches.get(each.batch) for rank, passes in ranks for each in passes]
         known = [each.samples for each in batches if each and each.samples and (each.joinable or not joined)]
         return tuple(known) if len(known) == len(batches) or not joined else ()
@@ -211,12 +230,13 @@ class Split:
     def _reference(self, experiment: Experiment) -> list[Reading]:
         run = self._runs.again("reference", experiment)
         if run.trouble and experiment.inputs:
+            self.failures.append(f"The loss that its library documents could not be computed. {run.trouble}")
             return []
         if run.trouble:
             reason = (
-                f"The gradient is reduced rightly, but the job could not be run in one process. {run.trouble}"
+                f"The job could not be run in one process, to test the gradient's weighting. {run.trouble}"
             )
-            raise Unchecked(reason)
+            raise Unchecked(reason, "weighting")
         return [each for each in read_steps(run) if each.step.optimizer == 0]
 
 
@@ -227,9 +247,9 @@ def counts_first_labels(answer: Answer) -> bool:
     return first > 0 and math.isclose(1 - answer.compared.scale, first / total, rel_tol=0.05)
 
 
-def _undrawn(seed: int) -> str:
-    """The random state in which an experiment hands out a batch."""
-    return digest(torch.Generator().manual_seed(seed).get_state())
+def _first(run: Recording) -> list[Reading]:
+    """The first step of an experiment, if it got through."""
+    return [] if run.trouble else read_steps(run)[:1]
 
 
 def _is_full(reading: Reading, readings: Sequence[Reading]) -> bool:
@@ -278,24 +298,12 @@ def _differs(answer: Answer, than: str) -> Verdict:
         cause, reason = locate(replace(run, stage=0), seen)
     notes = (f"It is compared with the gradient {than}.",)
     mine, theirs = (totals(each) for each in (answer.reading, answer.reference))
-    ratios = (
-        [one / other for one, other in zip(mine, theirs, strict=False) if other]
-        if len(mine) == len(theirs)
-        else []
-    )
-    if answer.kind != "scale" and (
-        extra := [ratio for ratio in ratios[1:] + ratios[:1] if not _near(ratio, 1)]
-    ):
+    ratios = [one / other for one, other in zip(mine, theirs, strict=False) if other]
+    extra = [ratio for ratio in ratios if not _near(ratio, 1)]
+    if answer.kind != "scale" and len(mine) == len(theirs) and 0 < len(extra) < len(ratios):
         cause = "extra-term"
         reason += (
             " One term of the loss, such as the balancing loss of the routers, is "
             f"{describe_scale(extra[0], run)}."
         )
     return replace(seen.verdict(), status="fault", cause=cause, reason=reason, notes=notes)
-
-
-def totals(reading: Reading) -> list[float]:
-    """How much each term of the loss counts, over the whole step."""
-    weight = float(reading.expected.weights[0, 0])
-    columns = zip(*(each.terms for rank in reading.passes for each in rank), strict=False)
-    return [weight * sum(term.coefficient for term in column) for column in columns]

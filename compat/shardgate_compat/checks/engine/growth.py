@@ -50,9 +50,9 @@ def check(bench: Bench) -> Iterator[Result]:
     bench = engines.with_setup(bench, accumulate=min(2, bench.job.setup.accumulate))
     trial = trials.first_probe(bench)
     rehearse(bench.truth, trial)
-    run = partial(bench.scenario, "growth", decide=_decide, adjustments=(_PRINTS,))
-    yield run(f"ZeRO stage {trial.stage}", _zero, trial)
-    yield run("pipeline", _pipeline, pipeline_trial(bench.job))
+    run = partial(bench.scenario_all, "growth", decide=_decide, adjustments=(_PRINTS,))
+    yield from run(f"ZeRO stage {trial.stage}", _zero, trial)
+    yield from run("pipeline", _pipeline, pipeline_trial(bench.job))
 
 
 def _config(trial: Trial) -> dict[str, Any]:
@@ -98,10 +98,10 @@ def _watch(job: Job, engine: Any, step: Callable[[], object]) -> _Seen:
     return _Seen(grown, engine.global_steps - engine.skipped_steps)
 
 
-def _decide(ranks: list[_Seen]) -> Verdict:
+def _decide(ranks: list[_Seen]) -> Iterator[Verdict]:
     for rank, seen in enumerate(ranks):
         if seen.timer is not None and not 0 < seen.timer < math.inf:
-            return Verdict(
+            yield Verdict(
                 "fault", f"After a batch, rank {rank}'s train_batch timer reads {seen.timer}.", "timer"
             )
     for seen in ranks:
@@ -115,9 +115,9 @@ def _decide(ranks: list[_Seen]) -> Verdict:
             rate = (sizes[-1] - sizes[0]) / (_CENSUSES[-1] - _CENSUSES[0])
             effect = f"It costs memory, {100_000 * rate:,.0f} {unit} in 100,000 steps, and changes no result."
             fix = "Restart from a checkpoint before memory runs out, or move to a release without it."
-            return Verdict("pass", reason, "growth", effect=effect, impact="cost", fix=fix)
+            yield Verdict("pass", reason, "growth", effect=effect, impact="cost", fix=fix)
     if (updates := min(seen.updates for seen in ranks)) < _CENSUSES[-1] - _CENSUSES[0]:
         raise Unchecked(
             f"Only {updates} of {_CENSUSES[-1]} steps updated the weights. The others overflowed."
         )
-    return Verdict("pass")
+    yield Verdict("pass")

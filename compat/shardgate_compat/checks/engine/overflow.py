@@ -39,11 +39,12 @@ def check(bench: Bench) -> Iterator[Result]:
     config, gradients = _config(bench.job), dictated.exact_gradients(bench.job, _STEPS)
     for step, (place, value) in _SPOILT.items():
         gradients[step][place] = value
-    run = partial(bench.scenario, "overflow", adjustments=(_SCALING,))
+    run = partial(bench.scenario_all, "overflow", adjustments=(_SCALING,))
     skipping = run("skipping", dictated.train, config, _SGD, gradients, decide=partial(_decide, gradients))
-    yield engines.with_fix(skipping, _FIX)
+    yield from (engines.with_fix(result, _FIX) for result in skipping)
     with tempfile.TemporaryDirectory() as folder:
-        yield engines.with_fix(run("resuming", _resume, config, gradients, folder, decide=_resumed), _FIX)
+        resuming = run("resuming", _resume, config, gradients, folder, decide=_resumed)
+    yield from (engines.with_fix(result, _FIX) for result in resuming)
 
 
 def _config(job: Job) -> dict[str, Any]:
@@ -56,36 +57,28 @@ def _config(job: Job) -> dict[str, Any]:
     )
 
 
-def _decide(gradients: Tensor, ranks: list[list[Update]]) -> Verdict:
+def _decide(gradients: Tensor, ranks: list[list[Update]]) -> Iterator[Verdict]:
     replay = dictated.Replay(_SGD, ranks[0][0].primed)
-    verdict = Verdict("pass")
     for index, steps in enumerate(zip(*ranks, strict=True)):
         if len(scales := {step.loss_scale for step in steps}) > 1:
             reason = f"At step {index + 1} the ranks have different loss scales: {sorted(scales)}."
-            return Verdict("fault", reason, "loss-scale")
-        if index in _SPOILT:
-            verdict = _skipped(index, steps)
-        else:
+            yield Verdict("fault", reason, "loss-scale")
+            return
+        if index not in _SPOILT:
             what = f"Step {index + 1} did not overflow, at a loss scale of {steps[0].loss_scale:g}"
-            verdict = replay.compare(gradients[index], steps, what, "update")
-        if verdict.status == "fault":
-            return verdict
+            yield replay.compare(gradients[index], steps, what, "update")
+            continue
+        (rank, _, _), value = _SPOILT[index]
+        how = "was NaN" if math.isnan(value) else "overflowed"
+        what = f"At step {index + 1}, one element of rank {rank % len(ranks)}'s gradient {how}"
+        if moved := max(int((step.after != step.before).sum()) for step in steps):
+            reason = f"{what}, and the step was not skipped: {moved} of {len(steps[0].after)} weights moved."
+            yield Verdict("fault", reason, "not-skipped")
+            return  # The weights are spoilt, so later steps show nothing.
+        if any(step.next_lr != step.lr for step in steps):
+            yield Verdict("fault", f"{what}. The step was skipped, and yet the schedule advanced.", "lr")
     if reason := _wrong_scale([step.loss_scale for step in ranks[0]]):
-        return Verdict("fault", reason, "loss-scale")
-    return verdict
-
-
-def _skipped(index: int, ranks: tuple[Update, ...]) -> Verdict:
-    (rank, _, _), value = _SPOILT[index]
-    how = "was NaN" if math.isnan(value) else "overflowed"
-    what = f"At step {index + 1}, one element of rank {rank % len(ranks)}'s gradient {how}"
-    for step in ranks:
-        if moved := int((step.after != step.before).sum()):
-            reason = f"{what}, and the step was not skipped: {moved} of {len(step.after)} weights moved."
-            return Verdict("fault", reason, "not-skipped")
-        if step.next_lr != step.lr:
-            return Verdict("fault", f"{what}. The step was skipped, and yet the schedule advanced.", "lr")
-    return Verdict("pass")
+        yield Verdict("fault", reason, "loss-scale")
 
 
 def _wrong_scale(scales: list[float]) -> str:

@@ -68,7 +68,7 @@ def check(bench: Bench) -> Iterator[Result]:
     }
     for variant, case in cases.items():
         decide = partial(_decide, job, case)
-        yield bench.scenario("persistence", variant, _build, case, decide=decide, precision="fp32")
+        yield from bench.scenario_all("persistence", variant, _build, case, decide=decide, precision="fp32")
 
 
 class _Layer(nn.Module):
@@ -116,12 +116,12 @@ def _placements(job: Job) -> Iterator[Callable[[Any], tuple[bool, bool]]]:
             yield lambda p: (bool(p.ds_persist), any(c.args[0] is p.ds_tensor for c in pin.call_args_list))
 
 
-def _decide(job: Job, case: _Case, ranks: list[_Seen]) -> Verdict:
-    verdicts = [_judge(job, case, rank, seen) for rank, seen in enumerate(ranks)]
-    return max(verdicts, key=lambda verdict: verdict.impact is not None)
+def _decide(job: Job, case: _Case, ranks: list[_Seen]) -> Iterator[Verdict]:
+    for rank, seen in enumerate(ranks):
+        yield from _judge(job, case, rank, seen)
 
 
-def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
+def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Iterator[Verdict]:
     """It goes by where parameters are. A mark of Init's that initialize makes good is only a note."""
     expected = case.persistent(job.world)
     # DeepSpeed's initialize marks parameters once more, against the model threshold undivided.
@@ -137,14 +137,14 @@ def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
     if not ignored and seen.marked != expected:
         index = _first_difference(seen.marked, expected)
         did = "persists" if seen.marked[index] else "does not persist"
-        return _misplaced(
+        yield _misplaced(
             f"{named[index]} {did} after zero.Init, {rule}.", "threshold", case, seen.marked, expected
         )
-    if seen.whole not in (expected, undivided, either):
+    elif seen.whole not in (expected, undivided, either):
         meant = undivided if ignored else expected
         index = _first_difference(seen.whole, meant)
         did = "stayed whole" if seen.whole[index] else "was released"
-        return _misplaced(f"{named[index]} {did} after a step, {rule}.", "residence", case, seen.whole, meant)
+        yield _misplaced(f"{named[index]} {did} after a step, {rule}.", "residence", case, seen.whole, meant)
     moved = [persists and offloaded for persists, offloaded in zip(expected, seen.offloaded, strict=True)]
     if any(moved):
         reason = (
@@ -155,7 +155,7 @@ def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
             f"parameters, {sum(itertools.compress(case.sizes, moved)):,} elements here, go through the host."
         )
         fix = "Drop offload_param if the model fits on the GPUs without it."
-        return Verdict("pass", reason.strip(), "offloaded", effect=effect, impact="cost", fix=fix)
+        yield Verdict("pass", reason.strip(), "offloaded", effect=effect, impact="cost", fix=fix)
     if case.offload and not any(seen.offloaded) and not all(expected):
         raise Unchecked("No shard was seen to be offloaded, so nothing shows which ones are spared.")
     notes = [] if case.offload else [_NO_OFFLOAD]
@@ -164,7 +164,7 @@ def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Verdict:
     if seen.whole != expected:
         kept = sum(itertools.compress(case.sizes, seen.whole))
         notes.append(f"{_TOTAL} is not divided by the ranks: {kept:,} elements persist {rule}.")
-    return Verdict("pass", notes=tuple(notes))
+    yield Verdict("pass", notes=tuple(notes))
 
 
 def _misplaced(reason: str, cause: str, case: _Case, seen: list[bool], expected: list[bool]) -> Verdict:

@@ -26,11 +26,14 @@ from shardgate_compat.protocol.verdict import Verdict
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    yield (separate := gradients(bench, tied=False))
-    yield follow(gradients(bench, tied=True), separate)
+    separate = gradients(bench, tied=False)
+    yield from separate
+    worst, *others = gradients(bench, tied=True)
+    yield follow(worst, separate[0])
+    yield from others
 
 
-def gradients(bench: Bench, *, tied: bool) -> Result:
+def gradients(bench: Bench, *, tied: bool) -> list[Result]:
     trial = pipeline_trial(bench.job, tied=tied)
     return judge(bench, "pipeline", trial, partial(decide, trial))
 
@@ -51,7 +54,7 @@ def by_stage(trial: PipelineTrial, seen: Comparison) -> torch.Tensor:
     return seen.truth * (stages == torch.arange(trial.stages).view(-1, 1))
 
 
-def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
+def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Iterator[Verdict]:
     previous = None
     for expected, seen in reading:
         if seen.excess > 1:
@@ -59,14 +62,17 @@ def decide(trial: PipelineTrial, truth: Truth, reading: Reading) -> Verdict:
                 trial.circumstances, expected, seen, previous, skipped=not expected.ranks[0].stepped
             )
             start = f" It starts at step {expected.number}." if previous else ""
-            return dataclasses.replace(
+            yield dataclasses.replace(
                 seen.verdict(),
                 cause=found.cause,
                 reason=found.sentence + start,
                 starts_at=expected.number if previous else 1,
             )
+            break
+        yield seen.verdict()
         previous = seen
-    return _wrong_loss(reading) or max((seen for _, seen in reading), key=lambda seen: seen.excess).verdict()
+    if wrong_loss := _wrong_loss(reading):
+        yield wrong_loss
 
 
 def _wrong_loss(reading: Reading) -> Verdict | None:

@@ -40,12 +40,13 @@ def check(bench: Bench) -> Iterator[Result]:
             trial.recipe, clip=multiple * typical_norm(trial), adjustments=(*trial.recipe.adjustments, _MOVED)
         )
         trial = dataclasses.replace(trial, variant=variant, recipe=recipe)
-        result = judge(bench, "pipeline-clipping", trial, partial(decide, trial))
+        result, *others = judge(bench, "pipeline-clipping", trial, partial(decide, trial))
         if result.status == "fault":
             for simpler in dict.fromkeys((tied, False)):
-                unclipped[simpler] = unclipped.get(simpler) or pipeline.gradients(bench, tied=simpler)
+                unclipped[simpler] = unclipped.get(simpler) or pipeline.gradients(bench, tied=simpler)[0]
                 result = pipeline.follow(result, unclipped[simpler])
         yield result
+        yield from others
 
 
 def typical_norm(trial: PipelineTrial) -> float:

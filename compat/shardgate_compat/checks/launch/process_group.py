@@ -46,7 +46,9 @@ def check(bench: Bench) -> Iterator[Result]:
     plain = engines.with_setup(bench, precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
     for first in firsts:
         decide = partial(_decide, job.world, first)
-        yield plain.scenario("process-group", f"{first} first", _train, first, decide=decide, join=False)
+        yield from plain.scenario_all(
+            "process-group", f"{first} first", _train, first, decide=decide, join=False
+        )
 
 
 def _train(job: Job, first: str) -> _Seen:
@@ -108,11 +110,11 @@ def _timeout(job: Job, group: Any) -> float:
         raise Unchecked("This torch does not tell a process group's timeout.") from None
 
 
-def _decide(world: int, first: str, ranks: list[_Seen]) -> Verdict:
+def _decide(world: int, first: str, ranks: list[_Seen]) -> Iterator[Verdict]:
     wanted = _TIMEOUT.total_seconds()
     for rank, seen in enumerate(ranks):
         if not seen.same:
-            return Verdict(
+            yield Verdict(
                 "fault", f"On rank {rank}, the group that {first} made was replaced.", "second-group"
             )
         if seen.timeout != wanted:
@@ -120,17 +122,17 @@ def _decide(world: int, first: str, ranks: list[_Seen]) -> Verdict:
             fix = (
                 None if first == "torch" else "Call torch's init_process_group(timeout=...) yourself, first."
             )
-            return Verdict("fault", reason, "timeout", fix=fix)
+            yield Verdict("fault", reason, "timeout", fix=fix)
         if seen.size != world or abs(seen.weight + (world + 1) / 2) > 1e-4:
             reason = (
                 f"The ranks did not train together: in a group of {seen.size}, rank {rank} stepped by "
                 f"{-seen.weight:g} where the mean gradient is {(world + 1) / 2:g}."
             )
-            return Verdict("fault", reason, "apart")
+            yield Verdict("fault", reason, "apart")
     if lost := [timeout for timeout in ranks[0].others if timeout != wanted]:
         note = (
             f"The default group keeps the timeout of {wanted:g} s. Groups made beside it have {lost[0]:g} s, "
             "which is what a collective on one of them waits."
         )
-        return Verdict("pass", notes=(note,))
-    return Verdict("pass")
+        yield Verdict("pass", notes=(note,))
+    yield Verdict("pass")

@@ -10,6 +10,7 @@ import torch
 
 from shardgate_compat.checks.advice import by_design
 from shardgate_compat.checks.bench import Bench, Ranks
+from shardgate_compat.checks.findings import gradient_faults
 from shardgate_compat.checks.readings import ExpectedStep, read_probe
 from shardgate_compat.checks.training import trials
 from shardgate_compat.models.specimen import parts_outside
@@ -29,30 +30,37 @@ _NAMED = 5
 
 def check(bench: Bench) -> Iterator[Result]:
     for trial in trials.all_probes(bench):
-        yield bench.judge("gradients", trial, decide)
+        yield from bench.judge_all("gradients", trial, _every_cause)
 
 
 def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+    """For the checks that only ask whether the gradient is right."""
+    return next(_every_cause(bench, trial, ranks))
+
+
+def _every_cause(bench: Bench, trial: Trial, ranks: Ranks) -> Iterator[Verdict]:
     reading = read_probe(bench.truth, trial, ranks)
     steps = [comparison for _, comparison in reading]
     notes = _notes(bench, [expected for expected, _ in reading])
-    wrong = next((index for index, comparison in enumerate(steps) if comparison.excess > 1), None)
-    if wrong is None:
+    if all(comparison.excess <= 1 for comparison in steps):
         passed = dataclasses.replace(max(steps, key=lambda step: step.excess).verdict(), notes=notes)
-        return _weighted_by_design(passed, reading[0][0]) if trial.subject.token_mean else passed
-    expected, seen = reading[wrong]
-    previous, skipped = steps[wrong - 1] if wrong else None, not expected.ranks[0].stepped
-    fault = judge_gradient(trial.circumstances, expected, seen, previous, skipped=skipped)
+        yield _weighted_by_design(passed, reading[0][0]) if trial.subject.token_mean else passed
+        return
     impact, effect = _effect(bench, steps)
-    start = f" It starts at step {expected.number}." if wrong else ""
-    return dataclasses.replace(
-        fault,
-        reason=fault.reason + start,
-        impact=impact,
-        effect=effect,
-        notes=notes,
-        starts_at=expected.number if wrong else 1,
-    )
+    for fault in gradient_faults(_by_step(trial, reading)):
+        yield dataclasses.replace(fault, impact=impact, effect=effect, notes=notes)
+
+
+def _by_step(trial: Trial, reading: list[tuple[ExpectedStep, Comparison]]) -> Iterator[Verdict]:
+    previous = None
+    for expected, seen in reading:
+        skipped = not expected.ranks[0].stepped
+        verdict = judge_gradient(trial.circumstances, expected, seen, previous, skipped=skipped)
+        if previous:
+            reason = f"{verdict.reason} It starts at step {expected.number}."
+            verdict = dataclasses.replace(verdict, reason=reason, starts_at=expected.number)
+        yield verdict
+        previous = seen
 
 
 def _effect(bench: Bench, steps: list[Comparison]) -> tuple[Impact, str]:

@@ -19,12 +19,17 @@ def check(bench: Bench) -> Iterator[Result]:
     shortfall = accumulate // 2
     variant = f"{accumulate - shortfall} of {accumulate} micro-batches"
     trial = dataclasses.replace(trials.first_probe(bench), variant=variant, steps=2, shortfall=shortfall)
-    yield bench.judge("last-window", trial, _decide)
+    yield from bench.judge_all("last-window", trial, _decide)
 
 
-def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
-    if (fed := samples.decide(bench, trial, ranks)).status != "pass":
-        return fed
+def _decide(bench: Bench, trial: Trial, ranks: Ranks) -> Iterator[Verdict]:
+    fed = list(samples.decide(bench, trial, ranks))
+    yield from (verdict for verdict in fed if verdict.status == "fault")
+    if not any(verdict.cause == "dropped-samples" for verdict in fed):
+        yield _weighted(bench, trial, ranks)
+
+
+def _weighted(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     verdict = gradients.decide(bench, trial, ranks)
     if verdict.status == "pass" and trial.subject.underweights_last_window:
         share = 1 - trial.shortfall / trial.job.setup.accumulate

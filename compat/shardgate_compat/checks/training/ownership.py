@@ -10,17 +10,17 @@ from shardgate_compat.checks.bench import Bench, Ranks
 from shardgate_compat.checks.readings import expectations
 from shardgate_compat.checks.training import trials
 from shardgate_compat.protocol import Result
-from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.verdict import Verdict, some
 from shardgate_compat.subjects.trial import Trial, trainer_arguments
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    yield bench.judge("ownership", trials.first_probe(bench), _moves)
+    yield from bench.judge_all("ownership", trials.first_probe(bench), _moves)
     if "optim" not in trainer_arguments(bench.job):
         yield bench.judge("ownership", trials.own_training(bench), _decays)
 
 
-def _moves(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+def _moves(bench: Bench, trial: Trial, ranks: Ranks) -> Iterator[Verdict]:
     layout = bench.truth.layout
     step = expectations(bench.truth, trial, ranks)[0]
     before, after = step.ranks[0].before.running, step.ranks[0].after.running
@@ -31,12 +31,12 @@ def _moves(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
         > 4 * layout.norms(step.twin - step.gradient) + 1e-3 * step.gradient.norm()
     )
     if still := [name for name, must in zip(layout.names, pulled, strict=True) if must and name not in moved]:
-        reason = f"{_some(still)} ran and did not move: the optimizer does not update what the model runs."
-        return Verdict("fault", reason, "not-owned")
+        reason = f"{some(still)} ran and did not move: the optimizer does not update what the model runs."
+        yield Verdict("fault", reason, "not-owned")
     parameters = bench.specimen.template.named_parameters()
     if thawed := [name for name, parameter in parameters if not parameter.requires_grad and name in moved]:
-        return Verdict("fault", f"{_some(thawed)} moved, though frozen.", "frozen-moved")
-    return Verdict("pass")
+        yield Verdict("fault", f"{some(thawed)} moved, though frozen.", "frozen-moved")
+    yield Verdict("pass")
 
 
 def _decays(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
@@ -46,7 +46,3 @@ def _decays(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
             reason = f"Rank {number} has weight decays of {list(held)}, and was given {list(given)}."
             return Verdict("fault", reason, "groups")
     return Verdict("pass")
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -49,7 +49,7 @@ def check(bench: Bench) -> Iterator[Result]:
                 saving = Break(other, _SAVED_AFTER, resume=False)
                 return bench.observe(dataclasses.replace(unbroken, checkpoint=saving), attempt=1)
 
-        yield bench.judge(
+        yield from bench.judge_all(
             "resume", resumed, lambda _, __, got: _compare(bench.observe(unbroken), got, again, reordered)
         )
 
@@ -60,15 +60,49 @@ def _reached_the_end(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
     return Verdict("pass")
 
 
-def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks], reordered: float) -> Verdict:
-    passed = [Verdict("pass", error=0.0, tolerance=0.0)]
+def _compare(
+    unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks], reordered: float
+) -> Iterator[Verdict]:
+    # What was lost makes every later update differ, so the updates are asked about last.
+    if lost := list(_lost(unbroken, resumed)):
+        yield from lost
+        return
+    yield Verdict("pass", error=0.0, tolerance=0.0)
+    for rank, (whole, rest) in enumerate(zip(unbroken, resumed, strict=True)):
+        for number, step in enumerate(rest.steps, start=_SAVED_AFTER + 1):
+            right = whole.steps[number - 1]
+            if not (found := difference(step.after.master, right.after.master)):
+                continue
+            where = f"At step {number} on rank {rank}, the resumed run"
+            fault = found.fault(
+                "resume-state", f"{where} made another update from the same weights and samples"
+            )
+            repeated = again()[rank].steps
+            pairs = zip(repeated, whole.steps, strict=True)
+            if not reordered and not any(
+                difference(one.after.master, two.after.master) for one, two in pairs
+            ):
+                yield fault
+                return
+            seen, unchanged, second = (
+                (taken.before.master, taken.after.master) for taken in (step, right, repeated[number - 1])
+            )
+            verdict = judge_repeat(seen, unchanged, second, reordered)
+            if verdict.status == "fault":
+                yield dataclasses.replace(verdict, reason=fault.reason, cause=fault.cause)
+                return
+            yield verdict
+
+
+def _lost(unbroken: Ranks, resumed: Ranks) -> Iterator[Verdict]:
     for rank, (whole, rest) in enumerate(zip(unbroken, resumed, strict=True)):
         wanted = whole.steps[_SAVED_AFTER:]
+        if rest.steps and (found := difference(rest.steps[0].before.master, wanted[0].before.master)):
+            yield found.fault("resume-weights", f"Rank {rank} loaded other weights than were saved")
         if len(rest.steps) != len(wanted):
             reason = f"The resumed run took {len(rest.steps)} more steps, and the unbroken one {len(wanted)}."
-            return Verdict("fault", reason, "resume-steps")
-        if found := difference(rest.steps[0].before.master, wanted[0].before.master):
-            return found.fault("resume-weights", f"Rank {rank} loaded other weights than were saved")
+            yield Verdict("fault", reason, "resume-steps")
+            continue
         for number, (step, right) in enumerate(zip(rest.steps, wanted, strict=True), start=_SAVED_AFTER + 1):
             where = f"At step {number} on rank {rank}, the resumed run"
             if step.rows != right.rows:
@@ -76,27 +110,9 @@ def _compare(unbroken: Ranks, resumed: Ranks, again: Callable[[], Ranks], reorde
                     pair for pair in zip_longest(step.rows, right.rows, fillvalue=()) if pair[0] != pair[1]
                 )
                 reason = f"{where} trained samples {list(got)} where the unbroken one trained {list(due)}."
-                return Verdict("fault", reason, "resume-samples")
+                yield Verdict("fault", reason, "resume-samples")
             if step.lrs != right.lrs:
                 reason = (
                     f"{where} has learning rates of {list(step.lrs)}, and the unbroken one {list(right.lrs)}."
                 )
-                return Verdict("fault", reason, "resume-schedule")
-            if found := difference(step.after.master, right.after.master):
-                fault = found.fault(
-                    "resume-state", f"{where} made another update from the same weights and samples"
-                )
-                repeated = again()[rank].steps
-                pairs = zip(repeated, whole.steps, strict=True)
-                if not reordered and not any(
-                    difference(one.after.master, other.after.master) for one, other in pairs
-                ):
-                    return fault
-                seen, unchanged, second = (
-                    (it.before.master, it.after.master) for it in (step, right, repeated[number - 1])
-                )
-                verdict = judge_repeat(seen, unchanged, second, reordered)
-                if verdict.status == "fault":
-                    return dataclasses.replace(verdict, reason=fault.reason, cause=fault.cause)
-                passed.append(verdict)
-    return max(passed, key=lambda verdict: verdict.error or 0.0)
+                yield Verdict("fault", reason, "resume-schedule")

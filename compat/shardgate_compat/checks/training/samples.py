@@ -13,16 +13,17 @@ from shardgate_compat.subjects.trial import Trial
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    yield bench.judge("samples", trials.first_probe(bench), decide)
+    yield from bench.judge_all("samples", trials.first_probe(bench), decide)
 
 
-def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Verdict:
+def decide(bench: Bench, trial: Trial, ranks: Ranks) -> Iterator[Verdict]:
     # The samples fill whole micro-batches on every rank, so there is no call to pad by repeating.
     fed = Counter(row for rank in ranks for step in rank.steps for rows in step.rows for row in rows)
-    repeated = sum(count > 1 for count in fed.values())
-    if len(fed) == trial.size and not repeated:
-        return Verdict("pass", error=0.0, tolerance=0.0)
-    twice = f", {repeated} of them more than once" if repeated else ""
-    reason = f"An epoch trained {len(fed)} of {trial.size} samples{twice}."
-    error = max(trial.size - len(fed), repeated) / trial.size
-    return Verdict("fault", reason, "repeated-samples" if repeated else "dropped-samples", error, 0.0)
+    trained = f"An epoch trained {len(fed)} of {trial.size} samples"
+    error = (trial.size - len(fed)) / trial.size
+    if repeated := sum(count > 1 for count in fed.values()):
+        reason = f"{trained}, {repeated} of them more than once."
+        yield Verdict("fault", reason, "repeated-samples", max(error, repeated / trial.size), 0.0)
+    if fed.total() < trial.size:
+        yield Verdict("fault", f"{trained}.", "dropped-samples", error, 0.0)
+    yield Verdict("pass", error=0.0, tolerance=0.0)

@@ -189,8 +189,8 @@ def _shorten(pilot: Pilot, trainer: Any) -> None:
     args.max_steps = STEPS
     rows = args.train_batch_size * args.world_size // _sharing(trainer)
     if hasattr(args, "num_generations"):
-        # Only a job that can be resumed in a later epoch gets two epochs.
-        if repeats and args.save_strategy != "no" and not pilot.order.alone:
+        # Only a job that asks for several epochs gets two.
+        if repeats and not pilot.order.alone:
             uses = args.num_generations * getattr(args, "num_iterations", 1)
             prompts = _EPOCH_END * args.gradient_accumulation_steps * rows // uses
             trainer.train_dataset = first_rows(trainer.train_dataset, prompts)

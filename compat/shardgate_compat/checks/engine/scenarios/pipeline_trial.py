@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios.engines import library_of, start_engine, zero_of
+from shardgate_compat.checks.findings import Verdicts, collect
 from shardgate_compat.checks.readings import ExpectedStep, read_probe
 from shardgate_compat.models import tasks
 from shardgate_compat.models.miniatures import WithLoss
@@ -108,21 +109,22 @@ def stage_of(name: str) -> int:
 
 
 def judge(
-    bench: Bench, check: str, trial: PipelineTrial, decide: Callable[[Truth, Reading], Verdict]
-) -> Result:
+    bench: Bench, check: str, trial: PipelineTrial, decide: Callable[[Truth, Reading], Verdicts]
+) -> list[Result]:
     """Run the trial, and `decide` on each step's comparison with truth."""
     seen: dict[str, Any] = {}
 
-    def on_ranks(ranks: list[Observation]) -> Verdict:
+    def on_ranks(ranks: list[Observation]) -> Iterator[Verdict]:
         replicas = [_joined(ranks[first :: trial.job.world]) for first in range(trial.job.world)]
         seen["engagement"] = _prove_pipeline(trial, ranks, replicas)
         seen["adjustments"] = trial.recipe.adjustments + ranks[0].adjustments
         truth = Truth(trial.specimen)
-        verdict = decide(truth, read_probe(truth, trial, replicas))
-        return verdict if verdict.status == "fault" else _copies_differ(ranks) or verdict
+        yield from collect(lambda: decide(truth, read_probe(truth, trial, replicas)))
+        if differing := _copies_differ(ranks):
+            yield differing
 
-    result = bench.scenario(check, trial.variant, _probe, trial, decide=on_ranks)
-    return dataclasses.replace(result, **seen)
+    results = bench.scenario_all(check, trial.variant, _probe, trial, decide=on_ranks)
+    return [dataclasses.replace(result, **seen) for result in results]
 
 
 def start_pipeline(trial: PipelineTrial, model: nn.Module, config: dict[str, Any], lr: float) -> Any:

@@ -1,0 +1,40 @@
+"""Asks one check about a command, and holds its answer to what a verdict means."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+
+from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.checks.findings import collect, distinct
+from shardgate_compat.protocol.verdict import Verdict
+
+#: The checks whose faults may show only between ranks.
+_BETWEEN_RANKS = ("gradients", "agreement", "samples")
+_ONE_RANK = Verdict(
+    "unchecked", "The job is for several ranks, and ran on one. Pass --world 2.", cause="one-rank"
+)
+
+
+def judge(case: Case, check: str, *, wider_too: bool) -> tuple[list[Verdict], str]:
+    """The verdicts, or none and why the check does not apply.
+
+    `wider_too` says that the same command is also checked on several ranks.
+    """
+    run, why_not = case.run, "The job does nothing that this check is about."
+
+    def ask() -> Iterator[Verdict]:
+        nonlocal why_not
+        try:
+            yield from importlib.import_module(f"{__package__}.{check.replace('-', '_')}").check(case)
+        except NotApplicable as reason:
+            why_not = str(reason)
+
+    verdicts = collect(ask) if run.steps else []
+    if run.trouble:
+        # A fault that was seen stands. Nothing passes in a run that did not end well.
+        troubled = Verdict("unchecked", run.trouble, "command", stacks=run.output, place=run.place)
+        return [*(verdict for verdict in verdicts if verdict.status == "fault"), troubled], ""
+    if check in _BETWEEN_RANKS and case.lacks_ranks and not wider_too:
+        return distinct([*verdicts, _ONE_RANK]), ""
+    return verdicts, why_not

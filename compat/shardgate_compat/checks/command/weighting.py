@@ -1,0 +1,172 @@
+"""Asks the loss's own graph how much a step's samples count. It needs no DataLoader, and ignores noise.
+
+A term's *total* is its factor, added up over the micro-batches and averaged over the ranks like the gradient.
+For a sum it is also multiplied by the number of elements. A mean over the whole step has a total of 1.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from shardgate_compat.checks.command.reduction import Reading, read_steps
+from shardgate_compat.command.order import Experiment
+from shardgate_compat.command.runs import Runs
+from shardgate_compat.observe.events import Backward, Term
+from shardgate_compat.oracle.diagnosis import describe_scale
+from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+
+MEAN_OF_MEANS_FIX = (
+    "Sum the loss over tokens, and divide by the step's token count over all ranks and micro-batches. "
+    "Where ranks are averaged, as in DDP and FSDP, multiply by their number."
+)
+AVERAGED_FIX = (
+    "DDP and FSDP average over the ranks. If the loss is divided by a count over all ranks, "
+    "multiply by their number."
+)
+IS_A_SUM = "The loss is a sum, so its size depends on the size of a micro-batch."
+_DIVIDE = "Divide each micro-batch's loss by the number of micro-batches in a step."
+#: A factor may have been rounded to 16 bits.
+_ROUNDED = 0.01
+#: How far a total may move because another run has other samples, with other numbers of labels.
+_OTHER_SAMPLES = 0.2
+
+
+def totals(reading: Reading, passes: list[Backward] | None = None) -> list[float]:
+    """Of each term of the loss, over the step or over some of its passes."""
+    weight = float(reading.expected.weights[0, 0])
+    columns = zip(*(backward.terms for backward in passes or _passes(reading)), strict=False)
+    return [weight * sum(term.coefficient * term.elements for term in column) for column in columns]
+
+
+def wrong_mean(reading: Reading) -> Verdict | None:
+    """A fault if the total of a mean is the accumulation count, the number of ranks or the like."""
+    passes = _passes(reading)
+    if not _are_alike(passes) or _is_one(totals(reading)):
+        return None
+    term, total = _main_term(reading)
+    if term.kind != "mean":
+        return None
+    count, world = reading.circumstances.accumulate, reading.circumstances.world
+    is_entropy = len(passes[0].terms) == 1 and term.labels is not None
+    fixes: dict[float, str] = {
+        count * world: f"{_DIVIDE} Divide the summed gradients by the number of ranks.",
+        count: _DIVIDE,
+    }
+    if not math.isclose(reading.expected.weights[0, 0] * world, 1, rel_tol=_ROUNDED):
+        fixes[world] = "Average the gradients over the ranks, and do not just sum them."
+    if not passes[0].direct or is_entropy:
+        fixes[1 / count] = "Do not divide the loss by the number of micro-batches: that is done already."
+    if is_entropy:
+        fixes.setdefault(
+            1 / world, "Do not divide by the number of ranks: the gradients are averaged already."
+        )
+    for factor, fix in fixes.items():
+        if math.isclose(total, factor, rel_tol=_ROUNDED):
+            return _wrong_scale(reading, factor, fix)
+    return None
+
+
+def mean_of_means(reading: Reading) -> Verdict | None:
+    """A warning if a cross entropy's labels count for more in some micro-batches than in others."""
+    passes, expected = _passes(reading), reading.expected
+    if not _are_alike(passes) or len(passes[0].terms) > 1 or len(passes) != len(expected.parts):
+        return None
+    terms = [backward.terms[0] for backward in passes]
+    if not all(term.labels and term.coefficient for term in terms):
+        return None
+    labels = torch.tensor([term.labels for term in terms]).double()
+    by_label = torch.tensor([term.coefficient * term.elements for term in terms]).double() / labels
+    even = (expected.weights.flatten() * (by_label @ labels / labels.sum()) / by_label) @ expected.parts
+    error = float((expected.gradient - even).norm() / even.norm())
+    if error < max(1e-3, MARGIN * expected.arithmetic.roundoff / 2):
+        return None
+    reason = (
+        "The gradient is a mean of means: micro-batches are weighted equally, not by token count. "
+        f"The mean over all tokens is {percent(error)} different."
+    )
+    return Verdict("pass", reason, "mean-of-means", error, impact="design", fix=MEAN_OF_MEANS_FIX)
+
+
+def by_totals(runs: Runs, reading: Reading) -> Verdict | None:
+    """For a step that cannot be run again with its samples regrouped. None if its graph does not tell."""
+    passes, run = _passes(reading), reading.circumstances
+    # Whether a gather passes gradients back does not show in a total.
+    is_global = passes[0].gathers and len({rank[0].loss for rank in reading.passes}) == 1
+    if not all(backward.terms for backward in passes) or (is_global and run.world > 1):
+        return None
+    by_place = [[one for one in passes if one.place == place] for place in {one.place for one in passes}]
+    if _is_one(totals(reading)) or all(_is_one(totals(reading, group)) for group in by_place):
+        return Verdict("pass")
+    term, total = _main_term(reading)
+    is_sum = term.kind == "sum"
+    if is_sum and term.labels and run.accumulate > 1 and math.isclose(total, run.accumulate, rel_tol=1e-4):
+        return _wrong_scale(reading, total, _DIVIDE)
+    # Elements that all count alike may be dealt out to micro-batches in any way.
+    adds_up = is_sum and len({_main(backward).coefficient for backward in reading.passes[0]}) == 1
+    accumulates_rightly = adds_up or len(reading.passes[0]) == len(by_place)
+    if run.world == 1 and accumulates_rightly:
+        return Verdict("pass")
+    alone = _in_one_process(runs, reading)
+    if alone is None:
+        return None
+    term_alone, total_alone = _main_term(alone)
+    ratio = total / total_alone
+    if math.isclose(ratio, 1, rel_tol=_OTHER_SAMPLES):
+        tested = accumulates_rightly or len(alone.passes[0]) != len(reading.passes[0])
+        return Verdict("pass") if tested else None
+    if adds_up and term.coefficient == term_alone.coefficient:
+        return Verdict("pass", notes=(IS_A_SUM,))
+    for factor in (1 / run.world, run.world):
+        if math.isclose(ratio, factor, rel_tol=_OTHER_SAMPLES):
+            return _wrong_scale(reading, factor, AVERAGED_FIX)
+    return None
+
+
+def _in_one_process(runs: Runs, reading: Reading) -> Reading | None:
+    """A step like it, on whatever samples the script picks there."""
+    run = runs.again("reference", Experiment(weights=({},) * 3))
+    if run.trouble:
+        raise Unchecked(f"The job could not be run in one process, to compare with. {run.trouble}")
+    alike = [
+        alone
+        for alone in read_steps(run)
+        if alone.step.optimizer == reading.step.optimizer
+        and _passes(alone)[-1].place == _passes(reading)[-1].place
+        and any(totals(alone))
+    ]
+    return max(alike, key=lambda alone: len(alone.passes[0]), default=None)
+
+
+def _passes(reading: Reading) -> list[Backward]:
+    return [backward for rank in reading.passes for backward in rank]
+
+
+def _are_alike(passes: list[Backward]) -> bool:
+    shapes = {(backward.place, *(term.kind for term in backward.terms)) for backward in passes}
+    return len(shapes) == 1 and bool(passes[0].terms)
+
+
+def _is_one(found: list[float]) -> bool:
+    """Whether any term has a total of 1, or all do together."""
+    sizes = [abs(total) for total in found]
+    return any(math.isclose(size, 1, rel_tol=_ROUNDED) for size in (*sizes, sum(sizes)))
+
+
+def _main(backward: Backward) -> Term:
+    return max(backward.terms, key=lambda term: abs(term.coefficient * term.elements))
+
+
+def _main_term(reading: Reading) -> tuple[Term, float]:
+    """The term that counts most, and its total."""
+    return _main(reading.passes[0][0]), max(map(abs, totals(reading)))
+
+
+def _wrong_scale(reading: Reading, factor: float, fix: str) -> Verdict:
+    assert reading.seen is not None
+    reason = f"The gradient is {describe_scale(factor, reading.circumstances)}."
+    fault = Verdict("fault", reason, "scale", abs(factor - 1), reading.seen.tolerance, scale=factor)
+    return replace(fault, fix=fix)
