@@ -41,7 +41,7 @@ def main(project: Path) -> None:
     print(f"pytest collects in {collection:.1f} s")
     for profiles in ("cpu", "cpu,2xV100,8xH100"):
         taken = seconds(project, *AUDIT, "tests", "--profile", profiles)
-        each = taken / collection / len(profiles.split(","))
+        each = taken / collection / (len(profiles.split(",")) + 1)  # The audit adds a large machine.
         print(
             f"  the audit of {profiles}: {taken:.1f} s, {each:.2f} collections for each profile", flush=True
         )
