@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
+from shardgate_matrix.bump.constants import Module
 from shardgate_matrix.bump.layout import find_packages, import_roots, is_namesake
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.git import GitFailed, ask
 from shardgate_matrix.common.wording import shortened
-from shardgate_matrix.project.manifest import Manifest, PythonFile, read_source, strings, text_of
+from shardgate_matrix.project.manifest import Manifest, read_source, strings, text_of
 
 _TEXT_FILES = ("version.txt", "VERSION", "VERSION.txt")
 _MODULES = ("__init__.py", "__about__.py", "__version__.py", "_version.py", "version.py")
@@ -76,7 +77,7 @@ def find_places(manifest: Manifest, settings: BumpSettings) -> Stated:
     elif not declared and manifest.is_dynamic("version") and not places:
         computed.append("the build backend")
     for name in settings.files:
-        if not (place := _in_file(folder, name)):
+        if not (place := _in_file(manifest, name)):
             raise BadInput(
                 f"{name}: is in `files` of [tool.shardgate.bump], but is missing or states no version. "
                 'It must hold the version alone, or a line such as version = "1.2.0".'
@@ -110,7 +111,7 @@ def _declared(manifest: Manifest) -> Iterator[Mention | str]:
         start = _start_of(text, pyproject.place(key).line)
         found = re.compile(r"""version["']?\s*=\s*["']+""").search(text, start)
         yield _place(folder, "pyproject.toml", text, found.end() if found else start, value)
-    if place := _constant(folder, "setup.py", manifest.setup_py, manifest.argument("version")):
+    if place := _constant(manifest, "setup.py", manifest.argument("version")):
         yield place
     attributes = strings(manifest.tool("setuptools", "dynamic", "version", "attr"))
     files = strings(
@@ -127,7 +128,7 @@ def _declared(manifest: Manifest) -> Iterator[Mention | str]:
         text = text_of(folder / "setup.cfg")
         found = _IN_METADATA.search(text)
         yield _place(folder, "setup.cfg", text, found.end() if found else 0, value)
-    yield from (_in_file(folder, name) or shortened(name) for name in files)
+    yield from (_in_file(manifest, name) or shortened(name) for name in files)
     yield from (_attribute(manifest, dotted) or shortened(dotted) for dotted in attributes)
 
 
@@ -138,11 +139,11 @@ def _usual(manifest: Manifest, settings: BumpSettings) -> Iterator[Mention]:
     for parent in (folder, *filter(Path.is_dir, packages)):
         # By listing, since a folder that ignores case would give VERSION.txt for version.txt.
         for file in sorted(each for each in parent.iterdir() if each.name in _TEXT_FILES):
-            if place := _in_file(folder, os.path.relpath(file, folder)):
+            if place := _in_file(manifest, os.path.relpath(file, folder)):
                 yield place
     for package in packages:
         for file in [package / name for name in _MODULES] if package.is_dir() else [package]:
-            if "__version__" in text_of(file) and (place := _in_module(folder, file, "__version__")):
+            if "__version__" in text_of(file) and (place := _in_module(manifest, file, "__version__")):
                 yield place
 
 
@@ -152,31 +153,36 @@ def _attribute(manifest: Manifest, dotted: str) -> Mention | None:
         path = root.joinpath(*modules)
         # A package often imports its version from one of these.
         for file in (path.parent / f"{path.name}.py", *(path / each for each in _MODULES)):
-            if place := _in_module(manifest.folder, file, name):
+            if place := _in_module(manifest, file, name):
                 return place
     return None
 
 
-def _in_file(folder: Path, name: str) -> Mention | None:
+def _in_file(manifest: Manifest, name: str) -> Mention | None:
+    folder = manifest.folder
     if name.endswith(".py"):
         return next(
-            filter(None, (_in_module(folder, folder / name, each) for each in (*_NAMES, "release"))), None
+            filter(None, (_in_module(manifest, folder / name, each) for each in (*_NAMES, "release"))), None
         )
     text = text_of(folder / name)
     found = _KEYED.search(text) or _ALONE.search(text)
     return _place(folder, name, text, found.start(1), found[1]) if found else None
 
 
-def _in_module(folder: Path, file: Path, variable: str) -> Mention | None:
-    name = os.path.relpath(file, folder)
-    source = read_source(folder, name)
-    return _constant(folder, name, source, source.assigned(variable))
+def _in_module(manifest: Manifest, file: Path, variable: str) -> Mention | None:
+    return _constant(manifest, os.path.relpath(file, manifest.folder), ast.Name(variable))
 
 
-def _constant(folder: Path, name: str, source: PythonFile, node: ast.expr | None) -> Mention | None:
-    node = source.followed(node)
-    if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+def _constant(manifest: Manifest, file: str, written: ast.expr | None) -> Mention | None:
+    """Where the expression gets its value, which may be in another of the project's modules."""
+    if written is None:
         return None
+    folder = manifest.folder
+    module, node = Module(folder, import_roots(manifest), file, read_source(folder, file)).origin(written)
+    name, source = module.name, module.source
+    if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+        text = module.text(node)
+        return Mention(name, node.lineno, -1, text) if text and "." in text and parse(text) else None
     start = _start_of(source.text, node.lineno)
     # Python counts columns in bytes.
     start += len(source.text[start:].encode()[: node.col_offset].decode())

@@ -8,13 +8,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from shardgate_matrix.bump.poetry import poetry_lines, poetry_ranges
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
@@ -39,7 +39,10 @@ def dropped_pythons(before: Manifest, now: Manifest, _settings: BumpSettings) ->
             return []
         raise
     dropped = [python for python in _supported(old) if python not in _supported(new)]
-    return [f"Python {dropped[0]} is dropped: the range was {old or 'open'} and is {new}"] if dropped else []
+    if not dropped:
+        return []
+    was, allowed = (" or ".join(map(str, ranges)) for ranges in (old, new))
+    return [f"Python {dropped[0]} is dropped: the range was {was or 'open'} and is {allowed}"]
 
 
 def raised_floors(before: Manifest, now: Manifest, settings: BumpSettings) -> list[str]:
@@ -52,7 +55,8 @@ def raised_floors(before: Manifest, now: Manifest, settings: BumpSettings) -> li
         raise
     pythons = list(_PYTHONS)
     with contextlib.suppress(CannotCompare):
-        both = _supported(_python_range(before) & _python_range(now))
+        still = _supported(_python_range(now))
+        both = [python for python in _supported(_python_range(before)) if python in still]
         pythons = both or pythons
     raised: dict[str, str] = {}
     for python, (platform, system, family) in itertools.product(pythons, _PLATFORMS):
@@ -66,8 +70,11 @@ def raised_floors(before: Manifest, now: Manifest, settings: BumpSettings) -> li
     return list(raised.values())
 
 
-def _supported(allowed: SpecifierSet) -> list[str]:
-    return [each for each in _PYTHONS if any(allowed.contains(f"{each}.{patch}") for patch in (0, 99))]
+def _supported(ranges: list[SpecifierSet]) -> list[str]:
+    def is_allowed(version: str) -> bool:
+        return any(allowed.contains(version) for allowed in ranges)
+
+    return [python for python in _PYTHONS if is_allowed(f"{python}.0") or is_allowed(f"{python}.99")]
 
 
 def _floors(requirements: list[Requirement], values: dict[str, str]) -> dict[str, Version]:
@@ -84,17 +91,21 @@ def _floors(requirements: list[Requirement], values: dict[str, str]) -> dict[str
     return floors
 
 
-def _python_range(manifest: Manifest) -> SpecifierSet:
+def _python_range(manifest: Manifest) -> list[SpecifierSet]:
+    """Poetry allows several."""
+    poetry = manifest.tool("poetry", "dependencies", "python")
     stated = strings(
         manifest.pyproject.get("project", "requires-python"),
-        _from_poetry(manifest.tool("poetry", "dependencies", "python")),
+        poetry,
         manifest.literal("python_requires"),
         manifest.option("options", "python_requires"),
     )
     if not stated and manifest.argument("python_requires") is not None:
         raise _Computed("setup.py computes python_requires, and has changed")
     try:
-        return SpecifierSet(stated[0] if stated else "")
+        if stated and stated[0] == poetry:
+            return poetry_ranges(poetry)
+        return [SpecifierSet(stated[0] if stated else "")]
     except InvalidSpecifier:
         raise CannotCompare(f"{shortened(stated[0])} is not a range of Pythons") from None
 
@@ -102,7 +113,7 @@ def _python_range(manifest: Manifest) -> SpecifierSet:
 def _dependencies(manifest: Manifest) -> list[Requirement]:
     try:
         return [Requirement(line) for line in _lines(manifest)]
-    except InvalidRequirement as error:
+    except (InvalidRequirement, InvalidSpecifier) as error:
         raise CannotCompare(
             f"a dependency is not valid: {shortened(' '.join(str(error).split()), 160)}"
         ) from None
@@ -118,7 +129,7 @@ def _lines(manifest: Manifest) -> Iterable[str]:
     ):
         return _from_files(folder, files)
     if isinstance(table := manifest.tool("poetry", "dependencies"), dict):
-        return _poetry_lines(table)
+        return poetry_lines(table)
     if option := manifest.option("options", "install_requires"):
         is_file = option.startswith("file:")
         return _from_files(folder, option[5:].split(",")) if is_file else cleaned(option.splitlines())
@@ -154,24 +165,3 @@ def _inputs(manifest: Manifest) -> list[object]:
     for version in strings(manifest.literal("version")):
         script = re.sub(f"""["']{re.escape(version)}["']""", "", script)
     return [script, text_of(manifest.folder / "hatch_build.py"), manifest.tool("hatch", "metadata"), texts]
-
-
-def _poetry_lines(table: dict[str, Any]) -> Iterator[str]:
-    for name, value in table.items():
-        choices = value if isinstance(value, list) else [value]
-        entries = [each if isinstance(each, dict) else {"version": each} for each in choices]
-        ranges = [str(each.get("version", "*")) for each in entries if not each.get("optional")]
-        if name != "python" and ranges:
-            yield name + _from_poetry(" || ".join(ranges))
-
-
-def _from_poetry(constraint: Any) -> str:
-    """Only the floor of a constraint such as ``^1.2 || ~2.0``, as a specifier."""
-    if not isinstance(constraint, str):
-        return ""
-    floors = []
-    for choice in re.split(r"\|+", constraint):
-        bounds = re.findall(r"([<>=!^~]*)\s*v?([0-9][\w.]*)", choice)
-        lower = (parse(text.rstrip(".")) for sign, text in bounds if not sign.startswith(("<", "!")))
-        floors.append(max(filter(None, lower), default=_NO_FLOOR))
-    return f">={min(floors)}"

@@ -48,6 +48,124 @@ def test_a_break_in_the_api_takes_a_major_release(repo, before, after, found):
     assert repo.next() == ("2.0.0" if found else "1.2.1")
 
 
+REQUIRED = "my_lib.C.__init__: parameter was added as required (b)"
+DEFAULT = "my_lib.f: parameter default was changed (a)"
+METHOD = "class C:\n def m(s, a): ..."
+ATTRIBUTE = "class C:\n def __init__(self):\n  self.a = 1"
+BUFFER = "class C:\n def __init__(self):\n  self.register_buffer('a', 1)"
+ENUM = "from enum import *\nclass E(Enum):\n X = auto()\n Y = auto()\n"
+#: The module before and after, and the break if there is one.
+EDITS = [
+    ("class C: ...", "class C:\n def __init__(s, b, *c, d=1, **e): ...", REQUIRED),
+    ("class C: ...", "class _B:\n def __init__(s, b): ...\nclass C(_B): ...", REQUIRED),
+    ("class C(dict): ...", "class C(dict):\n def __init__(s, a, b): super().__init__(a)", REQUIRED),
+    ("class C: ...", "from dataclasses import dataclass\n@dataclass\nclass C:\n b: int", REQUIRED),
+    ("class C:\n def __init__(s): ...", "class C: ...", None),
+    ("def f(): ...", "async def f(): ...", "my_lib.f: function became async"),
+    ("class C:\n async def m(s, a): ...", METHOD, "my_lib.C.m: function is no longer async"),
+    (METHOD, "class C:\n def n(s, a): ...\n m = n", None),
+    (METHOD, "class C:\n def n(s): ...\n m = n", "my_lib.C.n: parameter was removed (a)"),
+    (METHOD, "class C:\n def n(s, a): ...\n m = deprecated(n)", None),
+    (METHOD, "class C:\n m = None", "my_lib.C.m: public object points to a different kind of object"),
+    ("class C:\n def n(s, a): ...\n m = n", METHOD + "\n n = m", None),
+    ("class B: ...\nclass C(B): ...", "class N: ...\nB = N\nclass C(N): ...", None),
+    (METHOD, "class N: ...\nC = N", "my_lib.C.m: public object was removed"),
+    ("class C(object): ...", "class C: ...", None),
+    ("def f(a=0.001): ...", "LR = 1e-3\ndef f(a=LR): ...", None),
+    ("def f(a=0.001): ...", "LR = 1e-2\ndef f(a=LR): ...", DEFAULT),
+    ("LR = 1\ndef f(a=LR): ...", "LR = 2\ndef f(a=LR): ...", DEFAULT),
+    ("def f(a=(0.9, -1)): ...", "class D:\n B = 0.9\n_N = -1\ndef f(a=(D.B, _N)): ...", None),
+    ("import torch\ndef f(a=torch.half): ...", "from torch import half\ndef f(a=half): ...", None),
+    ("import torch\ndef f(a=torch.half): ...", "import torch\ndef f(a=torch.float): ...", DEFAULT),
+    (ENUM + "def f(a=E.X): ...", ENUM + "def f(a=E.Y): ...", DEFAULT),
+    (ATTRIBUTE, BUFFER, None),
+    (BUFFER, ATTRIBUTE, None),
+    (BUFFER, "class C: ...", "my_lib.C.a: public object was removed"),
+    (ATTRIBUTE, "class C:\n def reset(self):\n  self.a, self.b = 1, 2", None),
+    (ATTRIBUTE, "class C:\n def __init__(self):\n  for n in ('a', 'b'): self.register_buffer(n, 1)", None),
+    (ATTRIBUTE, BUFFER.replace("'a'", "'b'"), "my_lib.C.a: public object was removed"),
+    ("logger = make()\nLOG = logging.getLogger()\nT = TypeVar('T')", "", None),
+    ("__all__ = ['logger']\nlogger = get_logger()", "", "my_lib.logger: public object was removed"),
+    ("if __name__ == '__main__':\n model = 1", "", None),
+]
+
+
+def test_names_and_defaults_are_judged_by_what_they_stand_for(repo):
+    before = {f"my_lib/m{number}.py": edit[0] for number, edit in enumerate(EDITS)}
+    after = {f"my_lib/m{number}.py": edit[1] for number, edit in enumerate(EDITS)}
+    report = changed(repo, {"my_lib/__init__.py": "", **before}, after)
+    right = [edit[2].replace("my_lib", f"my_lib.m{number}") for number, edit in enumerate(EDITS) if edit[2]]
+    assert set(result(report, "api").details) == set(right)
+
+
+def test_a_folder_with_no_init_is_compared(repo):
+    files = [
+        "ops/a.py",
+        "ops/deep/b.py",
+        "ops/inner/__init__.py",
+        "examples/a.py",
+        "_own/a.py",
+        "no-name/a.py",
+    ]
+    before = {f"my_lib/{file}": "def f(): ...\ndef g(a=1): ..." for file in files}
+    after = dict.fromkeys(before, "from my_lib.data.values import A\ndef g(a=A): ...")
+    after["my_lib/data/values.py"] = "A = 1"
+    report = changed(repo, {"my_lib/__init__.py": "", "my_lib/data/template.py": "{% x %}", **before}, after)
+    removed = [line.partition(":")[0] for line in result(report, "api").details]
+    assert removed == ["my_lib.ops.a.f", "my_lib.ops.deep.b.f", "my_lib.ops.inner.f"]
+
+
+@pytest.mark.parametrize(("imported", "found"), [("*", {}), ("logger", {"api": "fault"})])
+def test_a_logger_is_public_only_if_the_package_imports_it_by_name(repo, imported, found):
+    before = {"my_lib/__init__.py": f"from .a import {imported}", "my_lib/a.py": "logger = get_logger()"}
+    assert problems(changed(repo, before, dict.fromkeys(before, ""))) == found
+
+
+COMMANDS = [
+    {"pyproject.toml": '[project.scripts]\nNAME = "a:main"'},
+    {"pyproject.toml": '[tool.poetry.scripts]\nNAME = { reference = "a:main", type = "console" }'},
+    {"setup.cfg": "[options.entry_points]\nconsole_scripts =\n  NAME = a:main [extra]"},
+    {"setup.py": 'setup(entry_points={"console_scripts": ["NAME=a:main"]})'},
+    {"setup.py": 'setup(entry_points="[console_scripts]\\nNAME = a:main")'},
+    {"setup.py": 'setup(scripts=["bin/NAME"])'},
+]
+
+
+@pytest.mark.parametrize("files", COMMANDS)
+def test_a_command_may_move_to_another_file_and_may_not_go(repo, files):
+    old, new = (
+        {file: text.replace("NAME", name) for file, text in files.items()} for name in ("go", "other")
+    )
+    assert result(changed(repo, {"my_lib.py": "", **old}, new), "api").details == ("go: command was removed",)
+    repo.write({**dict.fromkeys(files), "pyproject.toml": '[project.scripts]\ngo = "b:main"'})
+    assert problems(repo.check()) == {}
+    repo.write({"pyproject.toml": "", "setup.py": "setup(entry_points=compute())"})
+    assert problems(repo.check()) == {"api": "unchecked"}
+
+
+@pytest.mark.parametrize(
+    ("poetry", "standard"),
+    [
+        (
+            '[{ version = ">=2", python = "^3.10" }, { version = "^1.#", python = "<3.10" }]',
+            """'a>=2; python_version >= "3.10"', 'a>=1.#,<2; python_version < "3.10"'""",
+        ),
+        (
+            '[{ version = "~2.#", platform = "darwin" }, { version = "1.*", markers = "os_name == \'nt\'" }]',
+            """'a~=2.#.0; sys_platform == "darwin"', 'a==1.*; os_name == "nt"'""",
+        ),
+        ('"^2 || >=0.# <1"', "'a>=0.#'"),
+    ],
+)
+def test_poetrys_constraints_mean_the_same_in_the_project_table(repo, poetry, standard):
+    old = f'[tool.poetry.dependencies]\npython = ">=3.9,<3.13"\na = {poetry}'
+    new = f'[project]\nrequires-python = ">=3.9,<3.13"\ndependencies = [{standard}]'
+    before, after = ({"pyproject.toml": text.replace("#", "4")} for text in (old, new))
+    assert problems(changed(repo, before, after)) == {}
+    repo.write({"pyproject.toml": new.replace("#", "5").replace("3.13", "3.12")})
+    assert problems(repo.check()) == {"dependencies": "fault", "python": "fault"}
+
+
 @pytest.mark.parametrize(
     ("file", "rest"),
     [

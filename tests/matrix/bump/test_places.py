@@ -224,3 +224,33 @@ def test_bad_input_names_its_place(repo, files, message, capsys):
     repo.write(files)
     assert main(["bump", "check"]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("init", "meta"),
+    [
+        ("from .meta import VERSION as __version__", "VERSION = '#.2.0'"),
+        ("from . import meta\n__version__ = meta.V", "W = '#.2.0'\nV = W"),
+        ("import my_lib.meta as m\n__version__ = m.V", "V: str = '#.2.0'"),
+        ("try:\n from my_lib.meta import __version__\nexcept ImportError: ...", "__version__ = '#.2.0'"),
+        ("from .meta import __version__", "V = (#, 2, 0)\n__version__ = '.'.join(map(str, V))"),
+        ("from .meta import __version__", "A = #\n__version__ = f'{A}.2' + '.0'"),
+        ("from .meta import __version__", "V = (#, 2, 0)\n__version__ = '%d.%d.%d' % V"),
+    ],
+)
+def test_a_stale_version_is_found_behind_an_import(repo, init, meta):
+    repo.commit({"my_lib/__init__.py": init, "my_lib/meta.py": meta.replace("#", "1")})
+    repo.state("1.2.0")
+    assert problems(repo.check()) == {}
+    repo.write({"my_lib/meta.py": meta.replace("#", "0")})
+    assert "says 0.2.0" in result(repo.check(), "places").reason
+    assert problems(repo.check()) == {"places": "fault"}
+
+
+@pytest.mark.parametrize(
+    "init", ["from torch import __version__", "from . import __version__", "__version__ = f()"]
+)
+def test_a_version_from_elsewhere_is_no_place(repo, init):
+    repo.commit({"my_lib/__init__.py": init})
+    repo.state("1.2.0")
+    assert problems(repo.check()) == {}
