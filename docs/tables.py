@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from shardgate_compat.libraries import SHIMS
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, always, on_request
-from shardgate_compat.shims import SHIMS
 from shardgate_matrix.check.known import known_faults
 
 

@@ -68,7 +68,7 @@ def config(arguments):
 @functools.cache
 def launcher():
     os.environ.update(cell_environment("cuda"))
-    return PrivateKernels(preload=[name for name in PRELOAD if "shims" not in name])
+    return PrivateKernels(preload=[name for name in PRELOAD if "early" not in name])
 
 
 def healthy(command):

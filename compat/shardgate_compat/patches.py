@@ -7,13 +7,17 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import Any
 
-Patch = Callable[[Any], object]
+Hook = Callable[[Any], object]
+#: Called as ``wrapper(original, *args, **kwargs)``.
+Wrapper = Callable[..., Any]
 
 
-def when_imported(name: str, patch: Patch) -> None:
+def when_imported(name: str, patch: Hook) -> None:
     """Call ``patch(module)`` as soon as the module `name` has been imported: now, if it already is."""
     if name in sys.modules:
         patch(sys.modules[name])
@@ -24,7 +28,7 @@ def when_imported(name: str, patch: Patch) -> None:
 class _Waiting:
     """Lets the other finders find the module, and adds the patch to what their loader does."""
 
-    def __init__(self, name: str, patch: Patch) -> None:
+    def __init__(self, name: str, patch: Hook) -> None:
         self._name, self._patch, self._asking = name, patch, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -46,13 +50,13 @@ class _Waiting:
         return spec
 
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+def around(owner: Any, name: str) -> Callable[[Wrapper], None]:
     """Decorates ``wrapper(original, *args, **kwargs)``, which then stands in for ``owner.name``.
 
     Releases differ, so a name that `owner` lacks is passed over.
     """
 
-    def install(wrapper: Callable[..., Any]) -> None:
+    def install(wrapper: Wrapper) -> None:
         found = inspect.getattr_static(owner, name, None)
         if found is None:
             return
@@ -68,12 +72,64 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def around_aliases(package: str, name: str) -> Callable[[Callable[..., Any]], None]:
+def around_aliases(package: str, name: str) -> Callable[[Wrapper], None]:
     """`around`, in each module of `package` that has been imported and has the name."""
 
-    def install(wrapper: Callable[..., Any]) -> None:
+    def install(wrapper: Wrapper) -> None:
         for module, owner in list(sys.modules.items()):
             if f"{module}.".startswith(f"{package}.") and name in getattr(owner, "__dict__", ()):
                 around(owner, name)(wrapper)
 
     return install
+
+
+@dataclass(frozen=True)
+class Patch:
+    #: Such as "transformers.trainer:Trainer.train".
+    target: str
+    #: The checks that would pass or not apply without having looked, if the target were gone.
+    needed_by: tuple[str, ...]
+
+
+class Patcher:
+    """``@patch(target, needed_by=...)`` is `around`, as soon as the target's module is imported.
+
+    If the library is imported and has no such target, `on_missing` is told.
+    """
+
+    def __init__(self, on_missing: Callable[[Patch], None]) -> None:
+        self._on_missing = on_missing
+        self.declared: list[Patch] = []
+
+    def __call__(self, target: str, *, needed_by: tuple[str, ...] = ()) -> Callable[[Wrapper], None]:
+        patch = Patch(target, needed_by)
+        module_name, _, path = target.partition(":")
+        *owners, name = path.split(".")
+        self.declared.append(patch)
+
+        def apply(wrapper: Wrapper, owner: Any) -> None:
+            for attribute in owners:
+                owner = getattr(owner, attribute, None)
+            if owner is None or inspect.getattr_static(owner, name, None) is None:
+                self._on_missing(patch)
+            else:
+                around(owner, name)(wrapper)
+
+        def look_for_module(package: Any) -> None:
+            if not _holds(package, module_name):
+                self._on_missing(patch)
+
+        if needed_by:
+            when_imported(module_name.partition(".")[0], look_for_module)
+        return lambda wrapper: when_imported(module_name, functools.partial(apply, wrapper))
+
+
+def _holds(package: Any, module: str) -> bool:
+    """Whether an imported package has this module. It is not imported to find out."""
+    folders = list(package.__path__)
+    for name in module.split(".")[1:]:
+        spec = PathFinder.find_spec(name, folders)
+        if spec is None:
+            return module in sys.modules
+        folders = [str(Path(folder, name)) for folder in folders]
+    return True

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from torch import nn
 
 from shardgate_compat.api import Unchecked, WrongStep, assert_step_matches_truth
+from shardgate_compat.libraries import install_shims
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.shapes import parse_shape
-from shardgate_compat.shims import install_shims
 from shardgate_compat.strategies import ModelShape, bucket_sizes, configs, models
 from shardgate_engine.config import read_config
 from tests.manual import blocks

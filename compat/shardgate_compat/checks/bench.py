@@ -14,6 +14,7 @@ from shardgate_compat.checks.advice import advised
 from shardgate_compat.checks.blame import blame
 from shardgate_compat.checks.findings import Verdicts, confirm
 from shardgate_compat.checks.readings import rehearse
+from shardgate_compat.libraries import install_shims
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.specimen import Specimen
 from shardgate_compat.models.truth import Truth
@@ -22,7 +23,6 @@ from shardgate_compat.protocol import BadInput, Job, Plan, Result
 from shardgate_compat.protocol.catalog import SUBJECTS, SubjectEntry
 from shardgate_compat.protocol.verdict import DROPPED, Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed
-from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.engagement import prove_engagement
 from shardgate_compat.subjects.recorder import run_trial
 from shardgate_compat.subjects.trial import Observation, Trial, trainer_arguments

@@ -1,5 +1,6 @@
-"""Runs a user's own training command, unmodified: fitted to this machine, guarded and watched.
+"""What the processes of a user's command work with, whichever libraries they use.
 
-`runs` starts it from the worker. In each of its processes, `startup` installs `guard`, `fit`, the hooks of
-`shardgate_compat.observe` and the `pilot`, which ends the run or steers it to answer one question.
+The worker gives each run an **order**. A **process** writes what it sees to its journal, from which the
+worker reads a **recording**. The **pilot** ends the run, or steers it to answer one question. A launcher
+**hands over** its program, so that the worker can start the ranks.
 """

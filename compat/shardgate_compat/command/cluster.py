@@ -118,6 +118,16 @@ def rank_variables(launcher: LauncherName, rank: int, world: int) -> dict[str, s
     return dict.fromkeys(ranks.split(), str(rank)) | dict.fromkeys(worlds.split(), str(world)) | others
 
 
+def take_rank_from_mpi() -> None:
+    """For a library that would ask MPI. Our ranks have its variables, and no MPI between them."""
+    for rank, world in (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
+        if world in os.environ:
+            os.environ.update(rank_variables("plain", int(os.environ[rank]), int(os.environ[world])))
+            return
+    if "RANK" not in os.environ:
+        os.environ.update(rank_variables("plain", 0, 1))
+
+
 def _split(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], list[str]]:
     """The options with their values, and the command that follows them."""
     rest, options = list(arguments), []

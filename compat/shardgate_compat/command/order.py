@@ -145,6 +145,24 @@ class Shim:
     name: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Promises:
+    """What a framework documents, and so is held to. A loop of the user's own promises none of it."""
+
+    #: It weights each micro-batch by its labels, in a way that the loss's own graph does not show.
+    counts_labels: bool = False
+    #: What to change if that weighting gives the gradient a wrong scale.
+    scale_fix: str = ""
+    #: Told to accumulate nothing, it takes one step for each batch that it is handed.
+    steps_each_batch: bool = False
+    logs_loss: bool = False
+    trains_last_window: bool = False
+    #: A resumed run goes on with the same samples and random state.
+    resumes_data: bool = False
+    #: How many steps a run needs, to be broken off and resumed.
+    steps_to_resume: int = 0
+
+
 @dataclass(frozen=True)
 class Framework:
     """A framework runs the loop."""
@@ -157,6 +175,7 @@ class Framework:
     resumes: bool = False
     #: Whether it trains on what the model generates.
     generates: bool = False
+    promises: Promises = Promises()
 
 
 @dataclass(frozen=True)

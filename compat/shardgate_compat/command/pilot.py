@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from shardgate_compat.command.leaks import find_leaks
+from shardgate_compat.command.meshes import Meshes
 from shardgate_compat.command.noise import steady_noise
 from shardgate_compat.command.order import Experiment, Shortened, Stopped
 from shardgate_compat.command.process import Process
@@ -34,6 +35,7 @@ _SAVES = re.compile(r"(save|state_dict|dump|ckpt|checkpoint)\w*\(", re.IGNORECAS
 class Pilot:
     def __init__(self, process: Process) -> None:
         self.process, self.order = process, process.order
+        self.meshes = Meshes(process)
         self.watcher = watcher = Watcher(process.journal, process.decline)
         self.steps = self._pending = self._handed = 0
         #: Whether a framework has been told to accumulate nothing, so that each batch is a step.

@@ -12,7 +12,7 @@ from shardgate_compat.command.given import record_given
 from shardgate_compat.command.order import RANK_PID_VARIABLE, Handover, Order, Resize, Stopped
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import users_line
-from shardgate_compat.patches import when_imported
+from shardgate_compat.patches import Patcher, when_imported
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.ranks.system import flush_output
 
@@ -26,6 +26,8 @@ class Process:
         self.order, self.journal = order, Journal(order.folder)
         self._is_child = is_child
         self._told: set[object] = set()
+        #: A `Patch` in the journal is one whose target is gone.
+        self.patch = Patcher(self.tell)
         record_given(self.journal)
 
     def tell(self, event: object) -> None:

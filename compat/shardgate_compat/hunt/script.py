@@ -15,6 +15,8 @@ from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTria
 from shardgate_compat.hunt import standalone
 from shardgate_compat.hunt.messages import Script
 from shardgate_compat.hunt.quotes import quote
+from shardgate_compat.libraries import SHIMS
+from shardgate_compat.libraries.library import Shim
 from shardgate_compat.models import generated, miniatures
 from shardgate_compat.models.specimen import make_checkable
 from shardgate_compat.oracle.tolerance import MARGIN
@@ -24,8 +26,6 @@ from shardgate_compat.protocol.catalog import packages_needed
 from shardgate_compat.protocol.shapes import parse_shape
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.ranks.rank import BACKENDS
-from shardgate_compat.shims import SHIMS
-from shardgate_compat.shims.shim import Shim
 from shardgate_compat.subjects.deepspeed_config import deepspeed_config
 from shardgate_compat.subjects.recipe import PROBE_LR
 from shardgate_compat.subjects.recorder import Recorder

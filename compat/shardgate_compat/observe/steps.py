@@ -87,7 +87,7 @@ class Steps:
             return self._see(optimizer)
 
         def run_and_see() -> Any:
-            """Lightning runs its last micro-batch in here."""
+            """A framework may run its last micro-batch in here."""
             loss = closure()
             self._see(optimizer)
             if self._pending:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardgate_compat.libraries import install_shims
 from shardgate_compat.models.dropout import dropout_off
 from shardgate_compat.models.routing import recording_choices
 from shardgate_compat.models.specimen import enter_step
@@ -20,7 +21,6 @@ from shardgate_compat.observe.weights import WeightAccess, local
 from shardgate_compat.oracle.recipe import ParameterGroup
 from shardgate_compat.protocol import Adjustment
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.shims import install_shims
 from shardgate_compat.subjects.trial import Observation, ObservedStep, Trial
 
 

@@ -12,24 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shardgate_compat.libraries import LIBRARIES
 from shardgate_compat.protocol import Event, Job, Judged, Plan, Progress, Result, Skipped
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.imports import footprint
 from shardgate_compat.protocol.verdict import Verdict
 from shardgate_compat.worker.reads import command_reads
 
-#: Packages that are slow to import and do nothing by being imported. Any other is left to the script.
-PRELOADED = (
-    *("torch", "transformers", "accelerate", "deepspeed", "trl", "peft", "datasets", "lightning"),
-    *("pytorch_lightning", "torchvision", "torchmetrics", "numpy", "pandas", "sklearn", "scipy", "evaluate"),
-)
-#: What is imported later, when a package is used.
-_BEHIND = {
-    "torch": ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run"),
-    "transformers": ("transformers.modeling_utils", "transformers.models.llama.modeling_llama"),
-    "accelerate": ("accelerate.commands.launch", "deepspeed"),
-    "trl": ("trl.trainer.sft_trainer", "deepspeed"),
-}
+_PRELOADS = {name: behind for library in LIBRARIES for name, behind in library.preloads.items()}
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 
 
@@ -39,11 +29,11 @@ def preload_command(job: Job, plan: Plan) -> list[str]:
     names = [
         name
         for name in ("torch", *found.imports)
-        if name.partition(".")[0] in set(PRELOADED) - set(found.local)
+        if name.partition(".")[0] in set(_PRELOADS) - set(found.local)
     ]
     packages = dict.fromkeys(name.partition(".")[0] for name in names)
-    ours = ["shardgate_compat.shims.early"] * (job.device == "cpu") + ["shardgate_compat.command.fit"]
-    for name in (*ours, *names, *(name for package in packages for name in _BEHIND.get(package, ()))):
+    ours = ["shardgate_compat.run.early"] * (job.device == "cpu") + ["shardgate_compat.run.preloaded"]
+    for name in (*ours, *names, *(name for package in packages for name in _PRELOADS[package])):
         parent, _, last = name.rpartition(".")
         with contextlib.suppress(Exception):
             if not (parent and hasattr(importlib.import_module(parent), last)):
@@ -52,15 +42,14 @@ def preload_command(job: Job, plan: Plan) -> list[str]:
 
 
 def command_versions() -> dict[str, str]:
-    return {
-        name: sys.modules[name].__version__ for name in ("trl", "peft", "lightning") if name in sys.modules
-    }
+    names = [name for library in LIBRARIES for name in library.versioned]
+    return {name: sys.modules[name].__version__ for name in names if name in sys.modules}
 
 
 def run_command(index: int, job: Job, plan: Plan, launcher: Any) -> Iterator[Event]:
     from shardgate_compat.checks.command.case import Case
     from shardgate_compat.checks.command.judging import judge
-    from shardgate_compat.command.runs import Runs
+    from shardgate_compat.run.runs import Runs
 
     with tempfile.TemporaryDirectory(dir=launcher.root, ignore_cleanup_errors=True) as scratch:
         yield Progress(index, "running the command")

@@ -47,7 +47,7 @@ def modules_for(job: Job) -> list[str]:
     packages = packages_needed(job.subject, job.setup.backend, job.model, job.checks)
     checks = [CHECKS[name].module for name in job.checks]
     return [
-        *["shardgate_compat.shims.early"] * (job.device == "cpu"),
+        *["shardgate_compat.run.early"] * (job.device == "cpu"),
         *packages,
         "torch._dynamo",
         "shardgate_compat.subjects.recorder",

@@ -14,7 +14,7 @@ from shardgate_compat.stamp.inputs import reads_from
 from shardgate_compat.stamp.reads import LOG_NAME, records_in, start_log
 
 if TYPE_CHECKING:
-    from shardgate_compat.command.runs import Runs
+    from shardgate_compat.run.runs import Runs
 
 
 def start_recording() -> None:

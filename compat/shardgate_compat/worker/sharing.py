@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from shardgate_compat.checks.bench import Launches
+from shardgate_compat.libraries.sharing import describe_sharing, share_gpus
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.shims.sharing import describe_sharing, share_gpus
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from shardgate_compat.worker.commands import run_command
 SCRIPTS = Path(__file__).with_name("scripts")
 PRELOAD = (
     *(
-        "shardgate_compat.shims.early",
-        "shardgate_compat.command.fit",
+        "shardgate_compat.run.early",
+        "shardgate_compat.run.preloaded",
         "torch._dynamo",
         "torch.distributed.run",
     ),

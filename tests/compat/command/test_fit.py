@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardgate_compat.command.fit.kernels import _packed, _padded
+from shardgate_compat.libraries.transformers.attention import _packed, _padded
 from tests.compat.command.running import alarms
 
 LARGE = {

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from shardgate_compat.libraries import install_shims
 from shardgate_compat.observe.readers import reader_of
 from shardgate_compat.protocol.verdict import Unchecked
-from shardgate_compat.shims import install_shims
 
 
 def _read_fused():

@@ -100,9 +100,9 @@ def test_label_smoothing_is_part_of_truth(libraries):
 
 
 def leave_out_the_shims():
-    from shardgate_compat import shims
+    from shardgate_compat import libraries
 
-    shims.SHIMS.clear()
+    libraries.SHIMS.clear()
 
 
 def let_each_rank_train_alone():

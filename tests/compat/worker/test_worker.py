@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from shardgate_compat import protocol
 from shardgate_compat.checks.blame import blame
+from shardgate_compat.libraries.sharing import share_gpus
 from shardgate_compat.protocol import Job, Plan
 from shardgate_compat.ranks import Launcher, RanksFailed
-from shardgate_compat.shims.sharing import share_gpus
 from shardgate_compat.worker.kernels import PrivateKernels
 from shardgate_compat.worker.preload import preload
 from shardgate_compat.worker.sharing import SharedGpus

@@ -7,8 +7,8 @@ from functools import cached_property
 from shardgate_compat.checks.command.reduction import Reading, read_steps
 from shardgate_compat.checks.command.split import Split
 from shardgate_compat.checks.command.unsplit import Unsplit
-from shardgate_compat.command.order import Framework, Stopped
-from shardgate_compat.command.runs import Runs
+from shardgate_compat.command.order import Framework, Promises, Stopped
+from shardgate_compat.run.runs import Runs
 
 
 class NotApplicable(Exception):
@@ -22,6 +22,10 @@ class Case:
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self.run = runs.train()
+
+    @property
+    def promises(self) -> Promises:
+        return self.framework.promises if self.framework else Promises()
 
     @property
     def framework(self) -> Framework | None:

@@ -82,8 +82,7 @@ def _same_loss(one: Reading, other: Reading) -> bool:
 def _weighted(case: Case, reading: Reading) -> Iterator[Verdict]:
     """Whether it matters how the step's samples are split into ranks and micro-batches."""
     place = reading.passes[0][-1].place
-    # Trainer's own factors depend on what the model does with the count of labels.
-    reads_graph = not case.framework or case.framework.name == "Lightning"
+    reads_graph = not case.promises.counts_labels
     if reads_graph and (fault := weighting.wrong_mean(reading)):
         yield _scaled(replace(fault, place=place), reading)
         return
@@ -137,12 +136,7 @@ def _advice(case: Case, verdict: Verdict) -> str | None:
         return "Divide that term by the number of micro-batches, and keep it out of any factor for the ranks."
     if verdict.cause != "scale" or (case.framework and case.framework.documented):
         return None
-    if case.framework and case.framework.name != "Lightning":
-        return (
-            "Trainer expects a loss that is divided by num_items_in_batch. For one that is a plain mean, set "
-            "trainer.model_accepts_loss_kwargs = False."
-        )
-    return weighting.AVERAGED_FIX
+    return case.promises.scale_fix or weighting.AVERAGED_FIX
 
 
 def _idle(case: Case) -> list[str]:

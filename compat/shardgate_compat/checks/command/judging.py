@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.findings import collect, distinct
+from shardgate_compat.patches import Patch
 from shardgate_compat.protocol.verdict import Verdict
 
 #: The checks whose faults may show only between ranks.
@@ -30,6 +31,10 @@ def judge(case: Case, check: str, *, wider_too: bool) -> tuple[list[Verdict], st
         except NotApplicable as reason:
             why_not = str(reason)
 
+    lost = [patch.target for patch in run.of(Patch) if check in patch.needed_by]
+    if lost and not run.trouble:
+        reason = f"This check watches {lost[0]}, which this release does not have. Upgrade shardgate."
+        return [Verdict("unchecked", reason, cause="release")], ""
     verdicts = collect(ask) if run.steps else []
     if run.trouble:
         # A fault that was seen stands. Nothing passes in a run that did not end well.

@@ -28,12 +28,12 @@ def check(case: Case) -> Iterator[Verdict]:
         raise NotApplicable("The job does not accumulate gradients.")
     if not epochs or full < 2 or (framework and framework.generates):
         raise NotApplicable("The job's micro-batches are not the batches of a DataLoader's epoch.")
-    promised = framework is not None and framework.name != "Lightning"
+    promised = case.promises.trains_last_window
     first = epochs[0].number
     ended = EpochEnd(first, cut=False) in rank.of(EpochEnd)
     batches = len(epochs[0].order or ())
     if framework and not promised:
-        # Lightning ends an epoch by its own count, before the loader runs out.
+        # It may end an epoch by its own count, before the loader runs out.
         ended, batches = True, sum(done.batch[0] == first for done in rank.of(Backward) if done.batch)
     elif ended and not promised:
         batches = sum(batch.epoch == first for batch in rank.of(Batch))

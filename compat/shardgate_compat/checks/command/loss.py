@@ -19,10 +19,10 @@ _PRINTED = 1e-4
 
 def check(case: Case) -> Iterator[Verdict]:
     logged = case.run.ranks[0].of(Logged)
-    if not case.framework or case.framework.name == "Lightning":
-        raise NotApplicable("The job does not use transformers' Trainer.")
+    if not case.promises.logs_loss:
+        raise NotApplicable("The job uses no framework that logs the loss of each step.")
     if not logged or not case.readings:
-        raise Unchecked("Trainer logged no loss. If a subclass overrides log, have it call Trainer's own.")
+        raise Unchecked("The trainer logged no loss. If a subclass overrides log, have it call its base's.")
     reading = case.readings[0]
     answers = [each for each in case.split.documented if each.kind != "weights"]
     factor = 1.0

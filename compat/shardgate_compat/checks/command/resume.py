@@ -40,7 +40,7 @@ def check(case: Case) -> Iterator[Verdict]:
         if not framework and guard.written(case.runs.trained):
             raise NotApplicable("No resume was tried. If the job can, pass its arguments in --resume-args.")
         raise NotApplicable("The job was not seen to write checkpoints to resume from.")
-    if framework and len(steps) < (2 if framework.name == "Lightning" else 4):
+    if len(steps) < case.promises.steps_to_resume:
         raise NotApplicable("The job ends too soon to be broken off.")
     resumed = case.runs.again("resume")
     if resumed.trouble:
@@ -75,9 +75,9 @@ def check(case: Case) -> Iterator[Verdict]:
             lost.remove("random")
         for what in lost:
             verdict = _lost(what, other[0])
-            # Lightning says that it keeps neither. Without dropout or noise, no result hangs on random state.
+            # A framework may say that it keeps neither. With no dropout or noise, no result hangs on them.
             if what in ("data", "random") and (
-                (framework and framework.name == "Lightning")
+                (framework and not framework.promises.resumes_data)
                 or all(updates.judge(*pair).status == "pass" for pair in later)
             ):
                 verdict = replace(verdict, status="pass", impact="design", effect="")
@@ -91,7 +91,7 @@ def check(case: Case) -> Iterator[Verdict]:
 
 def _did_not_resume(case: Case, resumed: Recording) -> Verdict:
     is_idle = not resumed.steps and "trains nothing" in resumed.trouble
-    if is_idle and (begun := [found for found in resumed.of(Framework) if found.name != "Lightning"]):
+    if is_idle and (begun := [found for found in resumed.of(Framework) if found.promises.resumes_data]):
         reason = "A resumed run ends without a step, where the unbroken one goes on."
         return Verdict("fault", reason, "data", effect=CHANGES_THE_MODEL, place=begun[0].place)
     if case.framework or not is_idle:

@@ -83,5 +83,5 @@ def _coverage(epochs: list[Epoch]) -> Iterator[Verdict]:
             f"{reason}, and {missed} not at all." if missed else f"{reason}.", "repeated", fix, place
         )
     if size - len(rows) >= slack:
-        fix = "Split the data once: accelerate and Lightning do so themselves, without a DistributedSampler."
+        fix = "Split the data once: a framework that splits it needs no DistributedSampler."
         yield _fault(f"An epoch of {size} samples leaves out {missed} of them.", "missed", fix, place)

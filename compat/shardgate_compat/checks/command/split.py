@@ -19,7 +19,6 @@ from shardgate_compat.checks.command.reruns import compare, is_whole_factor, jit
 from shardgate_compat.checks.command.weighting import IS_A_SUM, MEAN_OF_MEANS_FIX, totals
 from shardgate_compat.command.order import Experiment, Framework, LossInputs
 from shardgate_compat.command.recording import Recording
-from shardgate_compat.command.runs import Runs
 from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import digest
 from shardgate_compat.observe.weights import Weights
@@ -27,6 +26,7 @@ from shardgate_compat.oracle.diagnosis import describe_scale, fit_weights
 from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+from shardgate_compat.run.runs import Runs
 
 #: A smaller dependence on the split is not worth a warning.
 _NOTEWORTHY = 1e-3
@@ -53,8 +53,7 @@ class Split:
         #: A sentence for each experiment that failed.
         self.failures: list[str] = []
         self._framework = next(iter(run.of(Framework)), None)
-        # Only Trainer is sure to take one step for each batch that it is handed.
-        is_trainer = self._framework is not None and self._framework.name != "Lightning"
+        is_trainer = self._framework is not None and self._framework.promises.steps_each_batch
         self._readings = [each for each in readings if each.step.optimizer == 0][: 3 if is_trainer else 1]
 
     @cached_property

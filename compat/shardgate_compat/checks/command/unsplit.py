@@ -18,12 +18,12 @@ from shardgate_compat.checks.command.reduction import Reading, judge_step, read_
 from shardgate_compat.checks.command.reruns import compare, is_whole_factor, jitter, weights_of
 from shardgate_compat.command.order import Experiment
 from shardgate_compat.command.recording import Recording, Window
-from shardgate_compat.command.runs import Runs
 from shardgate_compat.observe.events import Dimension
 from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol.verdict import Unchecked, some
+from shardgate_compat.run.runs import Runs
 
 _SAME_SAMPLES = "Pick the samples by the rank in the data-parallel group, and not by the rank in the world."
 

@@ -13,11 +13,11 @@ import torch
 
 from shardgate_compat.checks.command.reduction import Reading, read_steps
 from shardgate_compat.command.order import Experiment
-from shardgate_compat.command.runs import Runs
 from shardgate_compat.observe.events import Backward, Term
 from shardgate_compat.oracle.diagnosis import describe_scale
 from shardgate_compat.oracle.tolerance import MARGIN
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
+from shardgate_compat.run.runs import Runs
 
 MEAN_OF_MEANS_FIX = (
     "Sum the loss over tokens, and divide by the step's token count over all ranks and micro-batches. "

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from shardgate_compat.libraries import install_shims
 from shardgate_compat.patches import around, around_aliases
-from shardgate_compat.shims import install_shims
 
 #: What DeepSpeed needs on gloo, whatever the device.
 _SHIMS = ("deepspeed-no-shm", "deepspeed-gloo-gather", "deepspeed-ordered-gathers")

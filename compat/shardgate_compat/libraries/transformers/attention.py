@@ -1,9 +1,8 @@
-"""Plain torch in the place of the kernels that need a GPU."""
+"""Flash attention, computed in plain torch."""
 
 from __future__ import annotations
 
-import functools
-import inspect
+import sys
 from itertools import pairwise
 from typing import Any
 
@@ -11,74 +10,28 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.command.process import Process
-from shardgate_compat.patches import around, when_imported
+from shardgate_compat.libraries.transformers.models import MODEL
+
+_FLASH = "transformers.modeling_flash_attention_utils"
 
 
-def fit_kernels(process: Process) -> None:
-    @around(torch.optim.Optimizer, "__init__")
-    def unfused(original: Any, optimizer: Any, params: Any, defaults: Any, *args: Any, **kwargs: Any) -> None:
-        if defaults.get("fused"):
-            process.changed("optimizer", "its plain form, and not the fused kernel")
-        original(
-            optimizer, params, defaults | ({"fused": None} if "fused" in defaults else {}), *args, **kwargs
-        )
-
-    # A fused optimizer would take the loss scale off by itself.
-    torch.optim.Optimizer._step_supports_amp_scaling = property(lambda _: False, lambda *_: None)  # type: ignore[attr-defined]
-
-    def adam(
-        _: Any,
-        params: Any = None,
-        *args: Any,
-        adam_w_mode: bool = True,
-        adamw_mode: bool = True,
-        **options: Any,
-    ) -> Any:
-        process.changed("optimizer", "torch's Adam, and not a compiled or 8-bit one")
-        known = {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
-        kind: Any = torch.optim.AdamW if adam_w_mode and adamw_mode else torch.optim.Adam
-        return kind(options.get("model_params", params), *args[:1], **({"weight_decay": 0.0} | known))
-
-    def replace(module: Any) -> None:
-        for name, kind in vars(module).items():
-            if inspect.isclass(kind) and "Adam" in name and kind.__module__.startswith(module.__name__):
-                decoupled = "AdamW" in name or "bitsandbytes" not in module.__name__
-                setattr(kind, "__new__", functools.partial(adam, adam_w_mode=decoupled))  # noqa: B010
-
-    for name in ("deepspeed.ops.adam", "bitsandbytes.optim"):
-        when_imported(name, replace)
-    when_imported("transformers.modeling_utils", lambda module: _fit_flash_attention(process, module))
-
-
-def keep_compiled_names(process: Process) -> None:
-    """Nothing is compiled, but a module still gets the wrapper that puts ``_orig_mod`` into saved names."""
-
-    def wrap(_: Any, decorator: Any, target: Any) -> Any:
-        if not isinstance(target, torch.nn.Module):
-            return target
-        process.changed("torch.compile", "the model runs uncompiled", "not exercised")
-        return torch._dynamo.disable(target)
-
-    when_imported("torch._dynamo.eval_frame", lambda module: around(module._NullDecorator, "__call__")(wrap))
-
-
-def _fit_flash_attention(process: Process, modeling: Any) -> None:
+def fit_flash_attention(process: Process) -> None:
     """transformers still decides where a sequence starts and ends. Only the kernel that it calls is ours."""
-    from transformers import modeling_flash_attention_utils as flash
 
-    @around(modeling.PreTrainedModel, "_check_and_adjust_attn_implementation")
+    @process.patch(f"{MODEL}._check_and_adjust_attn_implementation")
     def choose(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
         if "flash" not in (attn_implementation or ""):
             return original(model, attn_implementation, *args, **kwargs)
         process.changed("attn_implementation", "flash attention's kernel is computed in plain torch")
         return "flash_attention_2"
 
-    @around(flash, "_lazy_imports")
+    @process.patch(f"{_FLASH}:_lazy_imports")
     def kernel(original: Any, *args: Any, **kwargs: Any) -> Any:
+        flash = sys.modules[_FLASH]
         cached = [None] * hasattr(flash, "_flash_with_kvcache_fn")
         return _padded, _packed, *cached, flash._pad_input, flash._unpad_input
 
-    @around(modeling.PreTrainedModel, "_autoset_attn_implementation")
+    @process.patch(f"{MODEL}._autoset_attn_implementation")
     def choose_before_4_54(original: Any, kind: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         if "flash" in (config._attn_implementation or ""):
             process.changed("attn_implementation", "sdpa, and not flash attention", "not exercised")

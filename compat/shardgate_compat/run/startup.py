@@ -12,7 +12,7 @@ from typing import Any
 from shardgate_compat.command import cluster, guard
 from shardgate_compat.command.guard import kernel
 from shardgate_compat.command.guard.mirror import Use
-from shardgate_compat.command.launchers import intercept_launchers
+from shardgate_compat.command.launchers import Launchers
 from shardgate_compat.command.order import (
     GPUS_VARIABLE,
     ORDER_VARIABLE,
@@ -27,8 +27,8 @@ from shardgate_compat.command.order import (
 )
 from shardgate_compat.command.process import Process
 from shardgate_compat.command.programs import python_arguments, run_program
+from shardgate_compat.libraries import LIBRARIES, install_shims
 from shardgate_compat.patches import around, around_aliases, when_imported
-from shardgate_compat.shims import install_shims
 from shardgate_compat.stamp.reads import LOG_NAME, start_log
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -40,7 +40,7 @@ _OURS = (
     *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TMPDIR", "PYTHONPATH"),
     *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 )
-_START = "import shardgate_compat.command.startup as startup\nstartup.start_child()\n"
+_START = "import shardgate_compat.run.startup as startup\nstartup.start_child()\n"
 
 
 class _Shims(set[str]):
@@ -142,13 +142,18 @@ def _install(process: Process, inherited: Mapping[str, str]) -> None:
     process.seed(next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0))
     # A task of Slurm or MPI may itself be a launcher, one to a host.
     if not order.program.ranks or order.program.launcher in cluster.LAUNCHERS.values():
-        intercept_launchers(inherited, lambda program: process.stop(Handover(program)))
+        launchers = Launchers(process, inherited)
+        for library in LIBRARIES:
+            if library.intercept:
+                library.intercept(launchers)
 
     def with_torch(torch: Any) -> None:
-        from shardgate_compat.command.fit import fit
         from shardgate_compat.command.pilot import Pilot
 
-        fit(Pilot(process))
+        pilot = Pilot(process)
+        for library in LIBRARIES:
+            if library.fit:
+                library.fit(pilot)
 
     when_imported("torch", with_torch)
 

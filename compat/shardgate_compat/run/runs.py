@@ -30,7 +30,6 @@ from shardgate_compat.command.order import (
 )
 from shardgate_compat.command.programs import parse_command, python_arguments
 from shardgate_compat.command.recording import Recording
-from shardgate_compat.command.startup import run_rank
 from shardgate_compat.observe.events import Backward, Exchange, Model
 from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.observe.journal import Journal
@@ -40,6 +39,7 @@ from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.proxy import ProxyFolder
 from shardgate_compat.protocol.secrets import remember
 from shardgate_compat.ranks import Launcher, Outcome, RanksFailed
+from shardgate_compat.run.startup import run_rank
 
 _OUTPUT_LINES = 25
 #: Launchers may start launchers, as ``trl`` does ``accelerate launch``.

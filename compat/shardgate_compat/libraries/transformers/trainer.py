@@ -11,23 +11,32 @@ from typing import Any
 import torch
 
 from shardgate_compat.command import guard
-from shardgate_compat.command.documented import (
+from shardgate_compat.command.order import Framework, Logged, LossInputs, Planned, Promises
+from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.libraries.torch.data import first_rows
+from shardgate_compat.libraries.transformers.documented import (
     Scorer,
     documented_loss,
     generation_of,
     promised_loss,
     shift_smoothed_labels,
 )
-from shardgate_compat.command.fit.data import first_rows
-from shardgate_compat.command.fit.deepspeed import BATCH_KEYS
-from shardgate_compat.command.order import Framework, Logged, LossInputs, Planned
-from shardgate_compat.command.pilot import Pilot
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.patches import around, when_imported
 
 STEPS = 4
 #: The steps after which the first epoch ends, and that lie inside the second.
 _EPOCH_END, _MID_EPOCH = 2, 3
+_PROMISES = Promises(
+    counts_labels=True,
+    scale_fix="Trainer expects a loss that is divided by num_items_in_batch. For one that is a plain mean, "
+    "set trainer.model_accepts_loss_kwargs = False.",
+    steps_each_batch=True,
+    logs_loss=True,
+    trains_last_window=True,
+    resumes_data=True,
+    steps_to_resume=STEPS,
+)
 _CAPS = {
     "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
@@ -57,26 +66,27 @@ _PREPARED = 256
 
 
 def fit_trainer(pilot: Pilot) -> None:
-    def fit_arguments(module: Any) -> None:
-        @around(module.TrainingArguments, "__post_init__")
-        def settle(original: Any, args: Any) -> None:
-            _fit_arguments(pilot, args)
-            original(args)
+    patch = pilot.process.patch
+    when_imported("transformers.trainer", lambda module: _cut_data(module.Trainer))
 
-    def fit_deepspeed(module: Any) -> None:
-        @around(module.HfTrainerDeepSpeedConfig, "trainer_config_process")
-        def follow(original: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-            """Trainer refuses a config whose numbers differ from its arguments, and those are capped."""
-            config.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
-            schedule = config.config.get("scheduler", {}).get("params", {})
-            schedule.update(
-                {key: "auto" for key in ("warmup_num_steps", "total_num_steps") if key in schedule}
-            )
-            original(config, *args, **kwargs)
+    @patch("transformers.training_args:TrainingArguments.__post_init__", needed_by=("loss", "resume"))
+    def settle(original: Any, args: Any) -> None:
+        _fit_arguments(pilot, args)
+        original(args)
 
-    when_imported("transformers.training_args", fit_arguments)
-    when_imported("transformers.integrations.deepspeed", fit_deepspeed)
-    when_imported("transformers.trainer", lambda module: _fit_class(pilot, module))
+    @patch("transformers.trainer:Trainer.train", needed_by=("gradients", "loss", "last-window", "resume"))
+    def train(
+        original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        by_epochs = trainer.args.max_steps <= 0
+        _shorten(pilot, trainer)
+        _watch(pilot, trainer, by_epochs)
+        checkpoint = f"{trainer.args.output_dir}/checkpoint-{trainer.args.save_steps}"
+        return original(trainer, checkpoint if pilot.order.purpose == "resume" else None, *args, **kwargs)
+
+    @patch("transformers.trainer:Trainer.create_model_card")
+    def no_card(*_: Any, **__: Any) -> None:
+        """It would ask the hub about the model."""
 
 
 def _fit_arguments(pilot: Pilot, args: Any) -> None:
@@ -150,7 +160,7 @@ def _steps_per_generation(pilot: Pilot, args: Any, most: int) -> int | None:
     return 1 if given < real else 2 * min(real, most)
 
 
-def _fit_class(pilot: Pilot, module: Any) -> None:
+def _cut_data(base: Any) -> None:
     fitted: set[type] = set()
 
     def build(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -166,21 +176,7 @@ def _fit_class(pilot: Pilot, module: Any) -> None:
             around(kind, "__init__")(build)
         return object.__new__(kind)
 
-    module.Trainer.__new__ = new
-
-    @around(module.Trainer, "train")
-    def train(
-        original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        by_epochs = trainer.args.max_steps <= 0
-        _shorten(pilot, trainer)
-        _watch(pilot, trainer, module, by_epochs)
-        checkpoint = f"{trainer.args.output_dir}/checkpoint-{trainer.args.save_steps}"
-        return original(trainer, checkpoint if pilot.order.purpose == "resume" else None, *args, **kwargs)
-
-    @around(module.Trainer, "create_model_card")
-    def no_card(*_: Any, **__: Any) -> None:
-        """It would ask the hub about the model."""
+    base.__new__ = new
 
 
 def _shorten(pilot: Pilot, trainer: Any) -> None:
@@ -207,11 +203,20 @@ def _sharing(trainer: Any) -> int:
     return math.prod(getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp"))
 
 
-def _watch(pilot: Pilot, trainer: Any, module: Any, by_epochs: bool) -> None:
+def _watch(pilot: Pilot, trainer: Any, by_epochs: bool) -> None:
+    from transformers import TrainerCallback
+
     journal, args, promised = pilot.process.journal, trainer.args, promised_loss(trainer)
     resumes = args.save_strategy != "no" and not getattr(args, "save_only_model", False)
     journal.write(
-        Framework(type(trainer).__name__, users_line(), promised, resumes, hasattr(args, "num_generations"))
+        Framework(
+            type(trainer).__name__,
+            users_line(),
+            documented=promised,
+            resumes=resumes,
+            generates=hasattr(args, "num_generations"),
+            promises=_PROMISES,
+        )
     )
     # A run that undoes a model's split may get FSDP2 in its place.
     if pilot.order.alone or (pilot.order.dimensions and pilot.order.purpose in ("unsplit", "echo")):
@@ -232,7 +237,7 @@ def _watch(pilot: Pilot, trainer: Any, module: Any, by_epochs: bool) -> None:
             journal.write(LossInputs(kept | generation_of(trainer, next(calls))))
         return own(model, inputs, *rest, **options)
 
-    class Listener(module.TrainerCallback):  # type: ignore[misc]
+    class Listener(TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, **__: Any) -> None:
             if by_epochs and args.max_steps <= 0:
                 journal.write(Planned(trainer.state.max_steps, args.num_train_epochs))

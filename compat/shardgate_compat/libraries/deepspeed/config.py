@@ -7,24 +7,44 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from shardgate_compat.command.pilot import Pilot
 from shardgate_compat.command.process import Process
 from shardgate_compat.observe.watcher import rank_and_world
-from shardgate_compat.patches import around, when_imported
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 #: DeepSpeed allocates a whole bucket, 2 GB by default.
 _BUCKET = 2**24
 
 
-def fit_deepspeed(process: Process) -> None:
-    def fit(module: Any) -> None:
-        @around(module.DeepSpeedConfig, "__init__")
-        def read(original: Any, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-            if not isinstance(config, dict) and Path(config).is_file():
-                config = importlib.import_module("hjson").loads(Path(config).read_text(encoding="utf-8"))
-            original(self, _fitted(process, config) if isinstance(config, dict) else config, *args, **kwargs)
+def fit_config(pilot: Pilot) -> None:
+    patch = pilot.process.patch
 
-    when_imported("deepspeed.runtime.config", fit)
+    def resize(config: Any) -> None:
+        if isinstance(config, dict) and (size := config.get("tensor_parallel", {}).get("autotp_size")):
+            config["tensor_parallel"]["autotp_size"] = pilot.meshes.size("tensor", size)
+
+    @patch("deepspeed.runtime.config:DeepSpeedConfig.__init__")
+    def read(original: Any, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(config, dict) and Path(config).is_file():
+            config = importlib.import_module("hjson").loads(Path(config).read_text(encoding="utf-8"))
+        if isinstance(config, dict):
+            config = _fitted(pilot.process, config)
+        resize(config)
+        original(self, config, *args, **kwargs)
+
+    @patch("accelerate.utils.deepspeed:HfDeepSpeedConfig.set_stage_and_offload")
+    def read_early(original: Any, self: Any) -> None:
+        """Trainer and accelerate read the size too, and before DeepSpeed does."""
+        resize(self.config)
+        original(self)
+
+    @patch("transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process")
+    def follow(original: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        """Trainer refuses a config whose numbers differ from its arguments, and those are capped."""
+        config.config.update(dict.fromkeys(BATCH_KEYS, "auto"))
+        schedule = config.config.get("scheduler", {}).get("params", {})
+        schedule.update({key: "auto" for key in ("warmup_num_steps", "total_num_steps") if key in schedule})
+        original(config, *args, **kwargs)
 
 
 def _fitted(process: Process, written: dict[str, Any]) -> dict[str, Any]:

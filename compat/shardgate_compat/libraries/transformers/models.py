@@ -1,54 +1,25 @@
-"""Gives a script a miniature where it asks for a pretrained model, and takes chance out of the model."""
+"""Gives a script a miniature where it asks for a pretrained model."""
 
 from __future__ import annotations
 
 import copy
 import tempfile
-import weakref
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
 
 from shardgate_compat.command.process import Process
-from shardgate_compat.models.dropout import dropout_off
 from shardgate_compat.models.shrink import INTERFACE, WIDTHS, shrink
 from shardgate_compat.patches import around, when_imported
 
-#: How many parameters a script may build, in all of its models.
-MAX_BUILT = 200_000_000
+MODEL = "transformers.modeling_utils:PreTrainedModel"
 #: A model in a folder whose weights take no more than this is used as it is.
 _SMALL_BYTES = 16 << 20
 _NOT_FOR_A_MINIATURE = ("quantization_config", "load_in_8bit", "load_in_4bit", "device_map", "max_memory")
 _MARK = "shardgate_miniature"
 _ABOUT_FILES = ("subfolder", "variant", "revision", "use_safetensors", "from_tf", "gguf_file")
-
-
-def fit_models(process: Process) -> None:
-    # Never left: the process ends inside it.
-    vars(process)["_dropout"] = off = dropout_off()
-    off.__enter__()
-    process.changed("dropout", "off, so that runs can be compared")
-    built: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
-    total = [0]
-
-    def count(module: nn.Module, name: str, parameter: Tensor | None) -> None:
-        """A parameter is registered before it is filled, and so before it takes any memory."""
-        if parameter is not None and not parameter.is_meta and name not in built.setdefault(module, {}):
-            built[module][name] = parameter.numel()
-            total[0] += parameter.numel()
-            if total[0] > MAX_BUILT:
-                process.decline(
-                    f"The script builds a model of over {MAX_BUILT:,} parameters, which is too large. "
-                    "Pass it the arguments of a smaller one."
-                )
-
-    nn.modules.module.register_module_parameter_registration_hook(count)
-    when_imported("transformers.modeling_utils", lambda module: _fit_pretrained(process, module))
-    when_imported("transformers.configuration_utils", lambda module: _fit_configs(process, module))
-    when_imported("peft.tuners.lora.layer", lambda module: _fit_lora(process, module))
 
 
 def _is_small(name: Any) -> bool:
@@ -79,8 +50,10 @@ def _fit_configs(process: Process, configuration: Any) -> None:
         return shrink(saved, keep) | {_MARK: True}, rest
 
 
-def _fit_pretrained(process: Process, modeling: Any) -> None:
-    @around(modeling.PreTrainedModel, "from_pretrained")
+def fit_pretrained(process: Process) -> None:
+    when_imported("transformers.configuration_utils", lambda module: _fit_configs(process, module))
+
+    @process.patch(f"{MODEL}.from_pretrained")
     def load(original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
         name = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
         for key in _NOT_FOR_A_MINIATURE:
@@ -115,12 +88,3 @@ def _save_random(kind: Any, config: Any, name: str, folder: Path, seed: int) -> 
         model = kind(config)
     weights = {key: value.clone().contiguous() for key, value in model.state_dict().items()}
     save_file(weights, str(folder / "model.safetensors"), {"format": "pt"})
-
-
-def _fit_lora(process: Process, layer: Any) -> None:
-    @around(layer.LoraLayer, "reset_lora_parameters")
-    def reset(original: Any, module: Any, adapter: str, *args: Any, **kwargs: Any) -> None:
-        original(module, adapter, *args, **kwargs)
-        if adapter in module.lora_B and not (weight := module.lora_B[adapter].weight).is_meta:
-            process.changed("lora_B", "starts from noise, for at zero it hides the gradient of lora_A")
-            weight.data.normal_(0, 0.02, generator=torch.Generator().manual_seed(weight.numel()))

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from shardgate_compat.command.pilot import Pilot
 from shardgate_compat.observe.watcher import stages_of
-from shardgate_compat.patches import around, when_imported
 
 
 def fit_pipelines(pilot: Pilot) -> None:
@@ -21,12 +20,11 @@ def fit_pipelines(pilot: Pilot) -> None:
         schedule._step_microbatches = functools.partial(_run, schedule)
         return original(schedule, *args, **kwargs)
 
-    def fit(module: Any) -> None:
-        for kind in (module.PipelineScheduleSingle, module.PipelineScheduleMulti):
-            around(kind, "step")(step)
-
     if pilot.order.keeps is not None and "pipeline" not in pilot.order.keeps:
-        when_imported("torch.distributed.pipelining.schedules", fit)
+        for kind in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
+            pilot.process.patch(
+                f"torch.distributed.pipelining.schedules:{kind}.step", needed_by=("gradients",)
+            )(step)
 
 
 class _Post:

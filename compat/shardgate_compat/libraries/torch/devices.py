@@ -5,23 +5,20 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import sys
 import time
 import types
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardgate_compat.command.cluster import rank_variables
 from shardgate_compat.command.process import Process
+from shardgate_compat.libraries.sharing import describe_sharing, share_gpus, use_gloo
 from shardgate_compat.observe.places import caller, is_users
 from shardgate_compat.patches import around, around_aliases, when_imported
-from shardgate_compat.shims.sharing import describe_sharing, share_gpus, use_gloo
 
 _MEMORY = 80 << 30
 _IDLE = (
@@ -141,17 +138,7 @@ def fit_devices(process: Process) -> None:
                     vars(module)["_shardgate_sent"] = True
             original(*args, **(kwargs | {"device_id": torch.device("cpu"), "sync_module_states": False}))
 
-    def configure(plugins: Any) -> None:
-        @around(plugins.FullyShardedDataParallelPlugin, "__post_init__")
-        def settle(original: Any, plugin: Any) -> None:
-            """accelerate refuses ``sync_module_states`` where it finds no GPU."""
-            with mock.patch.object(
-                plugins, "get_torch_accelerator_backend", lambda: ("cuda", None), create=True
-            ):
-                original(plugin)
-
     when_imported("torch.distributed.fsdp", shard)
-    when_imported("accelerate.utils.dataclasses", configure)
 
     @around(torch.nn.SyncBatchNorm, "convert_sync_batchnorm")
     def unsynchronised(original: Any, kind: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -213,44 +200,3 @@ def fit_gpus(process: Process) -> None:
             original(*args, **kwargs)
             if dist.get_world_size() > found:
                 process.changed("device", describe_sharing(found))
-
-
-def fit_ranks(process: Process) -> None:
-    """Ranks meet on a port of ours, so that a fixed one is no obstacle, and spawned ones are forked."""
-    cpu = process.order.device == "cpu"
-
-    def ask_mpi(*_: Any, **__: Any) -> None:
-        """The ranks of our mpirun have its variables, and no MPI between them."""
-        rank, world = (int(os.environ.get(f"OMPI_COMM_WORLD_{name}", 0)) for name in ("RANK", "SIZE"))
-        if not world:
-            rank, world = int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1))
-        os.environ.update(rank_variables("plain", rank, world))
-
-    when_imported("deepspeed.comm.comm", lambda comm: around(comm, "mpi_discovery")(ask_mpi))
-
-    def join(original: Any, backend: Any = None, init_method: Any = None, *args: Any, **kwargs: Any) -> None:
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["SHARDGATE_PORT"])
-        if backend == "mpi":
-            ask_mpi()
-        original(backend, None if str(init_method).startswith("tcp:") else init_method, *args, **kwargs)
-
-    around_aliases("torch.distributed", "init_process_group")(join)
-
-    @around(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker")
-    def start_scale(original: Any, scaler: Any, *args: Any) -> None:
-        if scaler._init_scale > 1024:
-            process.changed(
-                "loss scale", "1024 at first, because a step that overflows shows nothing", "capped"
-            )
-            scaler._init_scale = 1024.0
-        original(scaler, *args)
-
-    @around(sys.modules["torch.multiprocessing.spawn"], "start_processes")
-    def spawn(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any) -> Any:
-        def seeded(rank: int, *given: Any) -> None:
-            process.seed(rank)
-            fn(rank, *given)
-
-        if not cpu or sys.platform != "linux":
-            return original(fn, args, nprocs, *rest, **options)
-        return original(seeded, args, nprocs, *rest[:2], **(options | {"start_method": "fork"}))

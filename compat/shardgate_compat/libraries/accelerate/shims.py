@@ -6,8 +6,8 @@ import inspect
 import os
 from typing import Any
 
+from shardgate_compat.libraries.library import Shim, Used
 from shardgate_compat.patches import around
-from shardgate_compat.shims.shim import Shim, Used
 
 
 def _ranks_without_gpu(state: Any, used: Used) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardgate_compat.shims import install_shims
+from shardgate_compat.libraries import install_shims
 
 
 def first_gather_when_the_second_has_started():
@@ -59,7 +59,7 @@ def test_a_shim_acts_only_when_the_script_asks_for_what_it_provides(libraries, f
 def test_shims_wait_for_their_library(tmp_path):
     code = """
 import sys
-from shardgate_compat.shims import install_shims
+from shardgate_compat.libraries import install_shims
 install_shims(used := set())
 assert "torch" not in sys.modules
 import torch

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shardgate_compat.libraries.library import Shim, Used
 from shardgate_compat.patches import around, when_imported
-from shardgate_compat.shims.shim import Shim, Used
 
 _INTEL = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
 

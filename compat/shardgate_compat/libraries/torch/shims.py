@@ -6,8 +6,8 @@ import contextlib
 import inspect
 from typing import Any
 
+from shardgate_compat.libraries.library import Shim, Used
 from shardgate_compat.patches import around
-from shardgate_compat.shims.shim import Shim, Used
 
 
 def _numbered_cpu(serialization: Any, used: Used) -> None:

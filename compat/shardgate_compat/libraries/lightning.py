@@ -1,25 +1,64 @@
-"""Fits Lightning's Trainer and Fabric: the ranks that run here, and two short epochs."""
+"""Lightning's Trainer and Fabric: they get the ranks that run here, and two short epochs."""
 
 from __future__ import annotations
 
 import importlib
 import math
 import os
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
-from shardgate_compat.command.order import Framework
-from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.command.order import Framework, Promises
+from shardgate_compat.libraries.library import Library
 from shardgate_compat.observe.places import users_line
-from shardgate_compat.patches import around, when_imported
 
+if TYPE_CHECKING:
+    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.pilot import Pilot
+
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
 _STEPS_AN_EPOCH = 2
+_PROMISES = Promises(steps_to_resume=_STEPS_AN_EPOCH)
+#: The sizes of its mesh, with the kind of parallelism. The data dimension has none.
+_DIMENSIONS = {"_data_parallel_size": "", "_tensor_parallel_size": "tensor"}
 
 
-def fit_lightning(pilot: Pilot) -> None:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        when_imported(f"{package}.trainer.trainer", lambda module: _fit_trainer(pilot, module))
-    for package in ("lightning.fabric", "lightning_fabric"):
-        when_imported(f"{package}.fabric", lambda module: _fit_fabric(pilot, module))
+def _intercept(launchers: Launchers) -> None:
+    started_with = dict(os.environ)
+
+    def launch(original: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+        if launcher.cluster_environment.creates_processes_externally or launcher.num_processes == 1:
+            return original(launcher, *args, **kwargs)
+        return launchers.hand_over(sys.orig_argv, launcher.num_processes, variables=started_with)
+
+    def count(original: Any, accelerator: Any, devices: str) -> int:
+        if devices in ("auto", "-1"):
+            return launchers.gpus
+        return len(devices.strip(",").split(",")) if "," in devices else int(devices)
+
+    for package in (*_TRAINERS, *_FABRICS):
+        launchers.patch(f"{package}.strategies.launchers.subprocess_script:_SubprocessScriptLauncher.launch")(
+            launch
+        )
+    for package in _FABRICS:
+        launchers.patch(f"{package}.cli:_get_num_processes")(count)
+
+
+def _fit(pilot: Pilot) -> None:
+    def resize(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        original(strategy, *args, **kwargs)
+        for key, auto in zip(_DIMENSIONS, (1, 2), strict=True):
+            if getattr(strategy, key) == "auto" and pilot.order.program.ranks:
+                setattr(strategy, key, auto)
+        pilot.meshes.resize(strategy, _DIMENSIONS, "_data_parallel_size")
+
+    for package in (*_TRAINERS, *_FABRICS):
+        pilot.process.patch(f"{package}.strategies.model_parallel:ModelParallelStrategy.__init__")(resize)
+    for package in _TRAINERS:
+        _fit_trainer(pilot, package)
+    for package in _FABRICS:
+        _fit_fabric(pilot, package)
 
 
 def _hardware(pilot: Pilot, given: dict[str, Any]) -> dict[str, Any]:
@@ -45,8 +84,8 @@ def _listed(pilot: Pilot, given: dict[str, Any], fitted: dict[str, Any]) -> dict
     return given | fitted
 
 
-def _fit_fabric(pilot: Pilot, module: Any) -> None:
-    @around(module.Fabric, "__init__")
+def _fit_fabric(pilot: Pilot, package: str) -> None:
+    @pilot.process.patch(f"{package}.fabric:Fabric.__init__", needed_by=("gradients", "agreement"))
     def build(original: Any, fabric: Any, **given: Any) -> None:
         # `fabric run` hands its options over in variables, and Fabric refuses arguments that differ.
         for key in ("accelerator", "devices", "num_nodes"):
@@ -55,12 +94,12 @@ def _fit_fabric(pilot: Pilot, module: Any) -> None:
         original(fabric, **_listed(pilot, given, _hardware(pilot, given)))
 
 
-def _fit_trainer(pilot: Pilot, module: Any) -> None:
-    package = module.__name__.removesuffix(".trainer.trainer")
+def _fit_trainer(pilot: Pilot, package: str) -> None:
+    patch, trainer_class = pilot.process.patch, f"{package}.trainer.trainer:Trainer"
     checkpoint = pilot.order.scratch / "lightning"
     asked: dict[str, Any] = {}
 
-    @around(module.Trainer, "__init__")
+    @patch(f"{trainer_class}.__init__", needed_by=("gradients", "agreement", "last-window", "resume"))
     def build(original: Any, trainer: Any, **given: Any) -> None:
         alone = pilot.order.alone
         accumulate = 1 if alone else min(given.get("accumulate_grad_batches", 1), 2)
@@ -87,17 +126,17 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
         asked.update(given)
         pilot.process.changed("steps", "two short epochs", "capped")
 
-    @around(importlib.import_module(f"{package}.loops.fit_loop"), "_parse_num_batches")
+    @patch(f"{package}.loops.fit_loop:_parse_num_batches", needed_by=("last-window",))
     def count(original: Any, stage: Any, length: float, limit: int) -> Any:
         """An epoch ends in a short window if the real job's does."""
         real = original(stage, length, asked.get("limit_train_batches") or 1.0)
         short = math.isfinite(real) and real % asked.get("accumulate_grad_batches", 1) > 0
         return original(stage, length, limit + short)
 
-    @around(module.Trainer, "fit")
+    @patch(f"{trainer_class}.fit", needed_by=("last-window", "resume"))
     def fit(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         resumes = bool(trainer.checkpoint_callbacks)
-        pilot.process.journal.write(Framework("Lightning", users_line(), resumes=resumes))
+        pilot.process.journal.write(Framework("Lightning", users_line(), resumes=resumes, promises=_PROMISES))
         if resumes and pilot.order.purpose == "train":
             saver = importlib.import_module(f"{package}.callbacks").ModelCheckpoint
             trainer.callbacks.append(
@@ -110,3 +149,11 @@ def _fit_trainer(pilot: Pilot, module: Any) -> None:
 def _callbacks(given: dict[str, Any]) -> list[Any]:
     found = given.get("callbacks") or []
     return found if isinstance(found, list) else [found]
+
+
+LIBRARY = Library(
+    preloads={"lightning": (), "pytorch_lightning": ()},
+    versioned=("lightning",),
+    intercept=_intercept,
+    fit=_fit,
+)

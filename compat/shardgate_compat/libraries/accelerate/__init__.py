@@ -1,0 +1,76 @@
+"""accelerate, which Trainer and what is built on it run on too."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shardgate_compat.libraries.accelerate.shims import SHIMS
+from shardgate_compat.libraries.library import Library
+
+if TYPE_CHECKING:
+    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.pilot import Pilot
+
+_LAUNCH = "accelerate.commands.launch"
+#: The sizes in its mesh's config, with the kind of parallelism. Data dimensions have none.
+_DIMENSIONS = {
+    "dp_replicate_size": "",
+    "dp_shard_size": "",
+    "tp_size": "tensor",
+    "cp_size": "context",
+    "sp_size": "sequence",
+}
+
+
+def _intercept(launchers: Launchers) -> None:
+    # Without it, a job for many GPUs would run on one rank.
+    @launchers.patch(f"{_LAUNCH}:_validate_launch_command", needed_by=("gradients", "agreement", "samples"))
+    def validate(original: Any, arguments: Any) -> Any:
+        asked = arguments.num_processes
+        arguments, config, *others = original(arguments)
+        # With no config, it takes all the GPUs that it counts. Here it counts none.
+        if config is None and not arguments.cpu:
+            arguments.num_processes = asked or launchers.gpus
+            arguments.multi_gpu = arguments.num_processes > 1
+        # Its launchers for several machines would log in to them.
+        arguments.num_machines, arguments.machine_rank, arguments.mpirun_hostfile = 1, 0, None
+        arguments.deepspeed_multinode_launcher = arguments.main_process_ip = None
+        arguments.main_process_port, arguments.gpu_ids = 0, "all"
+        return arguments, config, *others
+
+    @launchers.patch(f"{_LAUNCH}:simple_launcher")
+    def launch(original: Any, arguments: Any) -> NoReturn:
+        ranks = arguments.num_processes if arguments.cpu else 1
+        arguments.num_processes = 1
+        words, variables = sys.modules[_LAUNCH].prepare_simple_launcher_cmd_env(arguments)
+        launchers.hand_over(words, ranks if ranks > 1 else 0, variables=variables)
+
+
+def _fit(pilot: Pilot) -> None:
+    from unittest import mock  # Slow to import.
+
+    patch = pilot.process.patch
+
+    @patch("accelerate.parallelism_config:ParallelismConfig.__post_init__")
+    def resize(original: Any, config: Any) -> None:
+        original(config)
+        flags = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("FSDP", "DEEPSPEED"))
+        shards = "true" in flags or config.dp_shard_size > 1 or getattr(config, "cp_size", 1) > 1
+        pilot.meshes.resize(config, _DIMENSIONS, "dp_shard_size" if shards else "dp_replicate_size")
+        original(config)
+
+    def claim_gpu(original: Any, plugin: Any) -> None:
+        """It refuses ``sync_module_states`` where it finds no GPU."""
+        plugins = sys.modules["accelerate.utils.dataclasses"]
+        with mock.patch.object(plugins, "get_torch_accelerator_backend", lambda: ("cuda", None), create=True):
+            original(plugin)
+
+    if pilot.order.device == "cpu":
+        patch("accelerate.utils.dataclasses:FullyShardedDataParallelPlugin.__post_init__")(claim_gpu)
+
+
+LIBRARY = Library(
+    preloads={"accelerate": (_LAUNCH, "deepspeed")}, shims=SHIMS, intercept=_intercept, fit=_fit
+)

@@ -1,0 +1,20 @@
+"""bitsandbytes, whose 8-bit and paged optimizers need a GPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from shardgate_compat.libraries.library import Library
+
+if TYPE_CHECKING:
+    from shardgate_compat.command.pilot import Pilot
+
+
+def _fit(pilot: Pilot) -> None:
+    from shardgate_compat.libraries.torch.kernels import use_plain_adam
+
+    if pilot.order.device == "cpu":
+        use_plain_adam(pilot.process, "bitsandbytes.optim", always_decoupled=False)
+
+
+LIBRARY = Library(fit=_fit)

@@ -1,0 +1,59 @@
+"""DeepSpeed."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shardgate_compat.command.cluster import take_rank_from_mpi
+from shardgate_compat.command.order import RANK_MACRO
+from shardgate_compat.libraries.deepspeed.shims import SHIMS
+from shardgate_compat.libraries.library import Library
+
+if TYPE_CHECKING:
+    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.pilot import Pilot
+
+_RUNNER = "deepspeed.launcher.runner"
+
+
+def _intercept(launchers: Launchers) -> None:
+    @launchers.patch(f"{_RUNNER}:main")
+    def launch(original: Any, args: Any = None) -> NoReturn:
+        given = sys.modules[_RUNNER].parse_args(args)
+        words = []
+        if not given.no_python:
+            words += [sys.executable, "-m"] if given.module else [sys.executable]
+        words.append(given.user_script)
+        if not given.no_local_rank:
+            words.append(f"--local_rank={RANK_MACRO}")
+        gpus = launchers.gpus
+        if given.num_gpus > 0:
+            gpus = given.num_gpus
+        elif ":" in given.include:  # Such as localhost:0,1
+            gpus = len(given.include.partition(":")[2].split(","))
+        hosts = max(given.num_nodes, given.include.count("@") + 1)
+        launchers.hand_over([*words, *given.user_args], gpus * hosts)
+
+
+def _fit(pilot: Pilot) -> None:
+    from shardgate_compat.libraries.deepspeed.config import fit_config
+    from shardgate_compat.libraries.torch.kernels import use_plain_adam
+
+    patch = pilot.process.patch
+    fit_config(pilot)
+    if pilot.order.device == "cpu":
+        use_plain_adam(pilot.process, "deepspeed.ops.adam", always_decoupled=True)
+
+    @patch("deepspeed.comm.comm:mpi_discovery")
+    def discover(*_: Any, **__: Any) -> None:
+        take_rank_from_mpi()
+
+    @patch("deepspeed.moe.layer:MoE.__init__")
+    def build_experts(original: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        original(**given | {"ep_size": pilot.meshes.size("expert", given.get("ep_size", 1))})
+
+
+LIBRARY = Library(preloads={"deepspeed": ()}, shims=SHIMS, intercept=_intercept, fit=_fit)

@@ -1,0 +1,34 @@
+"""What a library's file or folder declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.pilot import Pilot
+
+Used = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Shim:
+    summary: str
+    module: str
+    #: Called as ``apply(module, used=...)``. What it installs calls `used` whenever it changes an outcome.
+    apply: Callable[..., None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Library:
+    #: The packages that the worker imports once for all ranks, each with the modules that it loads when it is
+    #: used. They must be slow to import, and do nothing by being imported.
+    preloads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The packages whose versions a report gives, besides those of `protocol.catalog.LIBRARIES`.
+    versioned: tuple[str, ...] = ()
+    shims: Mapping[str, Shim] = field(default_factory=dict)
+    intercept: Callable[[Launchers], None] | None = None
+    #: Called once torch is imported.
+    fit: Callable[[Pilot], None] | None = None

@@ -1,0 +1,54 @@
+"""torch, and so what is done for every job."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from shardgate_compat.libraries.library import Library
+from shardgate_compat.libraries.torch.shims import SHIMS
+
+if TYPE_CHECKING:
+    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.pilot import Pilot
+
+
+def _intercept(launchers: Launchers) -> None:
+    @launchers.patch("torch.distributed.launcher.api:launch_agent")
+    def launch(original: Any, config: Any, entrypoint: Any, arguments: Any, *rest: Any, **more: Any) -> Any:
+        if not isinstance(entrypoint, str):
+            return original(config, entrypoint, arguments, *rest, **more)
+        ranks = config.nproc_per_node * config.max_nodes
+        return launchers.hand_over([entrypoint, *arguments], ranks, launcher="torchrun")
+
+    @launchers.patch("torch.distributed.run:determine_local_world_size")
+    def count(original: Any, asked: str) -> Any:
+        return launchers.gpus if asked in ("gpu", "auto") else original(asked)
+
+
+def _fit(pilot: Pilot) -> None:
+    from shardgate_compat.libraries.torch import data, devices, kernels, models, pipelines, ranks
+    from shardgate_compat.patches import around_aliases
+
+    process = pilot.process
+    ranks.fit_ranks(process)
+    if pilot.order.device == "cpu":
+        devices.fit_devices(process)
+        kernels.fit_kernels(process)
+    else:
+        devices.fit_gpus(process)
+    kernels.keep_compiled_names(process)
+    models.fit_models(process)
+    data.fit_data(process)
+    around_aliases("torch.distributed", "init_device_mesh")(pilot.meshes.build)
+    pipelines.fit_pipelines(pilot)
+
+
+LIBRARY = Library(
+    preloads={
+        "torch": ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run"),
+        **dict.fromkeys(("torchvision", "torchmetrics", "numpy", "pandas", "sklearn", "scipy"), ()),
+    },
+    shims=SHIMS,
+    intercept=_intercept,
+    fit=_fit,
+)

@@ -1,0 +1,42 @@
+"""Keeps a loader's many workers from costing time, and cuts a data set short."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from shardgate_compat.command.process import Process
+from shardgate_compat.patches import around
+
+
+def first_rows(dataset: Any, count: int) -> Any:
+    """An iterable data set stays as it is."""
+    if isinstance(dataset, dict):
+        return type(dataset)({name: first_rows(each, count) for name, each in dataset.items()})
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) <= count:
+        return dataset
+    if hasattr(dataset, "select"):
+        return dataset.select(range(count))
+    return dataset[:count] if isinstance(dataset, (list, tuple)) else _First(dataset, range(count))
+
+
+class _First(Subset[Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "dataset":
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+
+def fit_data(process: Process) -> None:
+    @around(DataLoader, "__init__")
+    def build(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        # Two are enough to show whether workers repeat each other.
+        if loader.num_workers > 2:
+            process.changed("num_workers", "2", "capped")
+        if loader.persistent_workers:
+            process.changed("persistent_workers", "workers start anew in each epoch", "not exercised")
+        vars(loader).update(num_workers=min(loader.num_workers, 2), persistent_workers=False)
+        if process.order.device == "cpu":
+            loader.pin_memory = False
