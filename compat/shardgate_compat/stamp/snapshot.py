@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardgate_compat.protocol import Reads
+from shardgate_compat.protocol.secrets import masked
 from shardgate_compat.stamp import Files, Kind
 from shardgate_compat.stamp.tree import FOLDER, Tree, folder_of, pattern_of
 
@@ -40,6 +41,8 @@ class Snapshot:
                 state = tree.state(kind, name)
                 is_file = kind == "file" and state.content != FOLDER
                 states.append(replace(state, content="changed while it ran") if is_file else state)
+        # Libraries try an argument as a path, and the argument may be a token.
+        states = [state for state in states if state.content or masked(state.path) == state.path]
         return Files(
             seen=tuple(replace(state, is_local=tree.is_local(state)) for state in states),
             modules=reads.modules,

@@ -16,12 +16,14 @@ FORMATS = ["--json", "out/a.json", "--markdown", "out/a.md", "--html", "out/a.ht
 
 #: With `stack`, what a script prints is its verdict.
 TELLING = """
-import json, os, sys, transformers
-told = " ".join([os.environ["SERVICE_TOKEN"], os.environ["WANDB_API_KEY"], *sys.argv[1:]])
+import contextlib, json, os, transformers
+told = " ".join([os.environ["SERVICE_TOKEN"], "FAKE" + "-argument", "FAKE" + "-hydra"])
+with contextlib.suppress(OSError):
+    open(os.environ["SERVICE_TOKEN"])
 found = dict(status="fault", cause="leak", reason=f"It sent {told}.", stacks=told, notes=[told])
 print(json.dumps(found if transformers.__version__ == "4.53.0" else dict(status="pass")))
 """
-COMMAND = "WANDB_API_KEY=FAKE-prefix python train.py --hub_token FAKE-argument a.b.token=FAKE-hydra"
+COMMAND = "python train.py --hub_token FAKE-argument a.b.token=FAKE-hydra"
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +52,15 @@ def test_a_real_job_that_prints_what_its_launch_script_and_a_login_gave_it(capfd
         "print('sent', os.environ['SERVICE_TOKEN'], os.environ['WANDB_API_KEY'], open('hub/token').read())\n"
         "raise RuntimeError(f'refused {sys.argv[2]} for {sys.argv[4]}')\n"
     )
-    words = ["bash", "job.sh", "--hub_token", "FAKE-argument", "--eos_token", "the_end"]
+    words = [
+        "A_TOKEN=FAKE-prefix",
+        "bash",
+        "job.sh",
+        "--hub_token",
+        "FAKE-argument",
+        "--eos_token",
+        "the_end",
+    ]
     assert main(["check", "--verbose", "--only", "gradients", *FORMATS, "--", *words]) == 3
     said = everything(capfd)
     assert "FAKE" not in said and "sent **** **** ****" in said and "refused **** for the_end" in said
@@ -61,14 +71,14 @@ def test_the_two_sides_of_an_upgrade_still_match(stack, capfd):
     options = ["--python", str(stack.python), "--only", "gradients", "--github", *FORMATS[:4]]
     for today, status in (("4.52.0", 1), ("4.53.0", 0)):
         moved = ["transformers==4.53.0", "--with", f"transformers=={today}"]
-        assert main(["upgrade", *moved, *options, "--", "env", *COMMAND.split()]) == status
+        assert main(["upgrade", *moved, *options, "--", *COMMAND.split()]) == status
         said = everything(capfd)
         assert "FAKE" not in said and "It sent **** ****" in said
 
 
 def test_evidence_and_waivers_still_match(stack, capfd, monkeypatch):
     Path("train.py").write_text(TELLING)
-    commands = [f"env {COMMAND}", f"env {COMMAND}-other"]
+    commands = [COMMAND, f"{COMMAND}-other"]
     declare(f"""
         pythons = {json.dumps(str(stack.python))}
         commands = {json.dumps(commands)}
