@@ -24,7 +24,7 @@ Torch==2.9.1+cu128 \\\r
 numpy==1.26.4 ; python_version < "3.11"\r
 numpy==2.3.0 ; python_version >= "3.11"\r
     # via\r
-    #   torch\r
+    #   torch \r
 pywin32==311 ; sys_platform == "win32"\r
 -e git+{GIT}@{COMMIT}#egg=peft\r
 """,

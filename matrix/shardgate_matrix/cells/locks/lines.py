@@ -94,7 +94,7 @@ def entry_of(written: str, file: Path, number: int, python: str, folder: Path) -
 
 def _statements(text: str) -> Iterator[tuple[int, str, tuple[str, ...]]]:
     """The number of each line, its text, and the packages in the ``# via`` comments that stand below it."""
-    number = 1
+    number, text = 1, "\n".join(line.rstrip() for line in text.split("\n"))
     for found in re.finditer(r"((?:(?!\s*#).*\\\n)*.*)\n((?:[ \t]+#.*\n)*)", text + "\n"):
         line = re.split(r"(?:^|\s)#", found[1].replace("\\\n", ""))[0].strip()
         if line:
