@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardgate_compat.protocol import Plan, Reads
+from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.stamp.inputs import reads_from
 from shardgate_compat.stamp.reads import LOG_NAME, records_in, start_log
 
@@ -42,7 +43,9 @@ def command_reads(plan: Plan, runs: Runs) -> Reads:
     for program, folder in runs.listed:
         if program != python or os.path.realpath(folder) not in searched:
             records["listed"].add(folder)
-    return replace(reads_from(records, Path(plan.directory).resolve()), is_complete=runs.touched is not None)
+    # The launch that a config asks for does not speak for that config's other jobs, which no kernel watches.
+    is_complete = runs.touched is not None and runs.job.subject == COMMAND
+    return replace(reads_from(records, Path(plan.directory).resolve()), is_complete=is_complete)
 
 
 def _own_log() -> Path:
