@@ -80,14 +80,17 @@ class Ledger:
         if log and not self.finished:
             reason += f" Its last output: {log.splitlines()[-1].strip()[:300]}"
         for index, job in enumerate(self._plan.jobs):
-            # A check can have several runs, so one result does not show that an interrupted job did them all.
+            # A check can have several runs, so no result shows that an interrupted job did them all.
+            # Not even a fault does: it may be accepted.
             interrupted = index == self._current_job and not self.finished
-            settled = {r.check for r in self._results[index] if r.status != "pass" or not interrupted}
             for check in job.checks:
-                if any(result.check == check for result in self._results[index]):
+                has_result = any(result.check == check for result in self._results[index])
+                if has_result:
                     self._skipped.pop((index, check), None)
-                if check not in settled and (index, check) not in self._skipped:
-                    result = dataclasses.replace(self._unchecked(index, check, reason), stacks=log)
+                if (interrupted or not has_result) and (index, check) not in self._skipped:
+                    result = dataclasses.replace(
+                        self._unchecked(index, check, reason), stacks=log, cause="worker"
+                    )
                     self._results[index].append(result)
                     self._on_event(Judged(index, result))
         results = tuple(result for of_job in self._results for result in of_job)

@@ -24,8 +24,8 @@ __all__ = ["DRIFT", "Origin", "Waiver", "has_factor", "has_looked", "waivers_for
 
 #: Other releases build other miniatures, which moves a measured figure a little.
 DRIFT = 0.1
-#: The cause of what is unchecked because the command failed. Accepting a gap must not hide that.
-_FAILED = "command"
+#: Why a check has no verdict if the command or the worker failed. Accepting a gap must not hide that.
+_FAILED = ("command", "worker")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Waiver:
     def names(self, result: Result) -> bool:
         """Whether it names what came of a run that it is about."""
         if result.status == "unchecked":
-            return self.cause == cause_of(result) and result.cause != _FAILED
+            return self.cause == cause_of(result) and result.cause not in _FAILED
         if not result.impact:
             return False
         if not self.cause:
@@ -138,7 +138,8 @@ def waivers_for(
 def has_looked(results: Sequence[Result]) -> bool:
     """Whether a check got to see a job run. If none did, accepting that would pass a job never seen."""
     return any(
-        result.status != "unchecked" or (result.engagement and result.cause != _FAILED) for result in results
+        result.status != "unchecked" or (result.engagement and result.cause not in _FAILED)
+        for result in results
     )
 
 

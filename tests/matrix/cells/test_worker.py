@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from shardgate_compat.protocol import BadInput, Job, Judged, Plan, Started
 from shardgate_matrix.cells import Cell, prepare_cell, run_plan
 from shardgate_matrix.cells import worker as running
+from shardgate_matrix.check.waivers import Origin, Waiver, waivers_for
 from tests.matrix.cells.helpers import alive, run_uv, wait_until
 
 PLAN = Plan((Job("ddp", "mlp", 2, ("gradients", "loss")), Job("ddp", "mlp", 1, ("gradients",))))
@@ -127,6 +129,16 @@ def test_a_worker_that_dies_passes_only_the_jobs_that_it_finished(scripted, end,
     assert found == ["pass", "pass", "pass", "unchecked"]
     assert words in outcome.results[-1].reason
     assert "last words" in outcome.results[-1].reason
+
+
+@pytest.mark.parametrize("status", ["fault", "unchecked"])
+def test_a_result_that_may_be_accepted_does_not_hide_that_the_worker_died(scripted, status):
+    code = f"say(Started({{}}, '3')); judge(0, 'gradients', {status!r}, 'why'); sys.exit(1)"
+    found, outcome = statuses(scripted(code), Plan((Job("ddp", "mlp", 2, ("gradients",)),)))
+    assert found == [status, "unchecked"]
+    assert "exited with status 1" in outcome.results[-1].reason
+    waivers = [Waiver(place="", checks=("gradients",), cause=cause) for cause in ("", "unchecked")]
+    assert waivers_for(outcome.results, waivers, Origin("", "", {}), date.min)[-1] is None
 
 
 def test_a_check_that_the_worker_forgot_is_unchecked(scripted):
