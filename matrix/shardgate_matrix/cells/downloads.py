@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import ssl
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ from shardgate_matrix.cells.cache import digest
 
 #: For connecting. Reading may take as long as the command's own deadline allows.
 _CONNECT_SECONDS = 10
+_HASH = re.compile(r"[0-9a-fA-F]{32}")
 #: It keeps connections open between requests, and adds no cookie or login of its own.
 _ADAPTER = HTTPAdapter(pool_maxsize=32)
 
@@ -91,8 +93,11 @@ def _kept_copy(cache: Path, url: str, response: requests.Response) -> Path | Non
     status, length, encoding = _shape(response)
     if status != 200 or not length or not (tag or time):
         return None
-    # A signed address has another query each time.
-    return cache / digest([url.partition("?")[0], tag or [url, time], length, encoding])
+    # A signed address has another query each time. But a query may also choose the file, and only a tag
+    # that is a hash tells two files apart: nginx makes its tags from the time and the size.
+    if tag and _HASH.search(tag):
+        url = url.partition("?")[0]
+    return cache / digest([url, tag or [url, time], length, encoding])
 
 
 def _from_file(kept: Path, response: requests.Response) -> Iterator[Answer]:

@@ -113,6 +113,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", "4")
         if self.path == f"/file/tagged-in-{self.command}":
             self.send_header("ETag", f'"{self.server.content.hex()}"')
+        elif self.path.startswith("/file/with-tag/"):
+            self.send_header("ETag", Path(self.path.partition("?")[0]).name)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(self.server.content)

@@ -46,6 +46,14 @@ def test_a_download_is_paid_for_once_until_it_changes(home, server, method, requ
     assert home.run(code, environment=server.environment) == "news\n"
 
 
+@pytest.mark.parametrize(("tag", "second"), [("5f3a-4", "news"), ("0a" * 16, "real")])
+def test_only_a_hash_shows_that_two_queries_name_one_file(home, server, tag, second):
+    for query, expected in (("first", "real"), ("second", second)):
+        code = f"os.system('curl -s $URL/file/with-tag/{tag}?{query}')"
+        assert home.run(code, environment=server.environment) == expected
+        server.content = b"news"
+
+
 @pytest.mark.parametrize("server", ["https"], indirect=True)
 def test_a_server_with_an_untrusted_certificate_is_not_fetched_from(home, server, monkeypatch):
     monkeypatch.delenv("REQUESTS_CA_BUNDLE")
