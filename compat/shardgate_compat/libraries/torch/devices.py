@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import sys
 import time
 import types
 from collections.abc import Callable
@@ -146,6 +147,12 @@ def fit_devices(process: Process) -> None:
         return module
 
 
+def _is_asked_by_user() -> bool:
+    """A launch script may count its GPUs with ``python -c``, whose code has no file."""
+    file = caller()
+    return is_users(file) or file == "<stdin>" or (file == "<string>" and sys.argv[:1] == ["-c"])
+
+
 def _answer_as_gpus(count: int, used: Callable[[], None]) -> None:
     properties = types.SimpleNamespace(
         name="CPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
@@ -173,7 +180,7 @@ def _answer_as_gpus(count: int, used: Callable[[], None]) -> None:
 
     def answering(answer: Callable[..., Any]) -> Callable[..., Any]:
         def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if not is_users(caller()):
+            if not _is_asked_by_user():
                 return original(*args, **kwargs)
             used()
             return answer(*args, **kwargs)
@@ -191,7 +198,7 @@ def _answer_as_gpus(count: int, used: Callable[[], None]) -> None:
 def fit_gpus(process: Process) -> None:
     """On a machine with GPUs, the script sees as many as it has ranks."""
     found, wanted = torch.cuda.device_count(), process.order.gpus
-    around(torch.cuda, "device_count")(lambda count: wanted if is_users(caller()) else count())
+    around(torch.cuda, "device_count")(lambda count: wanted if _is_asked_by_user() else count())
     if found < wanted:
         share_gpus(found)
 
