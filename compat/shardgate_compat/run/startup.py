@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardgate_compat.command import cluster, guard
-from shardgate_compat.command.guard import kernel
+from shardgate_compat.command.guard import kernel, shell
 from shardgate_compat.command.guard.mirror import Use
 from shardgate_compat.command.launchers import Launchers
 from shardgate_compat.command.order import (
@@ -67,6 +67,7 @@ def run_rank(order: Order) -> None:
     guard.move_homes(order.view)
     guard.redirect(order.view, process.changed)
     cluster.install(order.scratch)
+    shell.install(order.view, site)
     (site / "order").write_bytes(pickle.dumps((order, dict(os.environ))))
     _install(process, dict(os.environ))
     if python_arguments(program.words) is None and order.device == "cpu":
@@ -175,9 +176,17 @@ def _hand_over_when_it_trains(process: Process, inherited: Mapping[str, str]) ->
     def hand_over(*_: Any, **__: Any) -> None:
         process.stop(Handover(program))
 
+    def exit_or_hand_over(original: Any, status: object = None) -> None:
+        if status:
+            hand_over()
+        original(status)
+
     def with_torch(torch: Any) -> None:
         around(torch.optim.Optimizer, "__init__")(hand_over)
         if program.ranks:
             around_aliases("torch.distributed", "init_process_group")(hand_over)
+            # It may fail only because it is alone, as Lightning does. If not, it fails on its ranks too.
+            sys.excepthook = hand_over
+            around(sys, "exit")(exit_or_hand_over)
 
     when_imported("torch", with_torch)

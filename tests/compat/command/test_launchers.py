@@ -146,6 +146,15 @@ srun --label -J test python cluster.py slurm
     "hosts.sh": """#SBATCH --nodes=2 --gres=gpu:a100:1
 srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE cluster.py torchrun
 """,
+    "own_path.sh": """export PYTHONPATH=$PWD
+GPUS=$(python -c "import torch; print(torch.cuda.device_count())")
+PYTHONPATH=. torchrun --nproc-per-node $GPUS cluster.py torchrun
+""",
+    "counted.sh": "srun -n 8 python counted.py slurm\n",
+    "counted.py": """import os, torch
+assert int(os.environ["SLURM_NTASKS"]) == torch.cuda.device_count()
+import cluster
+""",
     "wrapper.sh": "RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS python cluster.py plain\n",
 }
 
@@ -162,6 +171,8 @@ srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE cluste
         "RANK=0 WORLD_SIZE=8 python cluster.py plain",
         "bash tasks.sbatch",
         "sbatch hosts.sh",
+        "bash own_path.sh",
+        "bash counted.sh",
         "bash -c 'torchrun --nproc_per_node=$(nvidia-smi -L | wc -l) cluster.py torchrun > train.log &'",
     ],
 )

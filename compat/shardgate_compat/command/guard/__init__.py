@@ -6,8 +6,8 @@ It guards against accidents, not against hostile code. docs/safety.md says what 
   **monitor**, a thread of the worker, answers each one, by the rules in `writes` and `peers`. Safety rests
   on this layer alone.
 - The rest lets the job carry on inside those walls. It runs in a **view** of the file system, which is stored
-  in a **mirror** folder (`mirror`, `files`), downloads through a proxy (`network`), and finds that uploads
-  seem to succeed (`services`, `programs`).
+  in a **mirror** folder (`mirror`, `files`, `shell`), downloads through a proxy (`network`), and finds that
+  uploads seem to succeed (`services`, `programs`).
 """
 
 from __future__ import annotations

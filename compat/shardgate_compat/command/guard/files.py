@@ -38,6 +38,10 @@ def _by_mode(file: Any = None, mode: str = "r", *_: Any, **__: Any) -> Use:
     return next((use for letter, use in uses.items() if letter in mode), Use.READ)
 
 
+def _by_hdf5_mode(_file: Any, name: Any = None, mode: str = "r", *_: Any, **__: Any) -> Use:
+    return _by_mode(name, mode.replace("w-", "x"))
+
+
 def _by_flags(path: Any, flags: int, *_: Any, **__: Any) -> Use:
     return use_of_flags(flags)
 
@@ -76,6 +80,7 @@ _NATIVE = [
     ("pyarrow.parquet", "ParquetWriter.__init__", _Argument(1, "where", Use.OVERWRITE)),
     ("pyarrow.parquet", "ParquetFile.__init__", _Argument(1, "source", Use.READ)),
     ("pyarrow.parquet", "read_table", _Argument(0, "source", Use.READ)),
+    ("h5py", "File.__init__", _Argument(1, "name", _by_hdf5_mode)),
     ("sqlite3", "connect", _Argument(0, "database", Use.EDIT)),
     ("sqlite3.dbapi2", "connect", _Argument(0, "database", Use.EDIT)),
 ]

@@ -40,6 +40,14 @@ _FILE_TOOLS = {
     "tee": (Use.EDIT, Use.EDIT),
     "cp": (Use.OVERWRITE, Use.READ),
 }
+#: Their relative arguments stay, for an archive or a link keeps them as text, and some are no paths.
+_ABSOLUTE_TOOLS = {
+    **dict.fromkeys(("tar", "unzip"), (Use.READ, Use.READ)),
+    "ln": (Use.MOVE, Use.READ),
+    "mktemp": (Use.CREATE, Use.CREATE),
+}
+#: Options that name the folder in which a tool works.
+_WORKS_IN = {"tar": ("-C", "--directory"), "unzip": ("-d",), "mktemp": ("-p", "--tmpdir")}
 #: Options whose value is not a path.
 _VALUED = {"mkdir": ("-m", "--mode"), "touch": ("-d", "-t", "--date")}
 _FOLDER_SUFFIX = ".stand-ins"
@@ -48,7 +56,7 @@ _FOLDER_SUFFIX = ".stand-ins"
 def install(view: View) -> None:
     search = os.pathsep.join(folder for folder in os.get_exec_path() if not folder.endswith(_FOLDER_SUFFIX))
     programs = {}
-    for name in (*_SKIPPED, *_FILE_TOOLS):
+    for name in (*_SKIPPED, *_FILE_TOOLS, *_ABSOLUTE_TOOLS):
         real = shutil.which(name, path=search) or ""
         if real or name in (*_ALWAYS_SKIPPED, "hf", "huggingface-cli", "pip"):
             programs[name] = f"main({view.root!r}, {view.writable!r}, {name!r}, {real!r}, sys.argv[1:])"
@@ -76,6 +84,8 @@ def put_on_path(stem: Path, module: str, programs: Mapping[str, str]) -> None:
 def main(root: str, writable: tuple[str, ...], name: str, real: str, arguments: Sequence[str]) -> None:
     if name in _FILE_TOOLS:
         arguments = _in_view(View(root, writable), name, arguments)
+    elif name in _ABSOLUTE_TOOLS:
+        arguments = _absolute_in_view(View(root, writable), name, arguments)
     elif re.search(_SKIPPED[name], "".join(f" {argument}" for argument in arguments)):
         print(f"shardgate: skipped {name}, because a check changes nothing outside itself.", file=sys.stderr)
         return
@@ -90,6 +100,19 @@ def become(words: Sequence[str]) -> NoReturn:
         os.execvp(words[0], list(words))
     except OSError as error:
         sys.exit(f"{words[0]}: {error.strerror}")
+
+
+def _absolute_in_view(view: View, name: str, arguments: Sequence[str]) -> list[str]:
+    located = list(arguments)
+    last_use, other_use = _ABSOLUTE_TOOLS[name]
+    for index, argument in enumerate(arguments):
+        if found := re.fullmatch(r"(?:(--[\w-]+)=)?(/.*)", argument):
+            option, path = found.groups()
+            use = last_use if index == len(arguments) - 1 else other_use
+            if (option or arguments[index - 1]) in _WORKS_IN.get(name, ()):
+                use = Use.EDIT
+            located[index] = argument.removesuffix(path) + view.locate(path, use)
+    return located
 
 
 def _in_view(view: View, name: str, arguments: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache, partial
@@ -31,7 +32,7 @@ _HUB_WRITES = (
     *("create_repo", "delete_repo", "move_repo", "update_repo_settings", "super_squash_history"),
     *("create_branch", "delete_branch", "create_tag", "delete_tag", "create_commit", "preupload_lfs_files"),
     *("upload_file", "upload_folder", "upload_large_folder", "delete_file", "delete_files", "delete_folder"),
-    *("batch_bucket_files", "sync_bucket"),
+    *("create_bucket", "batch_bucket_files", "sync_bucket"),
 )
 _DATASETS = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
 
@@ -102,10 +103,13 @@ def turn_off(scratch: Path, replacements: Replacements, note: Callable[[str, str
 
 def _hub_answer(hub: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
-    name = given.get("repo_id") or "model"
-    url = f"{hub.constants.ENDPOINT}/{name if '/' in name else f'user/{name}'}"
+    name = given.get("repo_id") or given.get("bucket_id") or "model"
+    repository = name if "/" in name else f"user/{name}"
+    url = f"{hub.constants.ENDPOINT}/{repository}"
     if function.__name__ == "create_repo":
         return hub.RepoUrl(url)
+    if function.__name__ == "create_bucket":
+        return sys.modules["huggingface_hub"].BucketUrl(f"{hub.constants.ENDPOINT}/buckets/{repository}")
     commit = hub.CommitInfo(
         commit_url=f"{url}/commit/{'0' * 40}", commit_message="", commit_description="", oid="0" * 40
     )

@@ -46,7 +46,7 @@ class Writes:
         ):
             _open_for(call, place)
         else:
-            call.fail(_refusal(*operands[0]))
+            call.fail(_refusal(self._view, *operands[0]))
 
     def is_ours(self, real: str) -> bool:
         return any(f"{real}/".startswith(f"{folder}/") for folder in self._view.writable)
@@ -110,10 +110,13 @@ def _operands(call: Call) -> list[tuple[str, Use]]:
     return operands
 
 
-def _refusal(path: str, use: Use) -> int:
+def _refusal(view: View, path: str, use: Use) -> int:
     """The error that the call would get on a read-only file system. LMDB then reads without its lock."""
     try:
-        os.lstat(path if use in (Use.MOVE, Use.LABEL) else f"{path.rpartition('/')[0]}/")
+        if use in (Use.MOVE, Use.LABEL):
+            os.lstat(view.locate(path, Use.INSPECT))
+        else:
+            os.lstat(view.locate(f"{path.rpartition('/')[0]}/", Use.READ) + "/")
     except OSError as error:
         return error.errno or errno.EROFS
     return errno.EROFS

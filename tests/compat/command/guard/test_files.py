@@ -209,8 +209,9 @@ def test_what_any_process_reads_lists_or_looks_for_is_recorded(home):
     touched = {os.path.relpath(path, home.path) for path in home.monitor.touched}
     assert touched >= {"data/rows", "project/local.env", "project/helper.py", "project/missing.json"}
     assert "project/train.log" not in touched
-    assert str(home.path / "runs/step-1") in home.monitor.listed
-    assert str(home.path / "runs") not in home.monitor.listed
+    listed = {folder for _, folder in home.monitor.listed}
+    assert str(home.path / "runs/step-1") in listed
+    assert str(home.path / "runs") not in listed
 
 
 def test_a_later_mirror_starts_from_an_earlier_one_and_lists_only_its_own_files(home):

@@ -33,6 +33,7 @@ assert datasets.Dataset.from_parquet(str(out / "a.parquet"))[0] == {"x": 1, "y":
 
 assert create_repo("me/model").repo_id == "me/model"
 assert upload_folder(repo_id="me/model", folder_path=out, run_as_future=True).result().oid
+assert HfApi().create_bucket("me/bucket").bucket_id == "me/bucket"
 assert "me/model" in HfApi().upload_file(path_or_fileobj=b"a", path_in_repo="a", repo_id="me/model")
 model.push_to_hub("model")
 rows.push_to_hub("me/rows")
@@ -82,4 +83,15 @@ def test_a_read_only_lmdb_opens(home):
         import lmdb
         with lmdb.open(str(HOME / "data/db"), readonly=True) as database, database.begin() as transaction:
             assert transaction.get(b"key") == b"value"
+    """)
+
+
+def test_hdf5_files_are_written_by_their_full_path(home):
+    pytest.importorskip("h5py")
+    home.run("""
+        import h5py
+        for mode, name in (("w", "first"), ("a", "second")):
+            with h5py.File(HOME / "data/rows", mode) as file:
+                file[name] = [1]
+        assert list(h5py.File(HOME / "data/rows")) == ["first", "second"]
     """)
