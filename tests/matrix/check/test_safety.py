@@ -82,7 +82,7 @@ def test_a_script_downloads_before_the_job_and_never_reaches_the_lines_after_it(
 
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, *_):
-            asked.append(self.path)
+            asked.append(f"{self.command} {self.path}")
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -92,5 +92,5 @@ def test_a_script_downloads_before_the_job_and_never_reaches_the_lines_after_it(
             status, _ = check("go.sh", SHARDGATE_CACHE=str(tmp_path / "cache"))
         finally:
             server.shutdown()
-    assert (status, asked) == (0, ["/job.py"])
+    assert (status, asked) == (0, ["HEAD /job.py", "GET /job.py"])
     assert not Path("copy.py").exists()
