@@ -105,6 +105,7 @@ def rank_variables(launcher: LauncherName, rank: int, world: int) -> dict[str, s
     if launcher == "torchrun":
         ranks, worlds = f"{ranks} ROLE_RANK", f"{worlds} ROLE_WORLD_SIZE"
         others = {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "none"}
+        others |= {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0"}
     elif launcher == "slurm":
         ranks = "SLURM_PROCID SLURM_LOCALID"
         worlds = "SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_TASKS_PER_NODE SLURM_STEP_NUM_TASKS"

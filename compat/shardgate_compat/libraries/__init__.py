@@ -21,6 +21,7 @@ _NAMES = (
     "torch",
     "datasets",
     "bitsandbytes",
+    "flash_attn",
     "deepspeed",
     "accelerate",
     "transformers",

@@ -120,8 +120,6 @@ def _fit_trainer(pilot: Pilot, package: str) -> None:
             },
             "enable_progress_bar": any("ProgressBar" in type(each).__name__ for each in _callbacks(given)),
         }
-        if given.get("sync_batchnorm") and pilot.order.device == "cpu":
-            fitted["sync_batchnorm"] = False
         original(trainer, **_listed(pilot, given, fitted))
         asked.update(given)
         pilot.process.changed("steps", "two short epochs", "capped")

@@ -57,11 +57,11 @@ def share_gpus(gpus: int) -> None:
 def use_gloo() -> None:
     @around_aliases("torch.distributed", "init_process_group")
     def join(original: Any, backend: Any = None, *args: Any, device_id: Any = None, **kwargs: Any) -> None:
-        original("gloo", *args, **kwargs)
+        original("gloo", *args, **(kwargs | {"pg_options": None}))
 
     @around_aliases("torch.distributed", "new_group")
     def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(*args[:2], **(kwargs | {"backend": "gloo"}))
+        return original(*args[:2], **(kwargs | {"backend": "gloo", "pg_options": None}))
 
     @around(dist, "barrier")
     def barrier(original: Any, *args: Any, device_ids: Any = None, **kwargs: Any) -> Any:

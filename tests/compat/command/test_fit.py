@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardgate_compat.libraries.transformers.attention import _packed, _padded
+from shardgate_compat.libraries.flash_attn.plain import flash_attn_func, flash_attn_varlen_func
 from tests.compat.command.running import alarms
 
 LARGE = {
@@ -91,7 +91,8 @@ def test_the_plain_kernel_attends_as_torch_does(causal, window):
         return scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(0, 1)
 
     options, ends = {"causal": causal, "window_size": (window, window)}, torch.tensor([0, 4, 9])
-    torch.testing.assert_close(_padded(q[None], k[None], v[None], **options)[0], expected(seen))
+    torch.testing.assert_close(flash_attn_func(q[None], k[None], v[None], **options)[0], expected(seen))
     torch.testing.assert_close(
-        _packed(q, k, v, ends, ends, **options), expected(seen & (document[:, None] == document))
+        flash_attn_varlen_func(q, k, v, ends, ends, **options),
+        expected(seen & (document[:, None] == document)),
     )

@@ -26,13 +26,14 @@ def _intercept(launchers: Launchers) -> None:
 
 
 def _fit(pilot: Pilot) -> None:
-    from shardgate_compat.libraries.torch import data, devices, kernels, models, pipelines, ranks
+    from shardgate_compat.libraries.torch import collectives, data, devices, kernels, models, pipelines, ranks
     from shardgate_compat.patches import around_aliases
 
     process = pilot.process
     ranks.fit_ranks(process)
     if pilot.order.device == "cpu":
         devices.fit_devices(process)
+        collectives.fit_collectives()
         kernels.fit_kernels(process)
     else:
         devices.fit_gpus(process)

@@ -1,126 +1,270 @@
-"""Lets a script's own code see GPUs, and puts what it sends there on the CPU. Libraries see the CPU."""
+"""Puts on the CPU what a script sends to a GPU, and keeps the differences that its results hang on.
+
+A move between the host and a GPU copies, and autocast keeps in fp32 what CUDA's does. A tensor's `device` is
+still the CPU, and there is one random generator for both. `cuda.py` answers the script's questions.
+"""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import os
 import sys
-import time
-import types
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardgate_compat.command.process import Process
 from shardgate_compat.libraries.sharing import describe_sharing, share_gpus, use_gloo
+from shardgate_compat.libraries.torch.cuda import answer_as_gpus, current_device, is_script
 from shardgate_compat.observe.places import caller, is_users
 from shardgate_compat.patches import around, around_aliases, when_imported
 
-_MEMORY = 80 << 30
-_IDLE = (
-    *("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated"),
-    *("set_per_process_memory_fraction", "ipc_collect", "set_rng_state", "set_rng_state_all", "init"),
+#: What takes a device among its arguments, and is no torch function.
+_TAKE_A_DEVICE = (
+    "torch:set_default_device",
+    "torch:set_default_tensor_type",
+    "torch.amp:custom_fwd",
+    "torch.amp:custom_bwd",
+    "torch.utils._device:DeviceContext.__init__",
+    "torch.distributed.device_mesh:DeviceMesh.__init__",
+    "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
 )
-_COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+#: CUDA's autocast runs these in fp32, and the CPU's does not.
+_IN_FP32 = """acos asin cosh cosine_similarity cumprod cumsum erfinv exp expm1 group_norm layer_norm log log10
+    log1p log2 log_softmax logsumexp norm normalize pow __pow__ __rpow__ reciprocal renorm rsqrt sinh softmax
+    softmin softplus sum tan"""
+_HALVES = (torch.float16, torch.bfloat16)
+#: These put a model on a GPU without a word from the script.
+_FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "lightning_fabric")
 
 
-class _Timer:
-    """Stands in for CUDA's events and streams."""
-
-    cuda_stream = 0
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self._time = time.monotonic()
-
-    def record(self, *_: Any) -> None:
-        self._time = time.monotonic()
-
-    def elapsed_time(self, end: _Timer) -> float:
-        return 1000 * (end._time - self._time)
-
-    synchronize = wait = wait_stream = wait_event = lambda *_: None
-
-
-def on_cpu(device: Any) -> Any:
-    is_cuda = (
-        str(device).startswith("cuda") if isinstance(device, (str, torch.device)) else type(device) is int
-    )
-    return ("cpu" if isinstance(device, str) else torch.device("cpu")) if is_cuda else device
+def _is_gpu(device: Any) -> bool:
+    if isinstance(device, torch.device):
+        return device.type == "cuda"
+    return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
 
 
 def _named_on_cpu(value: Any) -> Any:
-    return value if type(value) is int else on_cpu(value)
+    """For an argument that may be anything, so a number is not taken for a GPU's."""
+    if isinstance(value, str):
+        return "cpu" if _is_gpu(value) else value.replace("torch.cuda.", "torch.")
+    return torch.device("cpu") if isinstance(value, torch.device) and _is_gpu(value) else value
 
 
-class _OnCpu(TorchFunctionMode):
-    def __init__(self, used: Callable[[], None]) -> None:
+def _call_on_cpu(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*map(_named_on_cpu, args), **{key: _named_on_cpu(value) for key, value in kwargs.items()})
+
+
+def _storage_of(tensor: Any) -> Any:
+    """None for what has no plain memory of its own, such as a DTensor or a sparse tensor."""
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        with contextlib.suppress(RuntimeError):
+            return tensor.untyped_storage()
+    return None
+
+
+class _StandIn(TorchFunctionMode):
+    """Sees every torch call of the job, so a call that it leaves alone costs one look-up."""
+
+    def __init__(self, note_use: Callable[[], None]) -> None:
         super().__init__()
-        self._used = used
+        self._note_use = note_use
+        #: Whether the script has asked for a GPU's memory or its autocast.
+        self.is_used = False
+        #: The side that a storage is known to be on. Others, such as a sum's, may be on either.
+        self._sides: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.to: self._to,
+            Tensor.cuda: lambda _, tensor, *__, **___: self._move(tensor, "gpu"),
+            Tensor.cpu: lambda cpu, *args, **kwargs: self._move(cpu(*args, **kwargs), "host"),
+            Tensor.type: _call_on_cpu,
+            Tensor.pin_memory: lambda _, tensor, *__, **___: tensor,
+            Tensor.record_stream: lambda *_: None,
+            Tensor.is_cuda.__get__: lambda _, tensor: self._is_shown_on_gpu(tensor),  # type: ignore[attr-defined]
+            Tensor.get_device: lambda _, tensor: current_device() if self._is_shown_on_gpu(tensor) else -1,
+            torch.lstm: _without_mkldnn,
+            # What lasts from step to step is made by these: gradients, an optimizer's state, a model's copy.
+            Tensor.grad.__get__: self._read_gradient,  # type: ignore[union-attr]
+            **dict.fromkeys((Tensor.clone, torch.zeros_like, torch.empty_like), self._make_beside),
+        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (Tensor.cuda, Tensor.pin_memory, Tensor.record_stream):
-            self._used()
-            return args[0]
-        if "device" in kwargs or "pin_memory" in kwargs:
-            kwargs = {key: on_cpu(value) if key == "device" else value for key, value in kwargs.items()}
-            kwargs.pop("pin_memory", None)
-        if func is Tensor.to and args[1:] and on_cpu(args[1]) is not args[1]:
-            self._used()
-            args = (args[0], on_cpu(args[1]), *args[2:])
+        if func in self._handlers:
+            return self._handlers[func](func, *args, **(kwargs or {}))
+        return self._make(func, args, kwargs) if kwargs else func(*args)
+
+    def _make(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "pin_memory" in kwargs:
+            kwargs = kwargs | {"pin_memory": False}
+        if "device" in kwargs and _is_gpu(kwargs["device"]):
+            return self._move(func(*args, **(kwargs | {"device": "cpu"})), "gpu", is_new=True)
         return func(*args, **kwargs)
+
+    def use(self) -> None:
+        if not self.is_used:
+            self.is_used = True
+            self._note_use()
+
+    def autocast_as_cuda(self) -> None:
+        self.use()
+        if torch.softmax not in self._handlers:
+            for owner in (torch, Tensor, functional):
+                functions = (getattr(owner, name) for name in _IN_FP32.split() if hasattr(owner, name))
+                self._handlers.update(dict.fromkeys(functions, _widen))
+
+    def _to(self, to: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device", args[0] if args else None)
+        if _is_gpu(device):
+            side = "gpu"
+        elif type(device) is str and device == "cpu":  # A torch.device may be that of a tensor on the GPU.
+            side = "host"
+        else:
+            return to(tensor, *args, **kwargs)
+        if "device" in kwargs:
+            moved = to(tensor, *args, **(kwargs | {"device": "cpu"}))
+        else:
+            moved = to(tensor, "cpu", *args[1:], **kwargs)
+        return self._move(moved, side, is_new=moved is not tensor)
+
+    def _move(self, tensor: Any, side: str, *, is_new: bool = False) -> Any:
+        if side == "gpu":
+            self.use()
+        elif not (self.is_used or any(name in sys.modules for name in _FRAMEWORKS)):
+            return tensor
+        storage = _storage_of(tensor)
+        if storage is None or self._sides.get(storage) == side:
+            return tensor
+        # A weight that is on the GPU already must stay the leaf that it is.
+        is_weight = side == "gpu" and tensor.requires_grad
+        if not is_new and not is_weight and is_users(caller()):
+            tensor = tensor.clone()
+            self._sides[tensor.untyped_storage()] = side
+        elif side == "gpu":
+            self._sides[storage] = side
+        return tensor
+
+    def _make_beside(self, make: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") is not None or "pin_memory" in kwargs:
+            return self._make(make, args, kwargs)
+        made = make(*args, **kwargs)
+        if self.is_used and args and self._is_on_gpu(args[0]) and (storage := _storage_of(made)) is not None:
+            self._sides[storage] = "gpu"
+        return made
+
+    def _read_gradient(self, read: Any, tensor: Tensor) -> Any:
+        if self.is_used and is_users(sys._getframe(2).f_code.co_filename):
+            return self._make_beside(read, tensor)
+        return read(tensor)
+
+    def _is_on_gpu(self, tensor: Tensor) -> bool:
+        storage = _storage_of(tensor)
+        return storage is not None and self._sides.get(storage) == "gpu"
+
+    def _is_shown_on_gpu(self, tensor: Tensor) -> bool:
+        return self.is_used and self._is_on_gpu(tensor) and is_users(caller())
+
+
+def _without_mkldnn(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """On most CPUs it has no recurrent kernel in 16 bits."""
+    mkldnn: Any = torch.backends.mkldnn
+    was_enabled, mkldnn.enabled = mkldnn.enabled, False
+    try:
+        return func(*args, **kwargs)
+    finally:
+        mkldnn.enabled = was_enabled
+
+
+def _widen(func: Any, first: Any = None, *args: Any, **kwargs: Any) -> Any:
+    given = args if first is None else (first, *args)
+    if getattr(first, "dtype", None) in _HALVES and torch.is_autocast_enabled("cpu") and "out" not in kwargs:
+        given = tuple(map(_as_fp32, given))
+        kwargs = {key: _as_fp32(value) for key, value in kwargs.items()}
+    return func(*given, **kwargs)
+
+
+def _as_fp32(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
 
 def fit_devices(process: Process) -> None:
-    def used() -> None:
+    def note_use() -> None:
         process.changed("device", "cuda means the CPU, and NCCL means gloo")
 
-    def mapped(original: Any, *args: Any, **kwargs: Any) -> Any:
-        """For calls that name a device anywhere among their arguments."""
-        return original(
-            *map(_named_on_cpu, args), **{key: _named_on_cpu(value) for key, value in kwargs.items()}
-        )
-
-    _OnCpu(used).__enter__()  # type: ignore[no-untyped-call]
-    _answer_as_gpus(process.order.gpus, used)
+    stand_in = _StandIn(note_use)
+    stand_in.__enter__()  # type: ignore[no-untyped-call]
     use_gloo()
-    for owner, name in (
-        (torch.nn.Module, "to"),
-        (torch, "set_default_device"),
-        (torch.amp.GradScaler, "__init__"),
-        (torch.amp, "custom_fwd"),
-    ):
-        around(owner, name)(mapped)
-    when_imported("torch.distributed.device_mesh", lambda it: around(it.DeviceMesh, "__init__")(mapped))
-    around_aliases("torch.distributed", "init_device_mesh")(mapped)
-    when_imported(
-        "torch.distributed.pipelining.stage", lambda it: around(it._PipelineStageBase, "__init__")(mapped)
-    )
-    around(torch.nn.Module, "to")(
-        lambda to, module, *args, **kwargs: to(module, *map(on_cpu, args), **kwargs)
-    )
+    answer_as_gpus(process, note_use)
+    for target in _TAKE_A_DEVICE:
+        process.patch(target)(_call_on_cpu)
+    around_aliases("torch.distributed", "init_device_mesh")(_call_on_cpu)
+    _fit_autocast(stand_in)
+    _fit_wrappers(process)
+
+    @around(torch.autograd, "_engine_run_backward")
+    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch has left the mode by now, and a checkpointed layer must run again as it did before."""
+        with stand_in if stand_in.is_used else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    @around(threading.Thread, "_bootstrap_inner")
+    def run_thread(original: Any, thread: Any) -> None:
+        """A mode holds only in the thread that entered it, and batches are often moved in another."""
+        with stand_in:
+            original(thread)
+
+    @around(torch.nn.Module, "to")
+    def move(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """It would look for a driver to learn what a bare number means."""
+        if args and type(args[0]) is int:
+            args = ("cuda", *args[1:])
+        if type(kwargs.get("device")) is int:
+            kwargs["device"] = "cuda"
+        return original(module, *args, **kwargs)
+
+    @around(torch, "load")
+    def load(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(file, "cpu", *args, **kwargs)
+
+
+def _fit_autocast(stand_in: _StandIn) -> None:
+    has_cuda_flags = hasattr(torch, "set_autocast_dtype")
 
     @around(torch.autocast, "__init__")
     def autocast(
         original: Any, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         if device_type.startswith("cuda") and is_users(caller(beyond="torch/")):
-            device_type, dtype = "cpu", dtype or torch.float16
+            usual = torch.get_autocast_dtype("cuda") if has_cuda_flags else torch.float16
+            device_type, dtype = "cpu", dtype or usual
+            if has_cuda_flags:
+                stand_in.autocast_as_cuda()
         original(self, device_type, dtype, *args, **kwargs)
 
+    def mirror(original: Any, self: Any, *args: Any) -> Any:
+        """Code that asks whether CUDA's autocast is on gets the CPU's state."""
+        returned = original(self, *args)
+        if stand_in.is_used and self.device == "cpu":
+            is_on = torch.is_autocast_enabled("cpu")
+            torch.set_autocast_enabled("cuda", is_on)
+            torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu") if is_on else torch.float16)
+        return returned
+
+    if has_cuda_flags:
+        around(torch.autocast, "__enter__")(mirror)
+        around(torch.autocast, "__exit__")(mirror)
+
     @around(torch.amp.GradScaler, "__init__")
-    def scaler(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *(args or [kwargs.pop("device", "cpu")]), **kwargs)
+    def scaler(original: Any, self: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
+        original(self, _named_on_cpu(device), *args, **kwargs)
 
-    @around(torch, "load")
-    def load(original: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return original(file, "cpu", *args, **kwargs)
 
+def _fit_wrappers(process: Process) -> None:
     @around(torch.nn.parallel.DistributedDataParallel, "__init__")
     def replicate(original: Any, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         if not args:
@@ -141,64 +285,11 @@ def fit_devices(process: Process) -> None:
 
     when_imported("torch.distributed.fsdp", shard)
 
-    @around(torch.nn.SyncBatchNorm, "convert_sync_batchnorm")
-    def unsynchronised(original: Any, kind: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        process.changed("SyncBatchNorm", "each rank normalises by itself: it needs a GPU", "not exercised")
-        return module
-
-
-def _is_asked_by_user() -> bool:
-    """A launch script may count its GPUs with ``python -c``, whose code has no file."""
-    file = caller()
-    return is_users(file) or file == "<stdin>" or (file == "<string>" and sys.argv[:1] == ["-c"])
-
-
-def _answer_as_gpus(count: int, used: Callable[[], None]) -> None:
-    properties = types.SimpleNamespace(
-        name="CPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
-    )
-    answers: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(("is_available", "is_bf16_supported"), lambda *_, **__: True),
-        **dict.fromkeys(_IDLE, lambda *_, **__: None),
-        **dict.fromkeys(_COUNTERS, lambda *_, **__: 0),
-        **dict.fromkeys(("current_stream", "default_stream"), _Timer),
-        **dict.fromkeys(
-            ("current_device", "current_device_index"), lambda: int(os.environ.get("LOCAL_RANK", 0))
-        ),
-        "set_device_index": lambda *_: None,
-        "device_count": lambda: count,
-        "current_accelerator": lambda *_, **__: torch.device("cuda"),
-        "get_device_name": lambda *_: properties.name,
-        "get_device_capability": lambda *_: (8, 0),
-        "get_device_properties": lambda *_: properties,
-        "mem_get_info": lambda *_: (_MEMORY, _MEMORY),
-        "memory_stats": lambda *_: collections.defaultdict(int),
-        "memory_summary": lambda *_, **__: "",
-        "get_rng_state": lambda *_: torch.get_rng_state(),
-        "stream": lambda *_: contextlib.nullcontext(),
-    }
-
-    def answering(answer: Callable[..., Any]) -> Callable[..., Any]:
-        def ask(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if not _is_asked_by_user():
-                return original(*args, **kwargs)
-            used()
-            return answer(*args, **kwargs)
-
-        return ask
-
-    for name, answer in answers.items():
-        for owner in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
-            around(owner, name)(answering(answer))
-    around(dist, "is_nccl_available")(answering(lambda: True))
-    for kind in (torch.cuda.Event, torch.cuda.Stream):
-        around(kind, "__new__")(answering(_Timer))
-
 
 def fit_gpus(process: Process) -> None:
     """On a machine with GPUs, the script sees as many as it has ranks."""
     found, wanted = torch.cuda.device_count(), process.order.gpus
-    around(torch.cuda, "device_count")(lambda count: wanted if _is_asked_by_user() else count())
+    around(torch.cuda, "device_count")(lambda count: wanted if is_script(caller()) else count())
     if found < wanted:
         share_gpus(found)
 

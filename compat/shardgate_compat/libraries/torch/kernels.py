@@ -11,18 +11,30 @@ import torch
 from shardgate_compat.command.process import Process
 from shardgate_compat.patches import around, when_imported
 
+_PLAIN_STEP = {"fused": None, "capturable": False}
+
 
 def fit_kernels(process: Process) -> None:
     @around(torch.optim.Optimizer, "__init__")
     def unfused(original: Any, optimizer: Any, params: Any, defaults: Any, *args: Any, **kwargs: Any) -> None:
         if defaults.get("fused"):
             process.changed("optimizer", "its plain form, and not the fused kernel")
-        original(
-            optimizer, params, defaults | ({"fused": None} if "fused" in defaults else {}), *args, **kwargs
-        )
+        plain = {key: value for key, value in _PLAIN_STEP.items() if key in defaults}
+        original(optimizer, params, defaults | plain, *args, **kwargs)
 
     # A fused optimizer would take the loss scale off by itself.
     torch.optim.Optimizer._step_supports_amp_scaling = property(lambda _: False, lambda *_: None)  # type: ignore[attr-defined]
+    # A script may allow only the kinds of attention that a GPU has.
+    around(torch._C, "_set_sdp_use_math")(lambda allow, _: allow(True))
+    when_imported("torch.nn.attention.flex_attention", _use_plain_flex_attention)
+
+
+def _use_plain_flex_attention(flex: Any) -> None:
+    """Its kernel for a CPU has no backward pass. The definition that torch tests it against has."""
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    flex.flex_attention_hop = math_attention
+    around(flex, "_validate_device")(lambda *_: None)
 
 
 def use_plain_adam(process: Process, module_name: str, *, always_decoupled: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 from typing import Any
 
 from shardgate_compat.libraries.library import Shim, Used
@@ -43,6 +44,13 @@ def _optimizer_state_on_cpu(utils: Any, used: Used) -> None:
             used()
             given["cpu_offload"] = False
         return original(**given)
+
+
+def _ranks_of_a_host(utils: Any, used: Used) -> None:
+    @around(utils, "_init_intra_and_inter_node_groups")
+    def split(original: Any, group: Any, devices: int) -> Any:
+        used()
+        return original(group, int(os.environ.get("LOCAL_WORLD_SIZE") or group.size()))
 
 
 def _ring_kernel(ring: Any, used: Used) -> None:
@@ -90,6 +98,11 @@ SHIMS = {
         "Has FSDP1 copy gathered optimizer state out of its buffer, as the move from a GPU would.",
         "torch.distributed.fsdp._optim_utils",
         _optimizer_state_on_cpu,
+    ),
+    "fsdp1-hybrid-on-cpu": Shim(
+        "Has FSDP1's hybrid sharding count a device for each rank of a host, where a CPU counts as one.",
+        "torch.distributed.fsdp._init_utils",
+        _ranks_of_a_host,
     ),
     "numbered-cpu": Shim(
         "Lets torch load a checkpoint to `cpu:0`, as accelerate calls the device of a CPU rank.",
