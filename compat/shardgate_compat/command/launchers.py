@@ -24,7 +24,8 @@ class Launchers:
         *,
         variables: Mapping[str, str] = os.environ,
         launcher: LauncherName = "plain",
+        directory: Path | None = None,
     ) -> NoReturn:
         added = {name: value for name, value in variables.items() if self._inherited.get(name) != value}
-        program = Program(tuple(map(str, words)), str(Path.cwd()), added, ranks, launcher)
+        program = Program(tuple(map(str, words)), str(directory or Path.cwd()), added, ranks, launcher)
         self._process.stop(Handover(program))

@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardgate_compat.command.order import Framework, Promises
@@ -25,12 +26,15 @@ _DIMENSIONS = {"_data_parallel_size": "", "_tensor_parallel_size": "tensor"}
 
 
 def _intercept(launchers: Launchers) -> None:
-    started_with = dict(os.environ)
+    # The ranks run the script from its first line. By now it may have left its folder, as under Hydra.
+    started_with, started_in = dict(os.environ), Path.cwd()
 
     def launch(original: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
         if launcher.cluster_environment.creates_processes_externally or launcher.num_processes == 1:
             return original(launcher, *args, **kwargs)
-        return launchers.hand_over(sys.orig_argv, launcher.num_processes, variables=started_with)
+        return launchers.hand_over(
+            sys.orig_argv, launcher.num_processes, variables=started_with, directory=started_in
+        )
 
     def count(original: Any, accelerator: Any, devices: str) -> int:
         if devices in ("auto", "-1"):
@@ -55,26 +59,38 @@ def _fit(pilot: Pilot) -> None:
 
     for package in (*_TRAINERS, *_FABRICS):
         pilot.process.patch(f"{package}.strategies.model_parallel:ModelParallelStrategy.__init__")(resize)
+    hardware = _Hardware(pilot)
     for package in _TRAINERS:
-        _fit_trainer(pilot, package)
+        _fit_trainer(pilot, package, hardware)
     for package in _FABRICS:
-        _fit_fabric(pilot, package)
+        _fit_fabric(pilot, package, hardware)
 
 
-def _hardware(pilot: Pilot, given: dict[str, Any]) -> dict[str, Any]:
-    devices = given.get("devices") or "auto"
-    wanted = len(devices) if isinstance(devices, (list, tuple)) else devices
-    if str(wanted) in ("auto", "-1") or "," in str(wanted):
-        wanted = 1 if given.get("accelerator") == "cpu" else pilot.order.gpus
-    ranks = int(
-        os.environ.get("WORLD_SIZE") or min(int(wanted) * given.get("num_nodes", 1), pilot.order.gpus)
-    )
-    fitted: dict[str, Any] = {"devices": ranks, "num_nodes": 1}
-    if pilot.order.device == "cpu":
-        fitted |= {"accelerator": "cpu"}
-        if str(given.get("precision")) in ("16", "16-mixed"):
-            pilot.process.changed("precision", "Lightning runs fp16 as bf16 on a CPU", "not exercised")
-    return fitted
+class _Hardware:
+    def __init__(self, pilot: Pilot) -> None:
+        self._pilot = pilot
+        self._has_asked_for_several = False
+
+    def fit(self, given: dict[str, Any]) -> dict[str, Any]:
+        order, devices = self._pilot.order, given.get("devices") or "auto"
+        wanted = len(devices) if isinstance(devices, (list, tuple)) else devices
+        is_open = str(wanted) in ("auto", "-1") or "," in str(wanted)
+        if is_open:
+            wanted = 1 if given.get("accelerator") == "cpu" else order.gpus
+        wanted = int(wanted) * given.get("num_nodes", 1)
+        ranks = int(os.environ.get("WORLD_SIZE") or min(wanted, order.gpus))
+        if wanted > 1 or is_open:
+            self._has_asked_for_several = True
+        elif self._has_asked_for_several:  # One rank goes on alone, to test or export the model.
+            ranks = 1
+        fitted: dict[str, Any] = {"devices": ranks, "num_nodes": 1}
+        if order.device == "cpu":
+            fitted["accelerator"] = "cpu"
+            if str(given.get("precision")) in ("16", "16-mixed"):
+                self._pilot.process.changed(
+                    "precision", "Lightning runs fp16 as bf16 on a CPU", "not exercised"
+                )
+        return fitted
 
 
 def _listed(pilot: Pilot, given: dict[str, Any], fitted: dict[str, Any]) -> dict[str, Any]:
@@ -84,17 +100,17 @@ def _listed(pilot: Pilot, given: dict[str, Any], fitted: dict[str, Any]) -> dict
     return given | fitted
 
 
-def _fit_fabric(pilot: Pilot, package: str) -> None:
+def _fit_fabric(pilot: Pilot, package: str, hardware: _Hardware) -> None:
     @pilot.process.patch(f"{package}.fabric:Fabric.__init__", needed_by=("gradients", "agreement"))
     def build(original: Any, fabric: Any, **given: Any) -> None:
         # `fabric run` hands its options over in variables, and Fabric refuses arguments that differ.
         for key in ("accelerator", "devices", "num_nodes"):
             if value := os.environ.pop(f"LT_{key.upper()}", None):
                 given[key] = int(value) if value.isdigit() else value
-        original(fabric, **_listed(pilot, given, _hardware(pilot, given)))
+        original(fabric, **_listed(pilot, given, hardware.fit(given)))
 
 
-def _fit_trainer(pilot: Pilot, package: str) -> None:
+def _fit_trainer(pilot: Pilot, package: str, hardware: _Hardware) -> None:
     patch, trainer_class = pilot.process.patch, f"{package}.trainer.trainer:Trainer"
     checkpoint = pilot.order.scratch / "lightning"
     asked: dict[str, Any] = {}
@@ -103,7 +119,7 @@ def _fit_trainer(pilot: Pilot, package: str) -> None:
     def build(original: Any, trainer: Any, **given: Any) -> None:
         alone = pilot.order.alone
         accumulate = 1 if alone else min(given.get("accumulate_grad_batches", 1), 2)
-        fitted = _hardware(pilot, given) | {
+        fitted = hardware.fit(given) | {
             "accumulate_grad_batches": accumulate,
             "limit_train_batches": _STEPS_AN_EPOCH * accumulate,
             **{
@@ -112,6 +128,8 @@ def _fit_trainer(pilot: Pilot, package: str) -> None:
                 "max_steps": -1,
                 "min_steps": None,
                 "val_check_interval": None,
+                # Callbacks may wait for a validation, to stop early or to name the best checkpoint.
+                "check_val_every_n_epoch": 1,
             },
             **{
                 f"limit_{kind}_batches": 2

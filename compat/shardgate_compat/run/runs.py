@@ -154,7 +154,10 @@ class Runs:
         return place.removeprefix(f"{self._directory}/")
 
     def _follow(self, program: Program, recording: Recording) -> None:
-        if python_arguments(self._program.words) is None:
+        # What a launcher has written is there for the job. A script that starts itself will write it again.
+        arguments = python_arguments(self._program.words)
+        is_restart = arguments is not None and arguments == python_arguments(program.words)
+        if arguments is None or (not is_restart and guard.written(self.scratch / "fs")):
             self._prepared = (self.scratch / "fs").rename(self.scratch / f"prepared-{next(self._numbers)}")
         self._program = replace(program, variables=self._program.variables | program.variables)
         self.adjustments += recording.of(Adjustment)

@@ -48,11 +48,9 @@ _CAPS = {
     "max_new_tokens": 16,
 }
 _OFF: dict[str, Any] = {
-    **dict.fromkeys(
-        ("push_to_hub", "load_best_model_at_end", "eval_on_start", "auto_find_batch_size"), False
-    ),
+    **dict.fromkeys(("push_to_hub", "eval_on_start", "auto_find_batch_size"), False),
     **dict.fromkeys(("resume_from_checkpoint", "save_total_limit", "evaluation_strategy"), None),
-    **{"use_vllm": False, "torch_compile": False, "eval_strategy": "no", "report_to": "none"},
+    **{"use_vllm": False, "torch_compile": False, "report_to": "none"},
 }
 _GPU_ONLY = ("tf32", "use_liger_kernel", "activation_offloading", "dataloader_pin_memory")
 _SILENT = {
@@ -81,8 +79,13 @@ def fit_trainer(pilot: Pilot) -> None:
         by_epochs = trainer.args.max_steps <= 0
         _shorten(pilot, trainer)
         _watch(pilot, trainer, by_epochs)
-        checkpoint = f"{trainer.args.output_dir}/checkpoint-{trainer.args.save_steps}"
-        return original(trainer, checkpoint if pilot.order.purpose == "resume" else None, *args, **kwargs)
+        _evaluate_at_the_end(trainer)
+        checkpoint = _saved_checkpoint(pilot, trainer.args) if pilot.order.purpose == "resume" else None
+        return original(trainer, checkpoint, *args, **kwargs)
+
+    @patch("transformers.trainer:Trainer._load_best_model")
+    def keep_last(*_: Any) -> None:
+        """Only the last step was evaluated, so it is the best."""
 
     @patch("transformers.trainer:Trainer.create_model_card")
     def no_card(*_: Any, **__: Any) -> None:
@@ -115,8 +118,18 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
     for key, most in caps.items():
         if (getattr(args, key, None) or 0) > most:
             change(key, most, "capped")
+    evaluates = (getattr(args, "evaluation_strategy", None) or getattr(args, "eval_strategy", "no")) != "no"
     for key, value in _OFF.items():
         change(key, value)
+    # Early stopping, a schedule that waits for a plateau and the choice of a best model all need a metric.
+    if evaluates and (
+        args.load_best_model_at_end or args.metric_for_best_model or "plateau" in args.lr_scheduler_type
+    ):
+        pilot.process.changed("evaluation", "once, after the last step", "capped")
+        args.eval_strategy, args.eval_steps = "steps", 1
+    else:
+        change("eval_strategy", "no")
+        change("load_best_model_at_end", False)
     vars(args).update(_SILENT)
     if pilot.order.device == "cpu":
         args.use_cpu, args.ddp_backend = True, None
@@ -146,6 +159,28 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
         pilot.process.changed("output_dir", "starts empty, so that no checkpoint of the real job is resumed")
         for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
             guard.hide(checkpoint)
+
+
+def _saved_checkpoint(pilot: Pilot, args: Any) -> str:
+    """The job may name its folder anew at each launch, as after the time."""
+    name = f"checkpoint-{args.save_steps}"
+    if not (expected := Path(args.output_dir, name)).exists():
+        for state in pilot.order.mirror.rglob(f"{name}/trainer_state.json"):
+            # A link leads to a file that was there before the check.
+            if state == state.resolve():
+                return str(state.parent)
+    return str(expected)
+
+
+def _evaluate_at_the_end(trainer: Any) -> None:
+    from transformers import TrainerCallback
+
+    class Once(TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_evaluate = state.global_step >= state.max_steps
+
+    if getattr(trainer.args, "eval_strategy", "no") != "no":
+        trainer.add_callback(Once())
 
 
 def _steps_per_generation(pilot: Pilot, args: Any, most: int) -> int | None:
