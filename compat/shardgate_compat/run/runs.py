@@ -33,15 +33,14 @@ from shardgate_compat.command.recording import Recording
 from shardgate_compat.observe.events import Backward, Exchange, Model
 from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.observe.journal import Journal
-from shardgate_compat.observe.places import is_users
 from shardgate_compat.protocol import Adjustment, Job, Plan
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.proxy import ProxyFolder
 from shardgate_compat.protocol.secrets import remember
 from shardgate_compat.ranks import Launcher, Outcome, RanksFailed
+from shardgate_compat.run.failures import describe_failure, last_lines, last_output
 from shardgate_compat.run.startup import run_rank
 
-_OUTPUT_LINES = 25
 #: Launchers may start launchers, as ``trl`` does ``accelerate launch``.
 _MAX_HANDOVERS = 4
 _SHAPES = re.compile(r"shapes cannot be multiplied|must match the size|normalized_shape|is invalid for input")
@@ -156,8 +155,7 @@ class Runs:
     def _follow(self, program: Program, recording: Recording) -> None:
         # What a launcher has written is there for the job. A script that starts itself will write it again.
         arguments = python_arguments(self._program.words)
-        is_restart = arguments is not None and arguments == python_arguments(program.words)
-        if arguments is None or (not is_restart and guard.written(self.scratch / "fs")):
+        if arguments is None or arguments != python_arguments(program.words):
             self._prepared = (self.scratch / "fs").rename(self.scratch / f"prepared-{next(self._numbers)}")
         self._program = replace(program, variables=self._program.variables | program.variables)
         self.adjustments += recording.of(Adjustment)
@@ -246,10 +244,8 @@ class Runs:
     ) -> Recording:
         for given in recording.of(Given):
             remember(given.words, variables=given.variables)
-        output = (failed.output + failed.traceback if failed else outputs[0]).replace(
-            f"{self.scratch}/fs", ""
-        )
-        recording = replace(recording, output="\n".join(output.splitlines()[-_OUTPUT_LINES:]))
+        output = last_output(failed) if failed else last_lines(outputs[0])
+        recording = replace(recording, output=output.replace(f"{self.scratch}/fs", ""))
         stops = recording.of(Stopped)
         if declined := [stop for stop in stops if stop.reason]:
             return replace(recording, trouble=declined[0].reason, place=declined[0].place)
@@ -261,7 +257,7 @@ class Runs:
             place = next((each.place for each in recording.of(Exchange)), "")
             return replace(recording, trouble=_OWN_SPLIT, place=place, ranks=())
         if failed and not stops and not _ran_out(recording, failed):
-            trouble, place = _describe(failed)
+            trouble, place = describe_failure(failed)
             return replace(recording, trouble=trouble, place=place)
         if not recording.steps:
             passes = recording.of(Backward)
@@ -292,29 +288,3 @@ def _ran_out(recording: Recording, failed: Outcome) -> bool:
     """Whether it only failed for want of the batches that we held back."""
     cut = any(each.key == "epochs" for each in recording.of(Adjustment))
     return cut and failed.exception in ("StopIteration", "ZeroDivisionError")
-
-
-def _describe(failed: Outcome) -> tuple[str, str]:
-    """The sentence, and the user's innermost line."""
-    text, error = failed.traceback, f"{failed.exception}: {failed.message.strip().partition(chr(10))[0]}"
-    if failed.exception in ("CalledProcessError", "ProcessRaisedException"):
-        text = failed.output + failed.message
-        error = [
-            error,
-            *re.findall(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", text, re.MULTILINE),
-        ][-1]
-    frames = re.findall(r'File "([^"]+)", line (\d+)', text.partition("Another thread")[0])
-    place = next((f"{file}:{line}" for file, line in reversed(frames) if is_users(file)), "")
-    if failed.kind == "hung":
-        advice = "If it is only slow, raise --deadline, or give it a smaller model or less to evaluate."
-        return f"The command was {failed.message}. {advice}", place
-    if failed.kind != "raised":
-        return (
-            f"The command's rank {failed.rank} ended early: {failed.message}.",
-            place,
-        )
-    if error.startswith("EOFError: EOF when reading"):
-        return "The command waits for input, and a check has none to give.", place
-    if error.startswith(("FileNotFoundError", "DatasetNotFoundError")):
-        return f"The command lacks a file or its data. {error}", place
-    return f"The command failed with {error}", place

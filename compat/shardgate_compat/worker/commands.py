@@ -74,10 +74,13 @@ def _label(case: Any, check: str, verdict: Verdict) -> Result:
     if run.steps:
         passes, model = run.steps[0][0].passes, run.model
         precision = _PRECISIONS.get(str(passes[0].dtype), "fp32") if passes else "fp32"
-        how = [model.title, case.framework.name if case.framework else "", model.wrapper]
-        how += [f"{kind} parallelism" for kind in run.kinds]
-        ran = f"{', '.join(filter(None, how))} on {world} rank{'s' * (world > 1)} in {precision}"
-        ran += f": {len(run.steps)} steps, the first of {len(passes)} micro-batch{'es' * (len(passes) != 1)}"
+        under = [case.framework.name if case.framework else "", model.wrapper]
+        under += [f"{kind} parallelism" for kind in run.kinds]
+        ran = " under ".join(filter(None, [model.title, ", ".join(filter(None, under))]))
+        ran += f" on {world} rank{'s' * (world > 1)} in {precision}"
+        ran += f", for {len(run.steps)} step{'s' * (len(run.steps) > 1)}"
+        if len(passes) > 1:
+            ran += f" of {len(passes)} micro-batches"
     return Result(
         check,
         job.subject,

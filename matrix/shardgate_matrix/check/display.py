@@ -1,4 +1,4 @@
-"""A report as text: the table, the fine print, and last what needs attention."""
+"""A report as text: the verdict, the checks, the fine print, and last what needs attention."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from shardgate_matrix.check.findings import (
     tally,
 )
 from shardgate_matrix.check.identity import cause_of
+from shardgate_matrix.check.overview import changes_in_words, check_lines
 from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import repeat_command
@@ -26,7 +27,7 @@ from shardgate_matrix.check.table import results_table
 from shardgate_matrix.check.waivers import has_looked
 from shardgate_matrix.common.layout import section, stacked, wrapped
 from shardgate_matrix.common.terminal import Line
-from shardgate_matrix.common.wording import counted, listed, shortened, some
+from shardgate_matrix.common.wording import counted, listed, some
 
 __all__ = [
     "accepted_items",
@@ -41,13 +42,16 @@ __all__ = [
 ]
 
 _STACK_LINES = 10
+#: A frame in an installed package, if another frame follows it.
+_LIBRARY_FRAME = re.compile(r'^  File ".*-packages/.*\n(?:    .*\n)*(?=  File )', re.MULTILINE)
 _CPU_BLIND_SPOTS = "A CPU run cannot see CUDA kernels, stream races or NCCL. --device cuda runs on GPUs."
 
 
 def render(report: Report, width: int, *, verbose: bool = False) -> list[Line]:
     verdict = [(report.status.upper(), report.status), (f": {summary(report)}", "")]
     findings = finding_blocks(report, report.results, width, verbose=verbose)
-    return stacked([*fine_print(report, width, verbose=verbose), *findings, [verdict]])
+    # It is repeated at the end, which is all that a terminal or a CI log may still show.
+    return stacked([[verdict], *fine_print(report, width, verbose=verbose), *findings, [verdict]])
 
 
 def summary(report: Report) -> str:
@@ -106,10 +110,17 @@ def fine_print(report: Report, width: int, *, verbose: bool = False) -> list[lis
     missed = (result for result in _gaps(report) if result.stacks)
     # A script's own output is often all that says why it stopped.
     output = next((result.stacks for result in missed if verbose or result.subject == COMMAND), "")
+    if report.request.options.command:
+        checks = check_lines(report, width, verbose=verbose)
+    else:
+        checks = [results_table(_ran(report), width)]
+    folded = [] if verbose else _folded(report)
+    if not verbose:
+        output = _LIBRARY_FRAME.sub("", output)
     return [
         [*wrapped(first, width, style="heading"), *wrapped("\n".join(rest), width)],
-        results_table(_ran(report), width),
-        [] if verbose else [[(shortened(line, width), "quiet")] for line in _folded(report)],
+        *checks,
+        [line for text in folded for line in wrapped(text, width, rest="  ", style="quiet")],
         *(section(title, items, width) for title, items in shown.items()),
         section("Warnings on the config", report.request.config.warnings, width, "warning"),
         section("Accepted", accepted_items(report), width, "accepted"),
@@ -153,18 +164,20 @@ def _folded(report: Report) -> list[str]:
     """A line for each part of the details."""
     ran, changes = _ran(report), report.adjustments
     proofs = {result.subject: result.engagement for result in reversed(ran) if result.engagement}
-    shims = {shim for result in ran for shim in result.shims}
-    left_out = [each.subject for each in report.planned.left_out]
-    lines = [
-        proofs and "Ran: " + "; ".join(f"{subject} with {proofs[subject]}" for subject in reversed(proofs)),
-        changes and f"Changed to fit: {some(change.key for change in changes)}",
-        shims and f"Shims: {len(shims)}",
-        (rest := _more_checks(report) + left_out) and f"Left out: {listed(rest)}",
-        (idle := [each.check for each in report.not_applicable]) and f"Does not apply: {listed(idle)}",
-        proofs and report.request.device == "cpu" and _CPU_BLIND_SPOTS,
-    ]
-    shown = [line for line in lines if isinstance(line, str)]
-    return [*shown, "--verbose shows these in full."] if shown else []
+    lines = []
+    if report.request.options.command:
+        lines += changes_in_words(changes)
+    else:
+        lines += (f"Ran {subject} with {proofs[subject]}." for subject in reversed(proofs))
+        if changes:
+            lines.append(f"Changed to fit: {some(change.key for change in changes)}.")
+    if left_out := _more_checks(report) + [omitted.subject for omitted in report.planned.left_out]:
+        lines.append(f"Left out: {listed(left_out)}.")
+    if report.not_applicable:
+        lines.append(f"Does not apply: {listed(skipped.check for skipped in report.not_applicable)}.")
+    if proofs and report.request.device == "cpu":
+        lines.append(_CPU_BLIND_SPOTS)
+    return [*lines, "--verbose shows more."] if lines else []
 
 
 def _more_checks(report: Report) -> list[str]:
@@ -242,10 +255,12 @@ def unchecked_items(report: Report) -> list[str]:
     for reason, own in _grouped(missed, lambda result: [result.reason or "No reason was given."]).items():
         rows = set(map(row, own))
         is_whole = len(own) == sum(row(result) in rows for result in ran)
-        where = f", at {own[0].place}" if own[0].place else ""
-        items.append(
-            f"{_rows(own, ran)}, {'every check' if is_whole else some(map(_check, own), 6)}{where}: {reason}"
-        )
+        # The heading has named the command already.
+        where = [rows_named] if (rows_named := _rows(own, ran)) != COMMAND else []
+        where.append("every check" if is_whole else some(map(_check, own), 6))
+        if own[0].place:
+            where.append(f"at {own[0].place}")
+        items.append(f"{', '.join(where)}: {reason}")
     # Beside a fault, what is unchecked mostly follows from that fault.
     if report.status == "unchecked" and has_looked(report.results):
         items.append(f"If you can do without: {accept_option(gaps)}")

@@ -1,5 +1,7 @@
 """Healthy jobs raise no alarm, and those that cannot be checked say why. sweeps/commands.py has many more."""
 
+import re
+
 import pytest
 
 from tests.compat.command.mistakes import CLIP, LORA, MATRICES, NOISY, OWN_CLIP, RESUME
@@ -139,6 +141,7 @@ def test_a_job_that_does_not_end_well_is_never_a_pass_or_a_fault(check_command, 
     assert words in found.reason
     assert not line or line in line_at(tmp_path, found)
     assert line != "1 / 0" or "so far" in found.stacks
+    assert not re.search(r'File ".*(shardgate_compat|runpy)', found.stacks)
 
 
 def test_a_model_that_the_script_splits_by_itself_is_unchecked(check_command):
@@ -153,10 +156,18 @@ def test_a_model_that_the_script_splits_by_itself_is_unchecked(check_command):
 
 
 def test_a_job_that_hangs_is_unchecked_with_its_line(check_command, tmp_path):
-    edit = ("first_epoch = 0", "__import__('time').sleep(600)")
+    idle = "import threading, time\nthreading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+    edit = ("first_epoch = 0", f"{idle}time.sleep(600)")
     found = check_command("python loop.py", only=["gradients"], edits=[edit], deadline=4)["gradients"]
     assert found.status == "unchecked"
-    assert "sleep" in line_at(tmp_path, found)
+    assert "sleep" in line_at(tmp_path, found) and found.stacks.endswith("time.sleep(600)")
+
+
+def test_a_failure_of_our_own_is_not_blamed_on_the_script(check_command):
+    edit = ("first_epoch = 0", "first_epoch = 0\n__import__('sys').modules[LOSSES]._MAX_NODES = None")
+    edits = [edit, ("parser = ", "LOSSES = 'shardgate_compat.observe.losses'\nparser = ")]
+    found = check_command("python loop.py", only=["gradients"], edits=edits)["gradients"]
+    assert found.status == "unchecked" and found.reason.startswith("shardgate failed") and not found.place
 
 
 def test_a_job_that_moves_no_weight_is_no_pass(check_command):

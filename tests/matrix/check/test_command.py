@@ -83,7 +83,7 @@ def test_a_check_that_does_not_apply_is_unchecked_only_if_it_was_named(stack, ca
     status, data = run(stack, "check train.py")
     assert (status, data["command"], data["config"]) == (0, ["python", "train.py"], None)
     assert data["not_applicable"] == [{"check": "resume", "world": 0, "reason": "It saves nothing."}]
-    assert "Does not apply: resume\n" in capsys.readouterr().out
+    assert "Does not apply: resume.\n" in capsys.readouterr().out
     status, data = run(stack, "check --only resume,loss train.py")
     assert (status, data["results"][-1]["reason"], data["not_applicable"]) == (3, "It saves nothing.", [])
 

@@ -59,7 +59,7 @@ def test_causes_and_models_are_counted_and_not_runs():
         for check in ("gradients", "loss")
     ]
     text = text_of(report_of(*results))
-    assert text.endswith("FAULT: 1 fault, 9 of 11 models passed.\n") and len(text.splitlines()) < 36
+    assert text.endswith("FAULT: 1 fault, 9 of 11 models passed.\n") and len(text.splitlines()) < 38
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def test_only_passes_and_at_least_one_make_a_pass(statuses):
     report = report_of(*(replace(PASS, status=status, reason="why") for status in statuses))
     assert (report.status == "pass") == (set(statuses) == {"pass"})
     assert (report.status == "fault") == ("fault" in statuses)
-    assert text_of(report).splitlines()[-1].startswith(report.status.upper())
+    first, *_, last = text_of(report).splitlines()
+    assert first == last and first.startswith(report.status.upper())
 
 
 def test_a_key_that_was_not_exercised_keeps_passes_from_being_green():
@@ -125,7 +126,7 @@ def test_the_fine_print_stands_once():
 
 
 def test_a_cell_shows_its_worst_variant():
-    row = text_of(report_of(PASS, replace(FAULT, variant="ragged"), PASS)).split("\n\n")[1].splitlines()[1]
+    row = text_of(report_of(PASS, replace(FAULT, variant="ragged"), PASS)).split("\n\n")[2].splitlines()[1]
     assert row.split() == ["trainer", "llama", "2", "FAULT"]
 
 
@@ -133,7 +134,7 @@ def test_a_cell_shows_its_worst_variant():
 def test_25_checks_fit_80_columns_and_no_fault_is_folded_away(failing):
     model = "some-organisation/a-model-with-a-very-long-name-7b-instruct"
     results = [replace(FAULT if n < failing else PASS, check=f"check-{n:02}", model=model) for n in range(25)]
-    table = text_of(report_of(*results)).split("Ran: ")[0]
+    table = text_of(report_of(*results)).split("Ran ")[0].partition("\n")[2]
     assert max(map(len, table.splitlines())) <= 80
     assert table.count("FAULT") == failing and all(f"check-{n:02}" in table for n in range(failing))
 
@@ -174,6 +175,39 @@ def test_the_repeat_command_survives_a_shell(odd):
     words = shlex.split(repeat_command(options, [FAULT]))
     assert words[2] == "./-my config.json"
     assert words[-6:] == ["--set", odd, "--with", "torch>=2.3", "--with", odd]
+
+
+def command_report(*results):
+    Path("train.py").touch()
+    ran = "GPT under DDP on 2 ranks in bf16, for 7 steps of 4 micro-batches"
+    own = {"subject": "command", "model": "python train.py", "engagement": ran}
+    return report_of(*(replace(result, **own) for result in results), command=("python", "train.py"))
+
+
+def test_a_command_gets_a_line_for_each_check_and_its_changes_in_words():
+    changes = (
+        Adjustment("ranks", "capped", "2, from 8"),
+        Adjustment("dropout", "changed", "off, so that runs can be compared"),
+        Adjustment("torch.compile", "not exercised", "the model runs uncompiled"),
+    )
+    report = command_report(replace(FAULT, adjustments=changes), replace(PASS, check="lr"))
+    ran, checks, changed = (block.splitlines() for block in text_of(report).split("\n\n")[2:5])
+    assert ran == ["Ran GPT under DDP on 2 ranks in bf16, for 7 steps of 4 micro-batches."]
+    assert checks == ["gradients  FAULT  Gradients are 4.00 times too large.", "lr         pass"]
+    assert changed[:3] == [
+        "Scaled down: ranks from 8 to 2.",
+        "Also changed: dropout (off).",
+        "Not exercised: torch.compile.",
+    ]
+
+
+def test_a_commands_crash_is_told_once_with_the_users_own_line():
+    library = '  File "/env/site-packages/torch/module.py", line 1, in call\n    return forward()\n'
+    stacks = f'Traceback:\n  File "train.py", line 3, in main\n    model(x)\n{library * 20}KeyError: 1'
+    crash = replace(PASS, status="unchecked", cause="command", reason="It failed.", stacks=stacks)
+    text = text_of(command_report(crash, replace(crash, check="lr")))
+    assert text.count("It failed.") == 1 and "unchecked" not in text
+    assert "model(x)" in text and "KeyError: 1" in text and text.count("module.py") == 1
 
 
 def test_a_long_stack_shows_the_rank_that_failed():

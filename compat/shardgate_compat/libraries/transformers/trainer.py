@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,7 @@ def fit_trainer(pilot: Pilot) -> None:
         _shorten(pilot, trainer)
         _watch(pilot, trainer, by_epochs)
         _evaluate_at_the_end(trainer)
-        checkpoint = _saved_checkpoint(pilot, trainer.args) if pilot.order.purpose == "resume" else None
-        return original(trainer, checkpoint, *args, **kwargs)
+        return original(trainer, _checkpoint_to_resume(pilot, trainer.args), *args, **kwargs)
 
     @patch("transformers.trainer:Trainer._load_best_model")
     def keep_last(*_: Any) -> None:
@@ -161,15 +161,14 @@ def _fit_arguments(pilot: Pilot, args: Any) -> None:
             guard.hide(checkpoint)
 
 
-def _saved_checkpoint(pilot: Pilot, args: Any) -> str:
-    """The job may name its folder anew at each launch, as after the time."""
-    name = f"checkpoint-{args.save_steps}"
-    if not (expected := Path(args.output_dir, name)).exists():
-        for state in pilot.order.mirror.rglob(f"{name}/trainer_state.json"):
-            # A link leads to a file that was there before the check.
-            if state == state.resolve():
-                return str(state.parent)
-    return str(expected)
+def _checkpoint_to_resume(pilot: Pilot, args: Any) -> str | None:
+    """The job may name its folder anew at each launch, as after the time, so each run notes its own."""
+    noted, own = pilot.order.scratch / "checkpoints", Path(args.output_dir, f"checkpoint-{args.save_steps}")
+    if pilot.order.purpose != "resume":
+        with noted.open("a") as file:
+            print(own.absolute(), file=file)
+        return None
+    return next(filter(os.path.exists, [str(own), *noted.read_text().splitlines()]), str(own))
 
 
 def _evaluate_at_the_end(trainer: Any) -> None:
