@@ -52,6 +52,8 @@ def describe_failure(failed: Outcome) -> tuple[str, str]:
             f"shardgate failed while it watched the job, in its own {ours}. Please report this. {error}",
             "",
         )
+    if failed.message.startswith(_EXITED):
+        return f"The command {failed.message.removeprefix('it ')}.", place
     if error.startswith("EOFError: EOF when reading"):
         return "The command waits for input, and a check has none to give.", place
     if error.startswith(("FileNotFoundError", "DatasetNotFoundError")):

@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgate_compat.command.process import Process
-from shardgate_compat.observe.places import is_users
-from shardgate_compat.patches import around_aliases
+from shardgate_compat.observe.places import caller, is_users
+from shardgate_compat.patches import around, around_aliases
 
 #: The modules in which every function needs a GPU.
 _GPU_MODULES = """cuda cuda.graphs cuda.memory cuda.nccl cuda.nvtx cuda.profiler cuda.random cuda.streams
@@ -214,6 +214,10 @@ def _accept_gpus_in_torch() -> None:
     # It is no torch function, and its class cannot be changed.
     namespace = {"__new__": lambda _, device="cpu": real(), "__module__": "torch"}
     torch.Generator = Either("Generator", (real,), namespace)  # type: ignore[misc]
+
+    @around(torch, "get_device_module")
+    def get_device_module(original: Any, device: Any = None) -> Any:
+        return torch.cuda if device is None and is_script(caller()) else original(device)
 
     @around_aliases("torch.random", "fork_rng")
     def fork_rng(original: Any, devices: Any = None, *args: Any, **kwargs: Any) -> Any:

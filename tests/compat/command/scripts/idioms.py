@@ -54,7 +54,7 @@ torch.cuda.is_current_stream_capturing() is False
 torch.cuda.nccl.version() >= (2, 10) and torch.version.cuda >= "11" and torch.backends.cudnn.version() > 0
 Stream().record_event().query() and torch.cuda.current_stream().wait_stream(Stream())
 torch.cuda.Event(enable_timing=True).elapsed_time(torch.cuda.Event()) >= 0
-torch.accelerator.current_accelerator().type == "cuda" and torch.get_device_module("cuda").device_count() == 2
+torch.accelerator.current_accelerator().type == "cuda" and torch.get_device_module().device_count() == 2
 autocast(lambda: linear(x).dtype) == torch.float16 and not torch.is_autocast_enabled("cuda")
 within(torch.cuda.amp.autocast(dtype=torch.bfloat16), lambda: torch.get_autocast_dtype("cuda")) == torch.bfloat16
 autocast(torch.is_autocast_enabled)
