@@ -96,14 +96,20 @@ def load_order() -> tuple[Order, dict[str, str]]:
 class Experiment:
     """By step: the weights to start from, and the samples of every micro-batch or the loss's inputs."""
 
-    weights: tuple[dict[str, Any], ...]
+    #: Each step's are in files, of which a later one overrides an earlier. With none, the job keeps its own.
+    weights: tuple[tuple[Path, ...], ...]
     #: Pickled lists of samples, which are joined. They replace the batches of data sets of this class.
     samples: tuple[tuple[bytes, ...], ...] = ()
     dataset: str = ""
     #: What Trainer's ``compute_loss`` was given. If there are any, the documented loss replaces its own.
     inputs: tuple[tuple[Any, ...], ...] = ()
-    #: Whether that loss is computed in fp32, as the job's own is, to show what its rounding does.
-    rounds: bool = False
+    #: By what share of itself each weight is moved at random, to show what rounding does. That loss is then
+    #: computed in fp32, as the job's own is.
+    jitter: float = 0.0
+    #: The parameters whose gradients are kept whole, and not as sketches.
+    whole: frozenset[str] = frozenset()
+    #: If not 0, how many batches each loader has at most.
+    epoch_batches: int = 0
     #: Whether every sample gets the same noise.
     steady: bool = False
     #: By rank, the pickled samples that replace each batch of each epoch.

@@ -7,10 +7,12 @@ import linecache
 import pickle
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from shardgate_compat.command.leaks import find_leaks
 from shardgate_compat.command.meshes import Meshes
@@ -21,6 +23,8 @@ from shardgate_compat.observe.events import Backward, Step
 from shardgate_compat.observe.loaders import Iteration
 from shardgate_compat.observe.places import users_files
 from shardgate_compat.observe.watcher import Watcher, rank_and_world
+from shardgate_compat.observe.weights import Weights
+from shardgate_compat.patches import around
 
 #: After how many steps epochs are cut short, for a small model and a large one. Until then a short job can
 #: reach its last lines undisturbed.
@@ -36,7 +40,7 @@ class Pilot:
     def __init__(self, process: Process) -> None:
         self.process, self.order = process, process.order
         self.meshes = Meshes(process)
-        self.watcher = watcher = Watcher(process.journal, process.decline)
+        self.watcher = watcher = Watcher(process.journal, process.decline, process.order.scratch)
         self.steps = self._pending = self._handed = 0
         #: Whether a framework has been told to accumulate nothing, so that each batch is a step.
         self.batch_is_step = False
@@ -46,8 +50,14 @@ class Pilot:
         watcher.listeners.append(self._hear)
         watcher.loaders.cuts = self._cuts
         self._repeats = self.order.purpose in ("reference", "echo", "unsplit")
+        if self.order.purpose not in ("train", "echo", "unsplit"):
+            watcher.steps.stored_steps = 0
+        if self.order.purpose != "train" or self.experiment.epoch_batches:
+            watcher.steps.judges_updates = lambda: False
+        watcher.models.sketcher.whole = self.experiment.whole
+        if most := self.experiment.epoch_batches:
+            around(DataLoader, "__len__")(lambda original, loader: min(original(loader), most))
         if self._repeats:
-            watcher.steps.judges_updates = False
             watcher.before_forward.append(self._set_weights)
             watcher.loaders.replaces = self._repeat if self.order.purpose == "unsplit" else self._replace
             if self.experiment.steady:
@@ -58,11 +68,12 @@ class Pilot:
 
     @cached_property
     def experiment(self) -> Experiment:
-        loaded: Experiment = pickle.loads((self.order.folder / "experiment").read_bytes())
-        return loaded
+        return pickle.loads((self.order.folder / "experiment").read_bytes()) or Experiment(weights=())
 
     @property
     def _patience(self) -> int:
+        if self.experiment.epoch_batches:
+            return 0
         return _LARGE_PATIENCE if self.watcher.models.size > _LARGE else _PATIENCE
 
     def stop(self) -> NoReturn:
@@ -86,6 +97,8 @@ class Pilot:
         """An epoch that ends lets the script go on to the next, and at last to the lines that save."""
         if not iteration.trains:
             return iteration.fetched >= _EVALUATED_BATCHES and self.steps > 0
+        if self.experiment.epoch_batches:
+            return iteration.fetched >= self.experiment.epoch_batches
         began = self._began.setdefault(iteration.number, self.steps)
         cut = (
             self.steps >= self._patience
@@ -110,8 +123,8 @@ class Pilot:
         models = self.watcher.models
         if self._written != (self.steps, len(models.found)):
             self._written = (self.steps, len(models.found))
-            for weights in filter(None, self.experiment.weights[self.steps : self.steps + 1]):
-                models.write(weights)
+            for files in filter(None, self.experiment.weights[self.steps : self.steps + 1]):
+                models.write(_load(files, self.experiment.jitter))
 
     def _repeat(self, iteration: Iteration, batch: Any) -> Any:
         given = self.experiment.batches[rank_and_world()[0]].get((iteration.number, iteration.fetched - 1))
@@ -141,3 +154,15 @@ class Pilot:
                 for leak in find_leaks(module, args, copy.copy(kwargs), self.watcher.models.found[0].inner):
                     self.process.tell(leak)
             self.stop()
+
+
+def _load(files: tuple[Path, ...], jitter: float) -> Weights:
+    """Each weight is moved at random by up to `jitter` of itself."""
+    weights: Weights = {}
+    for file in files:
+        weights |= torch.load(file, "cpu", mmap=True, weights_only=False)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in weights.items() if jitter else ():
+        noise = torch.empty(weight.shape, dtype=torch.float64).uniform_(-jitter, jitter, generator=generator)
+        weights[name] = noise.add_(1).mul_(weight).to(weight.dtype)
+    return weights

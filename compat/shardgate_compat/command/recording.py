@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
-from shardgate_compat.observe.events import Backward, Batch, Dimension, Kind, Model, Overflow, Step
+from shardgate_compat.observe.events import Backward, Batch, Dimension, Joined, Kind, Model, Overflow, Step
+from shardgate_compat.observe.fingerprints import differing
 
 T = TypeVar("T")
 
@@ -25,11 +27,13 @@ class Window(Events):
     """A step, and what happened on its rank since that optimizer's step before."""
 
     step: Step
+    #: How many blocks of ``join()`` had ended before it.
+    joins: int
 
     @cached_property
     def passes(self) -> list[Backward]:
         """The backward passes that reached the optimizer's parameters."""
-        return [each for each in self.of(Backward) if each.reached & self.step.options.keys()]
+        return [each for each in self.of(Backward) if not each.gradient.keys().isdisjoint(self.step.options)]
 
 
 @dataclass(frozen=True)
@@ -37,16 +41,21 @@ class Rank(Events):
     @cached_property
     def windows(self) -> list[Window]:
         starts: dict[int, int] = {}
-        windows, dropped = [], 0
+        windows, dropped, joins = [], 0, 0
         for index, event in enumerate(self.events):
             if isinstance(event, Overflow):
                 dropped = index
+            elif isinstance(event, Joined):
+                joins += 1
             elif isinstance(event, Step):
-                windows.append(
-                    Window(self.events[max(starts.get(event.optimizer, 0), dropped) : index], event)
-                )
+                start = max(starts.get(event.optimizer, 0), dropped)
+                windows.append(Window(self.events[start:index], event, joins))
                 starts[event.optimizer] = index + 1
         return windows
+
+    @cached_property
+    def models(self) -> list[Model]:
+        return self.of(Model)
 
     @cached_property
     def batches(self) -> dict[tuple[int, int] | None, Batch]:
@@ -74,9 +83,9 @@ class Recording(Events):
 
     @property
     def model(self) -> Model:
-        return self.ranks[0].of(Model)[0]
+        return self.ranks[0].models[0]
 
-    @property
+    @cached_property
     def dimensions(self) -> list[Dimension]:
         """Rank 0's."""
         return self.ranks[0].of(Dimension) if self.ranks else []
@@ -119,7 +128,40 @@ class Recording(Events):
     @cached_property
     def steps(self) -> list[tuple[Window, ...]]:
         """Each step that all ranks took, as each of them saw it."""
-        return list(zip(*(rank.windows for rank in self.ranks), strict=False))
+        return [step for block in self._blocks for step in zip(*block, strict=False)]
+
+    @cached_property
+    def _blocks(self) -> list[list[list[Window]]]:
+        """Each rank's steps, between one end of ``join()`` and the next."""
+        joins = sorted({window.joins for rank in self.ranks for window in rank.windows})
+        return [
+            [[window for window in rank.windows if window.joins == number] for rank in self.ranks]
+            for number in joins
+        ]
+
+    @cached_property
+    def even_steps(self) -> int:
+        """How many of `steps` come before ``join()`` first lets a rank take more steps than another."""
+        count = 0
+        for block in self._blocks:
+            count += min(map(len, block))
+            if len(set(map(len, block))) > 1:
+                break
+        return count
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether each rank trains by itself, and the weights are averaged now and then, as in local SGD."""
+        if self.dimensions or len(self.ranks) < 2:
+            return False
+        for earlier, later in pairwise(self.steps[: self.even_steps]):
+            ends, starts = [window.step.after for window in earlier], [window.step.before for window in later]
+            were_apart = any(differing(ends[0], end) for end in ends)
+            are_together = not any(differing(starts[0], start) for start in starts)
+            # Taking over one rank's weights is no average: it throws the others' work away.
+            if were_apart and are_together and all(differing(end, starts[0]) for end in ends):
+                return True
+        return self.model.hook == "post_localSGD_hook"
 
 
 def _with_all_parameters(ranks: Sequence[Rank]) -> Rank:
@@ -129,8 +171,9 @@ def _with_all_parameters(ranks: Sequence[Rank]) -> Rank:
     for index, steps in zip(places, turns, strict=False):
         joined: dict[str, Any] = {
             key: {name: each for step in reversed(steps) for name, each in (getattr(step, key) or {}).items()}
-            for key in ("options", "before", "after", "gradient", "weights")
+            for key in ("options", "before", "after", "gradient")
         }
+        joined["weights"] = tuple(file for step in reversed(steps) for file in step.weights)
         if any(step.unedited for step in steps):
             joined["unedited"] = {
                 name: each

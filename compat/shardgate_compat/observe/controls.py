@@ -29,13 +29,14 @@ def watch_controls(journal: Journal, models: Models, steps: Steps) -> None:
 
     for owner in (torch.optim.Optimizer, nn.Module):
         around(owner, "zero_grad")(clear)
-    _watch_clipping(journal, models)
+    _watch_clipping(journal, models, steps)
     _watch_schedulers(journal, models, steps)
 
 
-def _watch_clipping(journal: Journal, models: Models) -> None:
+def _watch_clipping(journal: Journal, models: Models, steps: Steps) -> None:
     def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
+        has_others = False
         if "self" in given:  # FSDP1's own method
             names = tuple(name for model in models.found for name in model.trainable)
         else:
@@ -44,11 +45,15 @@ def _watch_clipping(journal: Journal, models: Models) -> None:
             names = models.names_of(given["parameters"])
             if any(hasattr(each, "_fqns") for each in given["parameters"]):
                 names = tuple(name for model in models.found for name in model.trainable)
+            with_gradient = [tensor for tensor in given["parameters"] if tensor.grad is not None]
+            has_others = len(with_gradient) > len(names)
+            if "clip_value" in given:  # That cannot be undone on a sketch.
+                steps.note_gradients(with_gradient)
         found = original(**given)
         norm = float(whole(given.get("total_norm", found))) if "max_norm" in given else None
         limit = float(given.get("max_norm", given.get("clip_value", 0)))
         if limit < math.inf:
-            journal.write(Clipped(users_line(), limit, norm, names))
+            journal.write(Clipped(users_line(), limit, norm, names, has_others))
         return found
 
     for owner in (nn.utils, sys.modules["torch.nn.utils.clip_grad"]):

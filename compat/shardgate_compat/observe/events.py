@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from shardgate_compat.observe.fingerprints import Fingerprints
+from shardgate_compat.observe.sketches import Summaries
 from shardgate_compat.observe.weights import Weights
 from shardgate_compat.protocol.verdict import Verdict
 
 Kind = Literal["tensor", "expert", "context", "sequence", "pipeline"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """A model with something to train has run for the first time."""
 
@@ -33,8 +35,10 @@ class Model:
     sums: tuple[torch.dtype, ...]
     #: Of the frozen weights too.
     start: Fingerprints
-    #: Only from rank 0, unless the ranks hold parameters apart.
-    weights: Weights
+    #: The files of its frozen weights, if an experiment may need them.
+    weights: tuple[Path, ...]
+    #: The name of the function of torch's own by which DDP sends gradients, if the script has set one.
+    hook: str
 
 
 @dataclass(frozen=True)
@@ -69,13 +73,13 @@ class Term:
     elements: float = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Backward:
     place: str
-    #: What autograd gave each parameter in this one call, before any reduction over ranks or micro-batches,
-    #: and times `scale`. None once enough steps have been recorded.
-    gradient: Weights | None
-    reached: frozenset[str]
+    #: The sketch of what autograd gave each parameter in this one call, before any reduction over ranks or
+    #: micro-batches, and times `scale`.
+    gradient: Weights
+    gradient_dtypes: frozenset[torch.dtype]
     scale: float
     loss: float
     terms: tuple[Term, ...]
@@ -88,6 +92,8 @@ class Backward:
     #: Digests of the model's inputs, and of torch's random state.
     inputs: str
     random: str
+    #: A digest of each of the first rows of the model's first input.
+    rows: tuple[str, ...]
     #: Whether that state moved during the pass.
     draws: bool
     #: Whether the model read token ids, and whether it was trained to predict the next one.
@@ -99,12 +105,16 @@ class Backward:
     product_eps: float = 0.0
 
     @property
+    def reached(self) -> frozenset[str]:
+        return frozenset(self.gradient)
+
+    @property
     def eps(self) -> float:
         """The precision in which the pass was computed."""
         return max(torch.finfo(self.dtype).eps, self.product_eps)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """An optimizer has stepped."""
 
@@ -122,16 +132,20 @@ class Step:
     lagging: tuple[str, ...]
     #: A sum over the optimizer's state before the step, the same in whatever order a load left its keys.
     state: float
+    #: The same after the step.
+    state_after: float
     time: float
     #: The norm to which an engine clips by itself. None if no engine stepped.
     engine_clip: float | None
-    #: The rest is only in the first steps. The gradient that the optimizer got, and the weights that ran.
-    gradient: Weights | None = None
-    weights: Weights = field(default_factory=dict)
+    #: What the optimizer got. Only from rank 0, unless the ranks hold parameters apart.
+    gradient: Summaries
+    #: The files of the weights that ran, if an experiment may need them.
+    weights: tuple[Path, ...]
     #: If the gradient changed after the last backward pass: what it was, and by what this rank's part grew.
-    unedited: Weights | None = None
+    unedited: Summaries | None = None
     factor: float = 1.0
-    update: Verdict | None = None
+    #: How the update compares with that of copies of the optimizer. Empty if no copy can be made.
+    updates: tuple[Verdict, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,6 +162,11 @@ class Overflow:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """A block of torch's ``join()`` has ended, in which ranks may take different numbers of steps."""
+
+
+@dataclass(frozen=True)
 class Cleared:
     place: str
 
@@ -159,6 +178,8 @@ class Clipped:
     #: The norm that the call found. None if it clips by value.
     norm: float | None
     names: tuple[str, ...]
+    #: Whether it was also given gradients of tensors that are not watched.
+    has_others: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,7 +197,7 @@ class Scheduler:
     by_accelerate: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Epoch:
     """A DataLoader is iterated."""
 
@@ -186,6 +207,8 @@ class Epoch:
     #: The data set's length, and what this rank draws from it, by batch. None for an iterable one.
     size: int | None
     order: list[list[int]] | None
+    #: How many batches it has on this rank. 0 if that is not known.
+    batches: int
     #: Tells whether the ranks hold one data set or each its own.
     content: str
     shuffles: bool

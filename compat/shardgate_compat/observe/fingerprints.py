@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardgate_compat.observe.weights import Weights, local
 
-_SAMPLE = 1024
+SAMPLE = 1024
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,9 @@ def differing(left: Fingerprints, right: Fingerprints) -> list[str]:
 
 def sample_of(tensor: Tensor) -> Tensor:
     flat = tensor.detach().flatten()
-    count = min(len(flat), _SAMPLE)
-    return flat[torch.linspace(0, len(flat) - 1, count, dtype=torch.float64).long()].cpu()
+    if len(flat) <= SAMPLE:
+        return flat.to("cpu", copy=True)
+    return flat[torch.linspace(0, len(flat) - 1, SAMPLE, dtype=torch.float64).long()].cpu()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

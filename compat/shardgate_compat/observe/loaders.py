@@ -115,19 +115,23 @@ class Loaders:
         partial = any(
             getattr(each, "replacement", 0) or getattr(each, "_num_samples", 0) for each in samplers
         )
-        self._journal.write(
-            Epoch(
-                iteration.number,
-                users_line(),
-                type(loader.dataset).__name__,
-                size,
-                order if size else None,
-                content,
-                shuffles or any(kind in _SHUFFLING for kind in kinds),
-                not partial and all(kind in _EXHAUSTIVE for kind in kinds),
-                loader.num_workers,
-            )
+        batches = len(order or ())
+        if batches == MAX_BATCHES:
+            with contextlib.suppress(TypeError):
+                batches = len(loader._index_sampler)
+        epoch = Epoch(
+            number=iteration.number,
+            place=users_line(),
+            dataset=type(loader.dataset).__name__,
+            size=size,
+            order=order if size else None,
+            batches=batches,
+            content=content,
+            shuffles=shuffles or any(kind in _SHUFFLING for kind in kinds),
+            exhaustive=not partial and all(kind in _EXHAUSTIVE for kind in kinds),
+            workers=loader.num_workers,
         )
+        self._journal.write(epoch)
 
     def _fetch(self, original: Any, iterator: Any) -> Any:
         iteration: Iteration = iterator._shardgate

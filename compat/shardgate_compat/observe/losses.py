@@ -16,7 +16,9 @@ _ON_THE_WAY = re.compile(
     r"(Add|Sub|Mul|Div|Neg|ToCopy|Clone|View|Squeeze|Unsqueeze|Alias)Backward\d|.*Backward"
 )
 #: The steps between the loss of each element and their sum.
-_MASKING = re.compile(r"(Mul|View|UnsafeView|ReshapeAlias|Clone|ToCopy|Index|Where|MaskedFill|Sum)Backward\d")
+_MASKING = re.compile(
+    r"(Mul|Neg|View|UnsafeView|ReshapeAlias|Clone|ToCopy|Index|Where|MaskedFill|Sum)Backward\d"
+)
 _MAX_NODES = 64
 _REDUCTIONS: dict[int, Literal["mean", "sum"]] = {1: "mean", 2: "sum"}
 

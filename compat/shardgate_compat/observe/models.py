@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +13,10 @@ from torch import Tensor, nn
 
 from shardgate_compat.observe.dimensions import expert_names
 from shardgate_compat.observe.readers import reader_of, wrapper_of
+from shardgate_compat.observe.sketches import Sketcher
 from shardgate_compat.observe.torch_weights import plain_name, summoned
-from shardgate_compat.observe.weights import Snapshot, WeightAccess, Weights, local, part_of, whole
-from shardgate_compat.protocol.verdict import Unchecked
+from shardgate_compat.observe.weights import Snapshot, WeightAccess, Weights, gathered, local, part_of
 
-#: A gradient is kept for every rank and micro-batch, so size is paid for many times over.
-MAX_TRAINED = 30_000_000
 _HOLDERS = ("DDP", "DeepSpeed", "reference")
 
 
@@ -30,13 +29,17 @@ class Found:
     name: Callable[[str], str]
     reader: WeightAccess
     trainable: tuple[str, ...]
+    #: Whether its parameters are the tensors that an optimizer steps, as they are under DDP and FSDP2.
+    is_direct: bool
 
 
 class Models:
     def __init__(self) -> None:
         self.found: list[Found] = []
-        #: Filled while a backward pass is recorded.
+        self.sketcher = Sketcher()
+        #: The sketches of the backward pass that is running, and the dtypes of its gradients.
         self.gradient: Weights | None = None
+        self.dtypes: set[torch.dtype] = set()
         self.size = 0
         #: For each module, where the parameters at or below it stand: (name, owner, attribute).
         self._slots: dict[nn.Module, list[tuple[str, nn.Module, str]]] = {}
@@ -58,7 +61,7 @@ class Models:
         self._slots.setdefault(module, [])
         for index, known in enumerate(self.found):
             if known.inner is inner:  # It has run once before it was wrapped.
-                self.found[index] = replace(known, top=top, reader=reader_of(top))
+                self.found[index] = replace(known, top=top, reader=reader_of(top), is_direct=_is_direct(top))
                 return None
         with summoned(inner):
             trained = {p: rename(plain_name(name)) for name, p in inner.named_parameters() if p.requires_grad}
@@ -71,12 +74,7 @@ class Models:
                     for attribute, p in dict.items(owner._parameters)
                     if p in trained
                 ]
-        if self.size > MAX_TRAINED:
-            raise Unchecked(
-                f"The script trains {self.size:,} parameters, and the limit is {MAX_TRAINED:,}. "
-                "Pass it the arguments of a smaller model."
-            )
-        self.found.append(Found(top, inner, rename, reader_of(top), tuple(trained.values())))
+        self.found.append(Found(top, inner, rename, reader_of(top), tuple(trained.values()), _is_direct(top)))
         self.hook(top)
         return self.found[-1]
 
@@ -104,7 +102,8 @@ class Models:
         def keep(gradient: Tensor | None) -> None:
             if self.gradient is not None and gradient is not None:
                 self._used.add(name)
-                gradient = whole(gradient.to_dense())
+                self.dtypes.add(gradient.dtype)
+                gradient = self.sketcher.sketch(name, gathered(gradient))
                 self.gradient[name] = self.gradient[name] + gradient if name in self.gradient else gradient
 
         vars(tensor)["_shardgate_name"] = name
@@ -115,9 +114,26 @@ class Models:
         """FSDP1's flat parameters have none."""
         return tuple(name for tensor in tensors if (name := getattr(tensor, "_shardgate_name", "")))
 
+    def _parameters(self, frozen: bool = False) -> Weights | None:
+        """By name. None if a wrapper keeps any of them in flat buffers or master copies."""
+        if not all(model.is_direct for model in self.found):
+            return None
+        found = {name: tensor for name, tensor in self._loose.items() if name in self._used}
+        for model in self.found:
+            trainable = set(model.trainable)
+            for own_name, parameter in model.inner.named_parameters():
+                if (name := model.name(plain_name(own_name))) in trainable or frozen:
+                    found[name] = parameter
+        return found
+
     def read(self, frozen: bool = False) -> Snapshot:
-        """Collective."""
-        running = {name: whole(tensor) for name, tensor in self._loose.items() if name in self._used}
+        """Collective. The tensors may be the model's own, so use them before it changes."""
+        if (parameters := self._parameters(frozen)) is not None:
+            weights = {name: gathered(parameter) for name, parameter in parameters.items()}
+            return Snapshot(weights, weights)
+        running = {
+            name: tensor.detach().clone() for name, tensor in self._loose.items() if name in self._used
+        }
         master = dict(running)
         for model in self.found:
             read = model.reader.read(fp32_masters=True)
@@ -126,11 +142,43 @@ class Models:
             master |= {model.name(name): read.master[name] for name in kept}
         return Snapshot(running, master)
 
-    def gather(self, values: Mapping[Tensor, Tensor | float]) -> Weights:
-        """Collective. From a value for each of an optimizer's tensors to a whole one for each parameter.
+    def gather(self, values: Mapping[Tensor, Tensor | None], names: Iterable[str]) -> Weights:
+        """Collective. From a value for each of an optimizer's tensors to a whole one for each of `names`.
 
-        Those tensors may be shards of flat buffers. Rather than know each layout, put the values in the place
-        of the weights, and read them as weights. A parameter that none of them covers comes back as it is.
+        None counts as zeros.
+        """
+        if (parameters := self._parameters()) is None:
+            found = self._as_weights({key: 0.0 if value is None else value for key, value in values.items()})
+            return {name: found[name] for name in names}
+        wholes = {}
+        for name in names:
+            parameter = parameters[name]
+            value = values.get(parameter)
+            wholes[name] = local(parameter).new_zeros(parameter.shape) if value is None else gathered(value)
+        return wholes
+
+    def groups_of(self, numbers: Mapping[Tensor, int]) -> dict[str, int]:
+        """Collective. From a number for each of an optimizer's tensors to one for each parameter in them."""
+        if (parameters := self._parameters()) is not None:
+            return {
+                name: numbers[parameter] for name, parameter in parameters.items() if parameter in numbers
+            }
+
+        def read(values: Mapping[Tensor, float]) -> dict[str, tuple[float, float]]:
+            found = self._as_weights(values).items()
+            return {name: (float(got.min()), float(got.max())) for name, got in found if got.numel()}
+
+        # What does not follow the values is not held.
+        marked = read({tensor: number + 1.0 for tensor, number in numbers.items()})
+        blank = read(dict.fromkeys(numbers, 0.0))
+        held = [name for name in marked if marked[name] != blank[name] and math.isfinite(sum(marked[name]))]
+        return {name: int(marked[name][1]) - 1 for name in held}
+
+    def _as_weights(self, values: Mapping[Tensor, Tensor | float]) -> Weights:
+        """An optimizer's tensors may be shards of flat buffers.
+
+        Rather than know each layout, put the values in the place of the weights, and read them as weights.
+        A parameter that none of them covers comes back as it is.
         """
         with torch.no_grad():
             kept = {tensor: local(tensor).clone() for tensor in values}
@@ -154,6 +202,10 @@ class Models:
                     for name, parameter in model.inner.named_parameters():
                         if parameter.shape == (weight := given[plain_name(name)]).shape:
                             local(parameter).data.copy_(part_of(weight, parameter))
+
+
+def _is_direct(top: nn.Module) -> bool:
+    return all(wrapper_of(module) in (None, "DDP", "FSDP2") for module in top.modules())
 
 
 def _renaming(prefix: str, starts: Mapping[str, str]) -> Callable[[str], str]:

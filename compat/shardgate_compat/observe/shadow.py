@@ -1,10 +1,10 @@
-"""Steps copies of the script's own optimizer on whole tensors: in float64, and as it rounds."""
+"""Steps copies of the script's own optimizer on tensors of their own: in float64, and as it rounds."""
 
 from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,34 +20,35 @@ State = Mapping[str, Mapping[str, Any]]
 class Shadow:
     """It keeps its state from step to step, and takes the weights and options anew each time."""
 
-    def __init__(self, optimizer: Any, weights: Weights, state: State, dtype: torch.dtype | None) -> None:
-        self._parameters = {
-            name: nn.Parameter(w.to(dtype or w.dtype, copy=True)) for name, w in weights.items()
-        }
+    def __init__(self, optimizer: Any, state: State, dtype: torch.dtype | None) -> None:
+        """A parameter starts with its entry of `state`. With no `dtype`, it has that of its weight."""
+        self._start, self._dtype = dict(state), dtype
+        self._parameters: dict[str, nn.Parameter] = {}
         self._groups: list[dict[str, Any]] = []
         self._optimizer = _copy_onto(optimizer, self._groups, collections.defaultdict(dict))
-        for name, entries in state.items():
-            self._optimizer.state[self._parameters[name]] = {
-                key: value.to(self._parameters[name].dtype, copy=True)
-                if _is_moment(value)
-                else copy.deepcopy(value)
-                for key, value in entries.items()
-            }
 
-    def step(
-        self, weights: Weights, gradient: Weights, options: Options, closure: Callable[[], Any] | None
-    ) -> Weights:
+    def step(self, weights: Weights, gradient: Weights, options: Options, losses: list[Any]) -> Weights:
+        """`losses` holds what the real optimizer's closure returned, if it had one."""
         groups: dict[int, dict[str, Any]] = {}
-        for name, parameter in self._parameters.items():
-            parameter.data.copy_(weights[name])
+        for name, weight in weights.items():
+            parameter = self._parameters[name] if name in self._parameters else self._add(name, weight)
+            parameter.data.copy_(weight)
             parameter.grad = gradient[name].to(parameter.dtype, copy=True) if name in gradient else None
             if name in gradient and "Sparse" in type(self._optimizer).__name__:
                 parameter.grad = gradient[name].to(parameter.dtype).to_sparse(1)
             group = groups.setdefault(id(options[name]), {**options[name], "params": []})
             group["params"].append(parameter)
         self._groups[:] = groups.values()
-        self._optimizer.step(*([closure] if closure else []))
-        return {name: parameter.detach() for name, parameter in self._parameters.items()}
+        self._optimizer.step(*([lambda: losses[0]] if losses else []))
+        return {name: self._parameters[name].detach() for name in weights}
+
+    def _add(self, name: str, weight: Tensor) -> nn.Parameter:
+        parameter = self._parameters[name] = nn.Parameter(weight.to(self._dtype or weight.dtype, copy=True))
+        self._optimizer.state[parameter] = {
+            key: value.to(parameter, copy=True) if is_moment(value) else copy.deepcopy(value)
+            for key, value in self._start.pop(name, {}).items()
+        }
+        return parameter
 
 
 class InFloat64(TorchFunctionMode):
@@ -71,5 +72,5 @@ def _copy_onto(optimizer: Any, groups: list[dict[str, Any]], state: dict[Any, An
     return copied
 
 
-def _is_moment(value: Any) -> bool:
+def is_moment(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0 and value.is_floating_point()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,16 @@ from torch import Tensor, nn
 
 from shardgate_compat.observe.controls import tensors_of, watch_controls
 from shardgate_compat.observe.dimensions import along, dimensions_of, watch_sequences
-from shardgate_compat.observe.events import Backward, Dimension, Exchange, Model, Optimizer, Overflow, Step
+from shardgate_compat.observe.events import (
+    Backward,
+    Dimension,
+    Exchange,
+    Joined,
+    Model,
+    Optimizer,
+    Overflow,
+    Step,
+)
 from shardgate_compat.observe.fingerprints import digest, fingerprints, tensors_in
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.loaders import Loaders
@@ -24,10 +35,13 @@ from shardgate_compat.observe.models import Found, Models
 from shardgate_compat.observe.places import caller, is_users, users_line
 from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.readers import wrapper_of
-from shardgate_compat.observe.steps import Steps
-from shardgate_compat.observe.weights import local
+from shardgate_compat.observe.steps import RECORDED, Steps
+from shardgate_compat.observe.weights import Weights, local
 from shardgate_compat.patches import around, when_imported
 from shardgate_compat.protocol.verdict import Unchecked
+
+#: Of each micro-batch, to compare the ranks' samples by.
+_ROWS = 16
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -46,6 +60,7 @@ class _Forward:
 
     inputs: str = ""
     random: str = ""
+    rows: tuple[str, ...] = ()
     tokens: Tensor | None = None
     dtypes: set[torch.dtype] = field(default_factory=set)
     gathers: bool = False
@@ -55,17 +70,22 @@ class _Forward:
 
 
 class Watcher:
-    def __init__(self, journal: Journal, decline: Callable[[str], object]) -> None:
-        """`decline` is told why the run cannot be watched. An exception might be caught by the script."""
-        self._decline = decline
+    def __init__(self, journal: Journal, decline: Callable[[str], object], folder: Path) -> None:
+        """`decline` is told why the run cannot be watched. An exception might be caught by the script.
+
+        Weights are stored in `folder`.
+        """
+        self._decline, self._folder = decline, folder
         self.journal, self.models, self.loaders = journal, Models(), Loaders(journal)
-        self.steps = Steps(self.models, self._stepped)
+        self.steps = Steps(self.models, self._stepped, self._store)
+        self.steps.judges_updates = lambda: self._reports
         #: Called before the outermost forward pass with gradients, and with each `Backward` and `Step`.
         self.before_forward: list[Callable[[nn.Module, Any, Any], None]] = []
         self.listeners: list[Callable[[Backward | Step], None]] = []
         self._optimizers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._forward = _Forward()
         self._depth = 0
+        self._product_eps = 0.0
         self._told: set[Dimension | Exchange] = set()
         around(nn.Module, "_call_impl")(self._call)
         nn.modules.module.register_module_forward_hook(self._after_layer)
@@ -78,6 +98,7 @@ class Watcher:
         for name in ("all_reduce", "all_to_all", "all_to_all_single"):
             around(dist, name)(self._exchange)
         watch_sequences(self._note)
+        when_imported("torch.distributed.algorithms.join", lambda it: around(it.Join, "__exit__")(self._join))
         when_imported("torch.distributed.pipelining.schedules", self._watch_schedules)
         when_imported("deepspeed.runtime.engine", lambda it: self._watch_engine(it.DeepSpeedEngine))
         when_imported("shardgate_engine.engine", lambda it: self._watch_engine(it.Engine))
@@ -86,12 +107,25 @@ class Watcher:
     def _note(self, event: Dimension | Exchange) -> None:
         if event not in self._told and (isinstance(event, Exchange) or len(event.ranks) > 1):
             self._told.add(event)
+            if isinstance(event, Dimension) and self.steps.stored_steps:
+                self.steps.stored_steps = RECORDED
             self.journal.write(event)
 
     @property
     def _reports(self) -> bool:
         """Whether this rank's whole tensors are needed."""
         return not rank_and_world()[0] or any(getattr(each, "apart", False) for each in self._told)
+
+    def _store(self, weights: Weights) -> tuple[Path, ...]:
+        if not (weights and self._reports and self.steps.stored_steps):
+            return ()
+        path = self._folder / f"weights-{uuid.uuid4().hex}"
+        torch.save(weights, path)
+        return (path,)
+
+    def _join(self, original: Any, *args: Any) -> Any:
+        self.journal.write(Joined())
+        return original(*args)
 
     def _lend(self, original: Any, fetcher: Any, slot: Any) -> Any:
         """At stage 3 our own engine hands a layer its weights only as it asks for them."""
@@ -124,6 +158,8 @@ class Watcher:
             given = [each for each in tensors_in([args, kwargs]) if each.dim()]
             ids = kwargs.get("input_ids", given[0] if given else None)
             self._forward.inputs, self._forward.random = digest(given), digest(torch.get_rng_state())
+            if given and given[0].layout == torch.strided:
+                self._forward.rows = tuple(map(digest, local(given[0])[:_ROWS]))
             if isinstance(ids, Tensor) and ids.dim() == 2 and ids.dtype == torch.long:
                 self._forward.tokens = ids
         for callback in self.before_forward:
@@ -140,21 +176,23 @@ class Watcher:
         read = self.models.read(frozen=True)
         for dimension in dimensions_of(found.inner):
             self._note(dimension)
-        self.journal.write(
-            Model(
-                rank,
-                world,
-                type(found.inner).__name__,
-                wrapper,
-                stage,
-                found.trainable,
-                found.inner.training,
-                any(type(each).__name__.endswith(("ForCausalLM", "LMHeadModel")) for each in top.modules()),
-                _sums(top),
-                fingerprints(read.master),
-                read.running if self._reports else {},
-            )
+        trainable = set(found.trainable)
+        kinds = [type(module).__name__ for module in top.modules()]
+        model = Model(
+            rank=rank,
+            world=world,
+            title=type(found.inner).__name__,
+            wrapper=wrapper,
+            stage=stage,
+            trainable=found.trainable,
+            training=found.inner.training,
+            causal=any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds),
+            sums=_sums(top),
+            start=fingerprints(read.master),
+            weights=self._store({name: w for name, w in read.running.items() if name not in trainable}),
+            hook=_hook_of(top),
         )
+        self.journal.write(model)
 
     def _after_layer(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.is_grad_enabled():
@@ -203,38 +241,37 @@ class Watcher:
     def _pass(self, loss: Tensor) -> Iterator[None]:
         held = [tensor for optimizer in self._optimizers for tensor in tensors_of(optimizer)]
         self.models.hook_loose(held)
-        forward, recording, terms = self._forward, self.steps.recording, Terms(loss)
+        forward, terms = self._forward, Terms(loss)
         gradient = self.models.gradient = {}
+        dtypes = self.models.dtypes = set()
         try:
             yield
         finally:
             self.models.gradient, self._forward = None, _Forward()
         if not gradient:
             return
-        if recording:
-            self.steps.left = {
-                tensor: tensor.grad.detach().clone() for tensor in held if tensor.grad is not None
-            }
+        self.steps.note_gradients(held)
+        if self.steps.recording:
+            self._product_eps = product_eps(loss.device, *(model.top for model in self.models.found))
+        random = digest(torch.get_rng_state())
         event = Backward(
-            users_line(),
-            gradient if recording else None,
-            frozenset(gradient),
-            forward.scale,
-            float(local(loss.detach()).double().sum()) / forward.scale,
-            terms.read(forward.scale / forward.damping),
-            max(
-                forward.dtypes | {each.dtype for each in gradient.values()},
-                key=lambda it: torch.finfo(it).eps,
-            ),
-            is_users(caller(beyond="torch/")),
-            self.loaders.take(),
-            forward.inputs,
-            random := digest(torch.get_rng_state()),
-            random != forward.random,
-            forward.tokens is not None,
-            _predicts_next(forward.tokens, terms.targets),
-            forward.gathers,
-            product_eps(loss.device, *(each.top for each in self.models.found)) if recording else 0.0,
+            place=users_line(),
+            gradient=gradient,
+            gradient_dtypes=frozenset(dtypes),
+            scale=forward.scale,
+            loss=float(local(loss.detach()).double().sum()) / forward.scale,
+            terms=terms.read(forward.scale / forward.damping),
+            dtype=max(forward.dtypes | dtypes, key=lambda dtype: torch.finfo(dtype).eps),
+            direct=is_users(caller(beyond="torch/")),
+            batch=self.loaders.take(),
+            inputs=forward.inputs,
+            random=random,
+            rows=forward.rows,
+            draws=random != forward.random,
+            tokens=forward.tokens is not None,
+            causal=_predicts_next(forward.tokens, terms.targets),
+            gathers=forward.gathers,
+            product_eps=self._product_eps,
         )
         self._tell(event)
 
@@ -243,7 +280,7 @@ class Watcher:
             for optimizer, place in self._optimizers.items():
                 self.journal.write(Optimizer(place, self.models.names_of(tensors_of(optimizer))))
         self.loaders.recording = self.steps.recording
-        self._tell(step if self._reports else replace(step, gradient=None, weights={}, unedited=None))
+        self._tell(step if self._reports else replace(step, gradient={}, unedited=None))
 
     def _tell(self, event: Backward | Step) -> None:
         self.journal.write(event)
@@ -309,6 +346,13 @@ def _sums(top: Any) -> tuple[torch.dtype, ...]:
     if any("16_compress" in getattr(hook, "__name__", "") for hook, _ in getattr(top, "_comm_hooks", ())):
         named.append(torch.bfloat16)
     return tuple(each for each in named if isinstance(each, torch.dtype))
+
+
+def _hook_of(top: Any) -> str:
+    for hook, _ in getattr(top, "_comm_hooks", ()):
+        if getattr(hook, "__module__", "").startswith("torch.distributed.algorithms"):
+            return str(hook.__name__)
+    return ""
 
 
 def _predicts_next(tokens: Tensor | None, targets: Tensor | None) -> bool:

@@ -38,11 +38,17 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """All of it, dense, and not copied if it is that already. Collective for a DTensor."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.wait() if hasattr(tensor, "wait") else tensor.to_dense()
+
+
 def whole(tensor: Tensor) -> Tensor:
     """A copy on the CPU. Collective for a DTensor."""
-    tensor = tensor.detach()
-    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return gathered.to("cpu", copy=True)
+    return gathered(tensor).to("cpu", copy=True)
 
 
 def part_of(weight: Tensor, like: Any) -> Tensor:

@@ -28,6 +28,8 @@ class Circumstances:
     bucket: int | None = None
     #: The parameters that are not trained, and so lie in no optimizer's shard.
     frozen: frozenset[str] = frozenset()
+    #: The tensors that are given as a sketch or a sample, in which an element's place means nothing.
+    condensed: frozenset[str] = frozenset()
 
 
 def locate(run: Circumstances, seen: Comparison, what: str = "gradient") -> tuple[str, str]:
@@ -41,7 +43,9 @@ def locate(run: Circumstances, seen: Comparison, what: str = "gradient") -> tupl
         return "values", f"The {what} is slightly off in every tensor (scale {seen.scale:.6g})."
     cause, how = _pattern(seen, wrong)
     masks = {name: mask.flatten() for name, mask in layout.split(wrong).items() if mask.any()}
-    return cause, f"The {what} is {how} in {_tensors(masks, len(layout.names))}{_owners(run, seen, masks)}."
+    masks |= {name: torch.ones_like(masks[name]) for name in run.condensed & masks.keys()}
+    owners = "" if run.condensed & masks.keys() else _owners(run, seen, masks)
+    return cause, f"The {what} is {how} in {_tensors(masks, len(layout.names))}{owners}."
 
 
 def _pattern(seen: Comparison, wrong: Tensor) -> tuple[str, str]:

@@ -17,11 +17,17 @@ Weights = Mapping[str, Tensor]
 
 
 def judge_update(
-    before: Weights, after: Weights, exact: Weights, rounded: Weights, uncast: Weights
+    before: Weights,
+    after: Weights,
+    exact: Weights,
+    rounded: Weights,
+    uncast: Weights,
+    sampled: frozenset[str] = frozenset(),
 ) -> Verdict | None:
     """None if the step should move nothing.
 
     `rounded` is from a copy in the weights' own dtype, and `uncast` from one that never casts to 16 bits.
+    Of the tensors in `sampled`, only some elements are given.
     """
     layout = Layout(tuple(before), tuple(weight.shape for weight in before.values()))
     start = layout.flatten(before)
@@ -43,8 +49,8 @@ def judge_update(
             return Verdict("unchecked", "The optimizer's own rounding is too large to tell a fault from.")
         if compared.excess <= 1:
             return compared.verdict()
-    cause, sentence = locate(Circumstances(1, 1), compared, "update")
-    reason = f"{sentence} A float64 copy of the optimizer, on whole tensors, makes another."
+    cause, sentence = locate(Circumstances(1, 1, condensed=sampled), compared, "update")
+    reason = f"{sentence} A float64 copy of the optimizer makes another."
     return dataclasses.replace(compared.verdict(), cause=cause, reason=reason)
 
 

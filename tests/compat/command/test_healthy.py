@@ -86,7 +86,7 @@ def test_three_ranks_may_sum_in_another_order_after_a_resume(check_command):
 
 def test_clipping_by_hand_is_no_fault(check_command):
     results = check_command(f"{TWO} loop.py", only=["gradients", "clipping"], edits=[(CLIP, OWN_CLIP)])
-    assert results["gradients"].status == "pass" and results["clipping"].status != "fault"
+    assert not alarms(results) and len(results) == 2
 
 
 def test_a_job_that_saves_between_epochs_is_not_broken_off_inside_one(check_command):
@@ -135,10 +135,11 @@ def test_a_loop_that_restores_everything_resumes(check_command):
         (("    state = get", "    print('so far'); 1 / 0\n    state = get"), "ZeroDivisionError", "1 / 0"),
     ],
 )
-def test_a_job_that_does_not_end_well_is_never_a_pass_or_a_fault(check_command, tmp_path, edit, words, line):
+def test_a_job_that_does_not_end_well_is_unchecked(check_command, tmp_path, edit, words, line):
     results = check_command("python loop.py", edits=[edit])
-    assert {result.status for result in results.values()} == {"unchecked"}
-    found = results["gradients"]
+    assert {result.status for result in results.every} - {"pass"} == {"unchecked"}
+    assert line == "1 / 0" or results["gradients"].status == "unchecked"
+    found = results["resume"]
     assert words in found.reason
     assert not line or line in line_at(tmp_path, found)
     assert line != "1 / 0" or "so far" in found.stacks

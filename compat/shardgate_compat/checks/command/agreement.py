@@ -6,9 +6,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
+from shardgate_compat.checks.command.reduction import LOCAL
 from shardgate_compat.observe.fingerprints import Fingerprints, differing
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Verdict, some
+
+JOINED = Verdict(
+    "pass",
+    "Under join() some ranks take more steps than others, and join() brings only the weights together again. "
+    "The ranks then go on with different moments or learning rates, and drift apart.",
+    "joined",
+    impact="design",
+    fix="Give every rank as many batches, or copy the optimizer's and the scheduler's state after each join.",
+)
 
 
 def check(case: Case) -> Iterator[Verdict]:
@@ -32,7 +42,12 @@ def check(case: Case) -> Iterator[Verdict]:
                     gap=_gap(step.before, other.step.before),
                     fix="Build the model from one seed on all ranks, or broadcast rank 0's weights.",
                 )
-            if names := [name for name in differing(step.after, other.step.after) if name not in at_start]:
+            names = [name for name in differing(step.after, other.step.after) if name not in at_start]
+            if names and case.run.is_local:
+                yield LOCAL
+            elif names and number > case.run.even_steps:
+                yield replace(JOINED, place=step.place)
+            elif names:
                 verdict = _fault(
                     f"After step {number} rank {rank} has other weights than rank 0, in {some(names)}.",
                     cause="ranks",

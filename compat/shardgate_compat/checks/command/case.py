@@ -49,7 +49,9 @@ class Case:
 
     @cached_property
     def readings(self) -> list[Reading]:
-        return self._unsplit.readings if self._unsplit else read_steps(self.run)
+        if self._unsplit:
+            return self._unsplit.readings
+        return read_steps(self.run, is_local=self.run.is_local)
 
     @property
     def weighed(self) -> list[Reading]:

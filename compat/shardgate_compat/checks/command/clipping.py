@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from shardgate_compat.checks.command.case import Case, NotApplicable
-from shardgate_compat.checks.command.reduction import EDITED, Reading, clips_in_time
+from shardgate_compat.checks.command.hand_clipping import by_hand
+from shardgate_compat.checks.command.reduction import Reading, clips_in_time, joined
 from shardgate_compat.observe.events import Backward, Clipped, Step
+from shardgate_compat.observe.sketches import ORDERS
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.tolerance import MARGIN
-from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
+from shardgate_compat.protocol.verdict import Verdict, some
 
 
 def check(case: Case) -> Iterator[Verdict]:
     misplaced = [verdict for reading in case.readings if (verdict := _misplaced(reading))]
     yield from misplaced
-    yield from filter(None, map(_by_shard, case.readings))
+    by_shard = [verdict for reading in case.readings if (verdict := _by_shard(reading))]
+    yield from by_shard
     readings = [reading for reading in case.readings if reading.seen]
     clipped = [reading for reading in readings if reading.clips or reading.step.engine_clip]
-    if not clipped:
-        if any(_by_shard(reading) for reading in readings):
-            return
-        if any(EDITED in reading.verdict.notes for reading in readings):
-            raise Unchecked(f"{EDITED} If that is clipping, use torch.nn.utils.clip_grad_norm_.", "by-hand")
-        raise NotApplicable("The job does not clip its gradient.")
+    unclipped = [reading for reading in readings if not (reading.clips or reading.step.engine_clip)]
+    own = [] if by_shard else list(by_hand(unclipped))
+    yield from own
+    if not (clipped or own or by_shard):
+        raise NotApplicable("No step's gradient is clipped.")
     for reading in clipped:
         if reading.verdict.status == "fault":
             if not misplaced:
@@ -96,22 +96,19 @@ def _wrong_norm(reading: Reading, clip: Clipped, by_stage: bool) -> Verdict | No
         return _fault(
             "The call that clips is given no parameter that trains.", "no-parameters", fix, clip.place
         )
-    if clip.norm is None or not set(clip.names) <= set(expected.layout.names):
+    if clip.norm is None or clip.has_others or not set(clip.names) <= set(expected.layout.names):
         return None
-
-    def covered(gradient: Tensor) -> Tensor:
-        parts = expected.layout.split(gradient)
-        return gradient if by_stage else torch.cat([parts[name].flatten() for name in set(clip.names)])
-
     # The expected gradient of a split model is from another run, which rounds otherwise. Both are right.
     right = [expected.gradient, *([reading.seen.observed] if reading.seen else [])]
-    true = float(covered(expected.gradient).norm())
-    known = [
-        float(it.norm(order)) for each in right for it in (covered(each), each) for order in (2, 1, math.inf)
-    ]
+    names = expected.layout.names if by_stage else clip.names
+    known = []
+    for gradient, order in itertools.product(right, ORDERS):
+        by_tensor = reading.norms(gradient, order)
+        known += [joined({name: by_tensor[name] for name in names}, order), joined(by_tensor, order)]
+    true, elements = known[0], sum(math.prod(summary.shape) for summary in reading.step.gradient.values())
     # The script may divide by a count of its own after it has clipped.
     norms = known + [each / float(expected.weights[0, 0] * run.world) for each in known]
-    allowed = MARGIN * expected.arithmetic.roundoff + 2**-24 * math.sqrt(len(expected.gradient))
+    allowed = MARGIN * expected.arithmetic.roundoff + 2**-24 * math.sqrt(elements)
     if not true or any(math.isclose(clip.norm, each, rel_tol=allowed) for each in norms):
         return None
     ratio = clip.norm / true
@@ -127,6 +124,8 @@ def _wrong_norm(reading: Reading, clip: Clipped, by_stage: bool) -> Verdict | No
         "Clip after the gradients are reduced. Under FSDP1 call model.clip_grad_norm_; under "
         "DeepSpeed set gradient_clipping."
     )
+    if run.stage == 0 and run.world > 1 and reading.step.unedited:
+        fix = "Clip after the all-reduce: until then each rank has only its own gradient."
     if by_stage:
         fix = "Take the norm over all stages, and pass it to torch.nn.utils.clip_grads_with_norm_."
     return _fault(reason, "local-norm", fix, clip.place, ratio)

@@ -14,13 +14,17 @@ import torch
 
 from shardgate_compat.checks.command import weighting
 from shardgate_compat.checks.command.case import Case
-from shardgate_compat.checks.command.reduction import Reading
+from shardgate_compat.checks.command.reduction import EDITED, Reading, read_steps
 from shardgate_compat.checks.findings import collect, gradient_faults
-from shardgate_compat.observe.events import Model
+from shardgate_compat.command.order import Experiment
+from shardgate_compat.observe.events import Backward, Model
+from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL, effect_of
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
+#: The most elements that are kept whole, over all backward passes of a run, to say where a fault lies.
+_WHOLE_ELEMENTS = 30_000_000
 _NOT_WEIGHED = (
     "Whether the micro-batches and ranks are weighted rightly was not tested: the step could not be run "
     "again with its samples regrouped, and the loss is no plain mean. Take the samples from a DataLoader, "
@@ -31,29 +35,53 @@ _NOT_WEIGHED = (
 def check(case: Case) -> Iterator[Verdict]:
     if spoiled := _not_finite(case):
         yield spoiled
-        return
     by_optimizer: dict[int, list[Reading]] = {}
     for reading in case.readings:
         if reading.seen is not None:
             by_optimizer.setdefault(reading.step.optimizer, []).append(reading)
-    if not by_optimizer:
+    if not by_optimizer and not spoiled:
         raise Unchecked(
             "No optimizer got a gradient other than zero from a backward pass, so nothing was trained."
         )
     for readings in by_optimizer.values():
-        yield from _reduced(readings)
+        yield from _reduced(case, readings)
+    if case.run.even_steps < len(case.run.steps):
+        yield Verdict("pass", notes=("Under join(), the steps that only some ranks take are not judged.",))
     for reading in _kinds_of_step(case.weighed):
         yield from collect(partial(_weighted, case, reading))
     yield Verdict("pass", notes=(*_idle(case), *case.split.failures))
 
 
-def _reduced(readings: list[Reading]) -> Iterator[Verdict]:
+def _reduced(case: Case, readings: list[Reading]) -> Iterator[Verdict]:
     """Whether one optimizer got what the backward passes made."""
     verdicts = [replace(reading.verdict, starts_at=number) for number, reading in enumerate(readings, 1)]
     yield from (replace(verdict, starts_at=1) for verdict in verdicts if verdict.status != "fault")
     for fault in gradient_faults(verdicts):
-        steps = [reading.seen for reading in readings[max(0, fault.starts_at - 2) :][:3] if reading.seen]
-        yield _with_effect(fault, readings[fault.starts_at - 1], steps)
+        reading, around = readings[fault.starts_at - 1], readings[max(0, fault.starts_at - 2) :][:3]
+        steps = [one.seen for one in around if one.seen and one.seen.layout == reading.expected.layout]
+        if not fault.weights:
+            fault = _on_whole_tensors(case, reading, fault)
+        if fault.starts_at > RECORDED:
+            fault = replace(fault, reason=f"{fault.reason} It starts at step {fault.starts_at}.")
+        yield _with_effect(fault, reading, steps)
+    if any(reading.edit != 1 for reading in readings):
+        yield Verdict("pass", notes=(EDITED,))
+
+
+def _on_whole_tensors(case: Case, reading: Reading, fault: Verdict) -> Verdict:
+    """A sketch shows that a tensor is wrong. To say where takes a run that keeps it whole."""
+    wrong = [tensor.name for tensor in fault.tensors if tensor.error > tensor.tolerance]
+    sizes = {name: math.prod(reading.step.gradient[name].shape) for name in wrong}
+    names = frozenset(name for name in wrong if name in reading.circumstances.condensed)
+    kept = sum(sizes[name] for name in names) * len(case.run.of(Backward))
+    if not names or kept > _WHOLE_ELEMENTS or case.run.dimensions:
+        return fault
+    run = case.runs.again("train", Experiment(weights=(), whole=names))
+    again = read_steps(run, is_local=case.run.is_local)
+    index = [one is reading for one in case.readings].index(True)
+    if again[index:] and again[index].verdict.status == "fault":
+        return replace(again[index].verdict, starts_at=fault.starts_at)
+    return fault
 
 
 def _kinds_of_step(readings: list[Reading]) -> list[Reading]:
@@ -94,8 +122,9 @@ def _weighted(case: Case, reading: Reading) -> Iterator[Verdict]:
             split = replace(split, fix=split.fix or _advice(case, split))
             split = _with_effect(split, reading, [case.split.compared])
         yield replace(split, place=place) if split.impact or split.status == "fault" else split
-    elif len(case.run.loaders) * len(reading.passes[0]) > 1:
-        verdict = weighting.by_totals(case.runs, reading)
+    elif min(len(case.run.loaders), len(reading.passes)) * len(reading.passes[0]) > 1:
+        number = [one is reading for one in case.weighed].index(True) + 1
+        verdict = weighting.by_totals(case.runs, reading, number)
         if verdict is None:
             yield Verdict("unchecked", _NOT_WEIGHED, "weighting", place=place)
         elif verdict.status == "fault":
@@ -115,9 +144,8 @@ def _not_finite(case: Case) -> Verdict | None:
             continue
         terms = [term for window in windows for each in window.passes for term in each.terms]
         if not any(term.labels == 0 or not math.isfinite(term.coefficient) for term in terms):
-            raise Unchecked(
-                f"The weights are NaN after step {number}, and no batch without labels explains it."
-            )
+            reason = f"The weights are NaN after step {number}, and no batch without labels explains it."
+            return Verdict("unchecked", f"{reason} Try a lower learning rate.", "not-finite")
         return Verdict(
             "fault",
             f"A micro-batch of step {number} has no labels. Its loss divides by zero, and the "
@@ -166,7 +194,7 @@ def _with_effect(verdict: Verdict, reading: Reading, steps: Sequence[Comparison]
         key: group[key] for key in inspect.signature(kind).parameters.keys() & {"betas", "eps", "momentum"}
     }
     clip = reading.step.engine_clip or max((each.limit for each in reading.clips if each.norm), default=0.0)
-    weights = reading.expected.layout.flatten(reading.step.weights)
+    weights = torch.zeros_like(steps[0].truth)  # Without decay, no update depends on them.
     impact, effect = effect_of(
         steps, weights, lambda given: kind(given.values(), lr=1.0, **options), name, clip
     )

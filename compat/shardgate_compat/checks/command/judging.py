@@ -12,6 +12,8 @@ from shardgate_compat.protocol.verdict import Verdict
 
 #: The checks whose faults may show only between ranks.
 _BETWEEN_RANKS = ("gradients", "agreement", "samples")
+#: The checks that hold step by step, and need no more of the run.
+_OF_EACH_STEP = ("gradients", "loss", "clipping", "optimizer", "lr", "agreement", "ownership")
 _ONE_RANK = Verdict(
     "unchecked", "The job is for several ranks, and ran on one. Pass --world 2.", cause="one-rank"
 )
@@ -36,10 +38,23 @@ def judge(case: Case, check: str, *, wider_too: bool) -> tuple[list[Verdict], st
         reason = f"This check watches {lost[0]}, which this release does not have. Upgrade shardgate."
         return [Verdict("unchecked", reason, cause="release")], ""
     verdicts = collect(ask) if run.steps else []
+    if run.steps and check in _BETWEEN_RANKS and case.lacks_ranks and not wider_too:
+        verdicts = distinct([*verdicts, _ONE_RANK])
     if run.trouble:
-        # A fault that was seen stands. Nothing passes in a run that did not end well.
-        troubled = Verdict("unchecked", run.trouble, "command", stacks=run.output, place=run.place)
-        return [*(verdict for verdict in verdicts if verdict.status == "fault"), troubled], ""
-    if check in _BETWEEN_RANKS and case.lacks_ranks and not wider_too:
-        return distinct([*verdicts, _ONE_RANK]), ""
+        return _cut_off(case, check, verdicts), ""
     return verdicts, why_not
+
+
+def _cut_off(case: Case, check: str, verdicts: list[Verdict]) -> list[Verdict]:
+    """The steps before a crash or the deadline are judged. The last check always says that the job failed."""
+    run = case.run
+    failed = Verdict("unchecked", run.trouble, "command", stacks=run.output, place=run.place)
+    is_settled = bool(verdicts) and all(verdict.status != "unchecked" for verdict in verdicts)
+    if is_settled and check in _OF_EACH_STEP and check != case.runs.job.checks[-1] and _saw_all_ranks(case):
+        note = f"It is judged on the {len(run.steps)} steps before the command failed."
+        return distinct([*verdicts, Verdict("pass", notes=(note,))])
+    return [*(verdict for verdict in verdicts if verdict.status == "fault"), failed]
+
+
+def _saw_all_ranks(case: Case) -> bool:
+    return len(case.run.ranks) >= max(case.run.model.world, case.runs.world)

@@ -8,10 +8,9 @@ from dataclasses import replace
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import trained_epochs
-from shardgate_compat.command.order import Planned
-from shardgate_compat.command.recording import Window
+from shardgate_compat.command.order import Experiment, Planned
+from shardgate_compat.command.recording import Rank, Window
 from shardgate_compat.observe.events import Backward, Batch, EpochEnd
-from shardgate_compat.observe.loaders import MAX_BATCHES
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -21,41 +20,34 @@ _FIX = (
 
 
 def check(case: Case) -> Iterator[Verdict]:
-    rank, framework = case.run.ranks[0], case.framework
-    epochs, windows = trained_epochs(rank), [window for window in rank.windows if window.step.optimizer == 0]
-    full = sum(backward.batch is not None for backward in windows[0].passes)
-    if len(windows[0].passes) < 2:
+    rank, framework, promised = case.run.ranks[0], case.framework, case.promises.trains_last_window
+    epochs, usual = trained_epochs(rank), rank.windows[0]
+    full = len(_batches(usual))
+    if all(len(window.passes) < 2 for window in rank.windows):
         raise NotApplicable("The job does not accumulate gradients.")
     if not epochs or full < 2 or (framework and framework.generates):
-        raise NotApplicable("The job's micro-batches are not the batches of a DataLoader's epoch.")
-    promised = case.promises.trains_last_window
-    first = epochs[0].number
-    ended = EpochEnd(first, cut=False) in rank.of(EpochEnd)
-    batches = len(epochs[0].order or ())
+        raise NotApplicable("The job's accumulation windows do not divide up a DataLoader's epoch.")
+    first, batches = epochs[0].number, epochs[0].batches
+    ended = bool(framework) or EpochEnd(first, cut=False) in rank.of(EpochEnd)
     if framework and not promised:
         # It may end an epoch by its own count, before the loader runs out.
-        ended, batches = True, sum(done.batch[0] == first for done in rank.of(Backward) if done.batch)
+        batches = sum(done.batch[0] == first for done in rank.of(Backward) if done.batch)
     elif ended and not promised:
         batches = sum(batch.epoch == first for batch in rank.of(Batch))
-    last, known = (first, batches - 1), ended or 0 < batches < MAX_BATCHES
+    last = (first, batches - 1)
     # Under Ulysses the ranks of a group train each other's batches in turn.
     batches *= len(case.run.group("sequence"))
-    if known and batches % full == 0:
-        raise NotApplicable("An epoch is a whole number of accumulation windows.")
-    if not (ended or (promised and known)):
-        if batches and (case.stopped or EpochEnd(first, cut=True) in rank.of(EpochEnd)):
-            raise Unchecked(
-                "The run was cut short before an epoch's last accumulation window, which is a short one. "
-                f"Give the job less data, or a number of batches that {full} divides."
-            )
+    if not batches or not (ended or case.stopped or EpochEnd(first, cut=True) in rank.of(EpochEnd)):
         raise NotApplicable("The job's steps reach no end of an epoch.")
-    window = next((one for one in windows[::-1] if last in _batches(one)), None)
+    if batches % full == 0:
+        raise NotApplicable("An epoch is a whole number of accumulation windows.")
+    if not ended:
+        rank, last = _with_short_epochs(case, full + batches % full)
+    window = next((one for one in rank.windows[::-1] if last in _batches(one)), None)
     if window is None or _batches(window)[-1] != last:
-        fate = (
-            "are not trained" if window is None else "are left over, and added to the next epoch's first step"
-        )
+        fate = "are not trained" if window is None else "are left over, and get no step of their own"
         reason = f"The last {batches % full} of an epoch's {batches} batches {fate}."
-        yield _finding(reason, "dropped", promised, windows[0])
+        yield _finding(reason, "dropped", promised, usual)
         return
     for plan in rank.of(Planned):
         if plan.steps < (needed := plan.epochs * math.ceil(batches / full)):
@@ -64,7 +56,19 @@ def check(case: Case) -> Iterator[Verdict]:
                 f"{batches} batches get {plan.steps} steps, and need {needed}."
             )
             yield _finding(reason, "dropped", promised, window)
-    yield _weighted(case, window, windows[0], promised)
+    yield _weighted(case, window, usual, promised)
+
+
+def _with_short_epochs(case: Case, batches: int) -> tuple[Rank, tuple[int, int]]:
+    """The job again, with loaders that have only so many batches. Also the first epoch's last one."""
+    run = case.runs.again("train", Experiment(weights=(), epoch_batches=batches), frozenset(case.run.kinds))
+    epochs = trained_epochs(run.ranks[0]) if run.steps else []
+    if not epochs or EpochEnd(epochs[0].number, cut=True) not in run.ranks[0].of(EpochEnd):
+        raise Unchecked(
+            "An epoch ends in a short accumulation window, which the run did not reach. Give the job less "
+            f"data. {run.trouble}".strip()
+        )
+    return run.ranks[0], (epochs[0].number, batches - 1)
 
 
 def _batches(window: Window) -> list[tuple[int, int]]:
@@ -74,9 +78,9 @@ def _batches(window: Window) -> list[tuple[int, int]]:
 def _weighted(case: Case, short: Window, full: Window, promised: bool) -> Verdict:
     answers = case.split.answers if promised else []
     if answers and answers[0].kind == "same":
-        for answer in (
-            answer for answer in answers if answer.reading.passes[0][-1].batch == _batches(short)[-1]
-        ):
+        for answer in answers:
+            if answer.reading.passes[0][-1].batch != _batches(short)[-1]:
+                continue
             if answer.kind == "other":
                 raise Unchecked(
                     "The short window's gradient differs from its reference, for no reason that is known."

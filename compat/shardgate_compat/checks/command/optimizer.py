@@ -7,7 +7,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from shardgate_compat.checks.command.case import Case
+from shardgate_compat.command.recording import Rank
+from shardgate_compat.observe.events import Step
 from shardgate_compat.observe.fingerprints import differing
+from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -25,18 +28,35 @@ def check(case: Case) -> Iterator[Verdict]:
             yield Verdict("fault", reason, "state-lost", effect=CHANGES_THE_MODEL, fix=fix, place=two.place)
     if not any(differing(step.before, step.after) for step in steps):
         raise Unchecked(f"No weight moved in {len(steps)} steps, so nothing was trained. Is the rate 0?")
-    judged = [window.step for windows in case.run.steps for window in windows if window.step.update]
+    judged = [step for rank in case.run.ranks for step in _comparable(rank) if step.updates]
     if not judged:
         raise Unchecked(
-            "This optimizer cannot be copied and stepped by itself, as torch's usual ones can. "
-            "To check the rest, pass --accept optimizer:unchecked."
+            "This optimizer cannot be copied and stepped by itself, on the part of the model that fits. "
+            "Give the job a smaller model, or pass --accept optimizer:unchecked."
         )
+    # Only the first fault: a copy keeps its own state, so one wrong step may set it apart for good.
+    faults = [(step, verdict) for step in judged for verdict in step.updates if verdict.status == "fault"]
+    for step, verdict in faults[:1]:
+        yield replace(verdict, place=step.place)
     for step in judged:
-        assert step.update is not None
-        found = step.update.status == "fault" or step.update.impact
-        yield replace(step.update, place=step.place if found else "")
+        for verdict in step.updates:
+            if verdict.status != "fault":
+                yield replace(verdict, place=step.place if verdict.impact else "")
     if any(differing(one.after, two.before) for one, two in pairwise(steps)):
         yield Verdict("pass", notes=("The script changes weights between steps by its own means.",))
+
+
+def _comparable(rank: Rank) -> Iterator[Step]:
+    """Late in a run, a script may reset an optimizer's state, and the rate may sink into the rounding."""
+    by_optimizer: dict[int, list[Step]] = {}
+    for step in rank.of(Step):
+        by_optimizer.setdefault(step.optimizer, []).append(step)
+    for steps in by_optimizer.values():
+        yield from steps[:RECORDED]
+        for earlier, step in pairwise(steps[RECORDED - 1 :]):
+            if step.state != earlier.state_after:
+                break
+            yield replace(step, updates=tuple(one for one in step.updates if one.status != "unchecked"))
 
 
 def _keeps_state(kind: str, options: dict[str, dict[str, object]]) -> bool:

@@ -1,40 +1,60 @@
 """Adds up in float64 what every backward pass on every rank gave, and compares what the optimizer got.
 
-This needs no knowledge of the loss or the loop.
+This needs no knowledge of the loss or the loop. It is linear, so it works on the sketches of large tensors.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
+from shardgate_compat.checks.command.misplaced import with_advice
 from shardgate_compat.command.recording import Recording, Window
-from shardgate_compat.observe.events import Backward, Cleared, Clipped, Model, Step
+from shardgate_compat.observe.events import Backward, Clipped, Step
+from shardgate_compat.observe.sketches import Summaries, sketches
+from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.oracle.diagnosis import judge_gradient
 from shardgate_compat.oracle.expectation import Arithmetic, Expectation
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.oracle.locate import Circumstances
 from shardgate_compat.oracle.tolerance import Comparison
-from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 _PASS = Verdict("pass")
 EDITED = "The script changes the gradient between the last backward pass and the step, in a way of its own."
+LOCAL = Verdict(
+    "pass",
+    "Each rank steps on its own gradient, and the ranks' weights are averaged now and then, as in local SGD.",
+    "local-sgd",
+    impact="design",
+    fix="Nothing, if that is meant.",
+)
+#: torch's hooks that send less than the gradient, on purpose.
+_LOSSY = ("powerSGD_hook", "quantization_pertensor_hook", "quantization_perchannel_hook")
+#: Below this, the squares in a norm underflow in fp32. A toy job that has converged gets there.
+_LEAST_NORM = 1e-15
+#: The distance between fp16's smallest numbers.
+_FP16_STEP = 2.0**-24
+Passes = tuple[list[Backward], ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     """One step. `expected` weighs the passes as the script does: by a mean over ranks, and any factor."""
 
     windows: tuple[Window, ...]
-    passes: tuple[list[Backward], ...]
+    passes: Passes
     expected: Expectation
     circumstances: Circumstances
     #: None if the true gradient is zero or not finite.
     seen: Comparison | None = None
     verdict: Verdict = _PASS
+    #: What the script's own code multiplied the gradient by, other than a count. None for any other edit.
+    edit: float | None = 1.0
 
     @property
     def step(self) -> Step:
@@ -43,64 +63,149 @@ class Reading:
     @property
     def clips(self) -> list[Clipped]:
         held = self.step.options.keys()
-        return [each for each in self.windows[0].of(Clipped) if not each.names or held & set(each.names)]
+        return [clip for clip in self.windows[0].of(Clipped) if not clip.names or held & set(clip.names)]
+
+    def norms(self, flat: Tensor, order: float = 2) -> dict[str, float]:
+        """Of each tensor. A sketch must be a multiple of the recorded one, whose norm is known."""
+        recorded = self.step.gradient
+        if self.step.unedited and (self.edit is None or _clips_by_value(self)):
+            recorded = self.step.unedited
+        norms = {}
+        for name, part in self.expected.layout.split(flat).items():
+            summary = recorded[name]
+            if summary.is_whole or not summary.sketch.any():
+                norms[name] = float(part.norm(order)) if part.numel() else 0.0
+            else:
+                norms[name] = summary.norms[order] * float(part.norm() / summary.sketch.norm())
+        return norms
 
 
-def read_steps(run: Recording) -> list[Reading]:
-    """Of the steps that were recorded whole."""
+def joined(norms: dict[str, float], order: float = 2) -> float:
+    """The norm of several tensors together."""
+    return float(torch.tensor(list(norms.values()), dtype=torch.float64).norm(order))
+
+
+def read_steps(run: Recording, *, is_local: bool = False) -> list[Reading]:
+    """Of the steps in which every rank had a backward pass. `is_local` lets a rank step on its own."""
     readings: list[Reading] = []
+    latest: dict[int, Reading] = {}
     for windows in run.steps:
-        passes = tuple(window.passes for window in windows)
-        whole = all(each.gradient is not None for rank in passes for each in rank)
-        if windows[0].step.gradient and all(passes) and whole:
-            earlier = [each.seen for each in readings if each.step.optimizer == windows[0].step.optimizer]
-            readings.append(_read(run, windows, passes, earlier[-1] if earlier else None))
+        step = windows[0].step
+        if not step.gradient or not all(window.passes for window in windows):
+            continue
+        try:
+            latest[step.optimizer] = _read(run, windows, latest.get(step.optimizer), is_local=is_local)
+        except Unchecked:
+            # Once training has converged, what is left of a gradient may be mostly rounding.
+            if len(readings) < RECORDED:
+                raise
+        else:
+            readings.append(latest[step.optimizer])
     return readings
 
 
-def _read(
-    run: Recording,
-    windows: tuple[Window, ...],
-    passes: tuple[list[Backward], ...],
-    previous: Comparison | None,
-) -> Reading:
+def _read(run: Recording, windows: tuple[Window, ...], earlier: Reading | None, *, is_local: bool) -> Reading:
+    """A step that is not the plain mean of its passes may follow a method of its own."""
+    passes = tuple(window.passes for window in windows)
+    previous = earlier.seen if earlier else None
     reading = judge_step(_expect(run, windows, passes), previous)
-    # A pass from another line may be cleared on purpose, as the generator's is from a discriminator.
-    for cleared in reversed(range(1, len(passes[0]))):
-        places = [each.place for each in passes[0]]
-        if reading.verdict.status == "fault" and not set(places[:cleared]) & set(places[cleared:]):
-            fewer = judge_step(_expect(run, windows, tuple(rank[cleared:] for rank in passes)), previous)
-            reading = fewer if fewer.verdict.status == "pass" else reading
-    return reading
+    if reading.verdict.status != "fault":
+        return reading
+    for count in range(1, len(passes[0])):
+        if _may_be_cleared(passes[0][:count], passes[0][count:], earlier):
+            fewer = judge_step(_expect(run, windows, tuple(own[count:] for own in passes)), previous)
+            if fewer.verdict.status == "pass":
+                return fewer
+    if is_local:
+        alone = judge_step(_expect(run, windows[:1], passes[:1]), previous)
+        return replace(alone, verdict=LOCAL) if alone.verdict.status == "pass" else alone
+    return _compressed(run, reading) or _clipped_apart(reading) or reading
 
 
-def _expect(run: Recording, windows: tuple[Window, ...], passes: tuple[list[Backward], ...]) -> Reading:
-    got = windows[0].step.gradient or {}
-    layout = Layout(tuple(got), tuple(each.shape for each in got.values()))
+def _may_be_cleared(first: list[Backward], rest: list[Backward], earlier: Reading | None) -> bool:
+    """Whether a script may mean to drop the `first` of a step's passes."""
+    # A generator's pass reaches the discriminator too.
+    if not {backward.place for backward in first} & {backward.place for backward in rest}:
+        return True
+    # Sharpness-aware minimisation runs the same samples again, at other weights.
+    if [backward.inputs for backward in first] == [backward.inputs for backward in rest]:
+        return first[0].loss != rest[0].loss
+    # An epoch's last batches may be left over. That is for last-window to say.
+    if first[-1].batch and rest[0].batch and first[-1].batch[0] != rest[0].batch[0]:
+        return True
+    # A step may be given up, as after a spike of the loss. A whole one then follows, like the one before.
+    lines = [backward.place for backward in rest]
+    return earlier is not None and lines == [backward.place for backward in earlier.passes[0]]
+
+
+def _compressed(run: Recording, reading: Reading) -> Reading | None:
+    seen, hook = reading.seen, run.model.hook
+    if seen is None or not hook.endswith(_LOSSY) or reading.verdict.weights or not seen.observed.any():
+        return None
+    wrong = (seen.tensor_excess(seen.truth) > 1).tolist()
+    vectors = [len(summary.shape) <= 1 for summary in reading.step.gradient.values()]
+    if hook == "powerSGD_hook" and any(map(all, zip(wrong, vectors, strict=True))):
+        return None  # It sends vectors as they are.
+    reason = f"DDP's {hook} compresses the gradient, which is then {percent(seen.error)} from the true one."
+    warning = Verdict("pass", reason, "compressed", seen.error, impact="design", fix=LOCAL.fix)
+    return replace(reading, verdict=warning)
+
+
+def _clipped_apart(reading: Reading) -> Reading | None:
+    """Each rank may have clipped its own gradient before they were reduced. That is for clipping to say."""
+    factors = []
+    for window in reading.windows:
+        clips = [clip for clip in clips_in_time(window) if clip.norm is not None]
+        factors.append(math.prod(min(1.0, clip.limit / ((clip.norm or 0) + 1e-6)) for clip in clips))
+    if len(set(factors)) == 1 or reading.circumstances.stage:
+        return None
+    expected = reading.expected
+    clipped = replace(
+        expected, weights=expected.weights * torch.tensor(factors, dtype=torch.float64)[:, None]
+    )
+    seen = clipped.compare(_flat(reading, reading.step.gradient))
+    return replace(reading, verdict=_PASS) if seen.fits(seen.truth) else None
+
+
+def _expect(run: Recording, windows: tuple[Window, ...], passes: Passes) -> Reading:
+    got = windows[0].step.gradient
+    layout = Layout(tuple(got), tuple(summary.sketch.shape for summary in got.values()))
     world, accumulate = len(passes), max(map(len, passes))
     parts = torch.zeros(world, accumulate, sum(layout.sizes), dtype=torch.float64)
-    dtypes = {each.dtype for each in got.values()} | {
-        dtype for model in run.of(Model) for dtype in model.sums
-    }
+    dtypes = {summary.sample.dtype for summary in got.values()}
+    dtypes |= {dtype for model in run.ranks[0].models for dtype in model.sums}
     for rank, own in enumerate(passes):
-        for index, each in enumerate(own):
-            gradient = each.gradient or {}
-            parts[rank, index] = layout.flatten({name: gradient.get(name) for name in got}) / each.scale
-            dtypes |= {tensor.dtype for tensor in gradient.values()}
+        for index, backward in enumerate(own):
+            gradient = layout.flatten({name: backward.gradient.get(name) for name in got})
+            parts[rank, index] = gradient / backward.scale
+            dtypes |= backward.gradient_dtypes
     # Each parameter of a pipeline is averaged over only those ranks that hold its stage.
-    parts *= math.prod(len(each.ranks) for each in run.dimensions if each.kind == "pipeline")
+    parts *= math.prod(len(along.ranks) for along in run.dimensions if along.kind == "pipeline")
     scale, rows = passes[0][-1].scale, parts.flatten(0, 1)
     weights = torch.full((world, accumulate), 1 / world, dtype=torch.float64)
     arithmetic = Arithmetic(torch.float32, sums=tuple(dtypes), loss_scale=scale)
-    circumstances = Circumstances(world, accumulate, scale, run.model.stage)
-    return Reading(windows, passes, Expectation(layout, rows, rows, weights, arithmetic), circumstances)
+    sketched = frozenset(name for name, summary in got.items() if not summary.is_whole)
+    if sketched and torch.float16 in dtypes and (norm := float(rows.mean(0).norm())) > 0:
+        # fp16 loses the last bits of small elements, which a sketch of many of them does not show.
+        elements = sum(math.prod(summary.shape) for summary in got.values())
+        arithmetic = replace(arithmetic, product_eps=_FP16_STEP * math.sqrt(elements) / (norm * scale))
+    return Reading(
+        windows=windows,
+        passes=passes,
+        expected=Expectation(layout, rows, rows, weights, arithmetic),
+        circumstances=Circumstances(world, accumulate, scale, run.model.stage, condensed=sketched),
+    )
 
 
 def judge_step(reading: Reading, previous: Comparison | None) -> Reading:
     expected, step, run = reading.expected, reading.step, reading.circumstances
-    if not expected.gradient.any() or not expected.gradient.isfinite().all():
+    if not _LEAST_NORM < expected.gradient.norm() < math.inf:
         return reading
-    seen = expected.compare(unclipped(reading), step.engine_clip or 0.0)
+    # The engine's limit, in the units of the sketches.
+    limit = (
+        (step.engine_clip or 0.0) * float(expected.gradient.norm()) / joined(reading.norms(expected.gradient))
+    )
+    seen = expected.compare(unclipped(reading), limit)
     if seen.excess <= 1:
         return replace(reading, seen=seen, verdict=seen.verdict())
     is_multiple = seen.scale > 0 and seen.fits(seen.scale * seen.truth)
@@ -113,14 +218,16 @@ def judge_step(reading: Reading, previous: Comparison | None) -> Reading:
         if _is_count(seen, run.world):
             return replace(reading, expected=scaled, seen=fitted, verdict=fitted.verdict())
         # Any other factor is clipping of the script's own, which must not hide the gradient's size.
-        return replace(reading, seen=fitted, verdict=replace(fitted.verdict(), notes=(EDITED,)))
+        return replace(reading, seen=fitted, verdict=fitted.verdict(), edit=seen.scale)
     if step.unedited is not None and seen.observed.any() and not still_scaled:
-        before = expected.compare(expected.layout.flatten(step.unedited) / run.loss_scale)
+        before = expected.compare(_flat(reading, step.unedited) / run.loss_scale)
         if before.excess <= 1:
-            notes = () if reading.clips else (EDITED,)
-            return replace(reading, seen=before, verdict=replace(before.verdict(), notes=notes))
-    verdict = judge_gradient(run, expected, seen, previous)
-    return replace(reading, seen=seen, verdict=_with_advice(reading, verdict, still_scaled))
+            return replace(reading, seen=before, verdict=before.verdict(), edit=None)
+    verdict = judge_gradient(
+        run, expected, seen, previous if previous and previous.layout == seen.layout else None
+    )
+    verdict = with_advice(verdict, reading.windows[0], reading.passes[0], still_scaled=still_scaled)
+    return replace(reading, seen=seen, verdict=verdict)
 
 
 def _is_count(seen: Comparison, world: int) -> bool:
@@ -128,18 +235,27 @@ def _is_count(seen: Comparison, world: int) -> bool:
     return count > 0.5 and math.isclose(count, round(count), rel_tol=2 * seen.noise.scale)
 
 
+def _flat(reading: Reading, summaries: Summaries) -> Tensor:
+    return reading.expected.layout.flatten(sketches(summaries))
+
+
+def _clips_by_value(reading: Reading) -> bool:
+    return any(clip.norm is None for clip in clips_in_time(reading.windows[0]))
+
+
 def unclipped(reading: Reading) -> Tensor:
     """What the optimizer got, with the script's calls to clip undone. They have a check of their own."""
-    layout = reading.expected.layout
-    flat = layout.flatten(reading.step.gradient or {})
-    got, true = layout.split(flat), layout.split(reading.expected.gradient)
+    flat = _flat(reading, reading.step.gradient)
+    if _clips_by_value(reading) and reading.step.unedited and flat.any():
+        flat = _flat(reading, reading.step.unedited)  # That is what went into the call.
+    got = reading.expected.layout.split(flat)
     left = set(got)
-    for clips in map(clips_in_time, reading.windows):
-        for clip, name in [(each, name) for each in clips for name in left.intersection(each.names)]:
-            if clip.norm is None:
-                got[name].copy_(torch.where(got[name].abs() >= clip.limit * 0.99, true[name], got[name]))
-            elif clip.norm > clip.limit:
-                got[name].mul_((clip.norm + 1e-6) / clip.limit)
+    for window in reading.windows:
+        clips = list(takewhile(lambda clip: clip.norm is not None, clips_in_time(window)))
+        for clip in clips:
+            if clip.norm and clip.norm > clip.limit:
+                for name in left.intersection(clip.names):
+                    got[name].mul_((clip.norm + 1e-6) / clip.limit)
         left -= {name for clip in clips for name in clip.names}
     return flat
 
@@ -148,41 +264,3 @@ def clips_in_time(window: Window) -> list[Clipped]:
     """Those after the step's last backward pass."""
     last = max(index for index, event in enumerate(window.events) if event is window.passes[-1])
     return [event for event in window.events[last:] if isinstance(event, Clipped)]
-
-
-def _unreduced(verdict: Verdict) -> int:
-    """The micro-batch from which only one rank's gradients count, or 0."""
-    weights = torch.tensor(verdict.weights).abs()
-    ranks = (weights > 0.05 * weights.max()).sum(0).tolist()
-    reduced = ranks.count(len(weights))
-    return reduced + 1 if reduced < len(ranks) and set(ranks[reduced:]) == {1} else 0
-
-
-def _with_advice(reading: Reading, verdict: Verdict, still_scaled: bool) -> Verdict:
-    window, backward = reading.windows[0], reading.passes[0][-1].place
-    first = next((index for index, event in enumerate(window.events) if event is reading.passes[0][0]), 0)
-    cleared = [event.place for event in window.events[first:] if isinstance(event, Cleared)]
-    if still_scaled:
-        place, fix = window.step.place, "Call scaler.step(optimizer) in the place of optimizer.step()."
-    elif verdict.cause == "no-update":
-        verdict = replace(
-            verdict, cause="cleared", reason="The gradient is cleared before the optimizer gets it."
-        )
-        place, fix = (*cleared, window.step.place)[0], "Call zero_grad after step, and not before it."
-    elif verdict.cause == "stale":
-        place, fix = window.step.place, "Call optimizer.zero_grad() after each step."
-    elif verdict.cause == "missing-micro-batch" and cleared:
-        place, fix = cleared[0], "Call zero_grad once a step, and not for every micro-batch."
-    elif verdict.cause == "missing-rank":
-        verdict = replace(verdict, reason=f"{verdict.reason} The gradients are not reduced over the ranks.")
-        place = backward
-        fix = (
-            "Call the wrapped model, not its .module, and run a step's last backward pass outside no_sync()."
-        )
-    elif verdict.cause == "weights" and (late := _unreduced(verdict)):
-        place = backward
-        verdict = replace(verdict, reason=f"From micro-batch {late} on, nothing is reduced over the ranks.")
-        fix = "Leave no_sync(), or set require_backward_grad_sync, before the step's last forward pass."
-    else:
-        return replace(verdict, place=backward)
-    return replace(verdict, place=place, fix=fix)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from shardgate_compat.checks.command.reduction import Reading
 from shardgate_compat.command.order import Experiment
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.observe.events import Model, Step
-from shardgate_compat.observe.weights import Weights
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
 
 #: Two runs in fp32 each round a few times, so no difference below this needs explaining.
@@ -23,25 +22,15 @@ def unit_of(reading: Reading) -> float:
     return reading.passes[0][0].eps
 
 
-def weights_of(run: Recording, steps: Iterable[Step]) -> tuple[Weights, ...]:
-    """What the model ran with in each step, frozen weights included."""
-    start = {name: weight for model in run.ranks[0].of(Model) for name, weight in model.weights.items()}
-    return tuple(start | step.weights for step in steps)
+def weights_of(run: Recording, steps: Iterable[Step]) -> tuple[tuple[Path, ...], ...]:
+    """The files of what the model ran with in each step, frozen weights included."""
+    frozen = tuple(file for model in run.ranks[0].of(Model) for file in model.weights)
+    return tuple((*frozen, *step.weights) for step in steps)
 
 
 def jitter(experiment: Experiment, reading: Reading) -> Experiment:
     """What one rounding of each weight does to the gradient is what rounding can explain."""
-
-    def moved(weights: Weights) -> Weights:
-        generator = torch.Generator().manual_seed(0)
-        noise = {
-            name: 2 * torch.rand(it.shape, generator=generator).double() - 1 for name, it in weights.items()
-        }
-        return {
-            name: (it * (1 + unit_of(reading) * noise[name])).to(it.dtype) for name, it in weights.items()
-        }
-
-    return replace(experiment, weights=tuple(map(moved, experiment.weights)), rounds=True)
+    return replace(experiment, jitter=unit_of(reading))
 
 
 def compare(reading: Reading, observed: Tensor, truth: Tensor, twin: Tensor) -> Comparison:

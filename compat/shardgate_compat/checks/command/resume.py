@@ -14,7 +14,7 @@ from shardgate_compat.command import guard
 from shardgate_compat.command.order import Framework
 from shardgate_compat.command.recording import Recording, Window
 from shardgate_compat.observe.events import Backward, Epoch
-from shardgate_compat.observe.fingerprints import differing, sample_of
+from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.repeats import Update, judge_repeat
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
@@ -170,8 +170,8 @@ class _Updates:
         """False where the gradient is only rounding, as in a key's bias. Adam makes a step of that."""
         largest: dict[str, Tensor] = {}
         for step in (window.step for ranks in self._steps for window in ranks):
-            for name, gradient in (step.gradient or {}).items():
-                size = sample_of(gradient).abs().double()
+            for name, gradient in step.gradient.items():
+                size = gradient.sample.abs().double()
                 largest[name] = torch.maximum(size, largest.get(name, size))
         if not largest:
             return {}

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import rows_of, trained_epochs
+from shardgate_compat.command.recording import Rank
 from shardgate_compat.observe.events import Backward, Batch, Epoch
 from shardgate_compat.observe.loaders import MAX_BATCHES
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
-from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 _SPLIT = "Give the loader a DistributedSampler, or split an iterable data set or your own batches by rank."
+#: How unlikely it must be that ranks which draw their samples at random repeat each other as was seen.
+_BY_CHANCE = 1e-6
 
 
 def _fault(reason: str, cause: str, fix: str, place: str) -> Verdict:
@@ -42,12 +46,44 @@ def check(case: Case) -> Iterator[Verdict]:
         )
     elif one_dataset and all(epoch.order and epoch.exhaustive for epoch in epochs):
         yield from _coverage(epochs)
+    elif share := _overlap(ranks):
+        reason = f"The ranks repeat each other's samples, {percent(share)} of them, while new ones are left."
+        fix = "Give each rank a part of its own, and advance through the data by the batches of all ranks."
+        yield _fault(reason, "overlap", fix, place)
     elif ranks[1:] and not any(inputs[0]):
         raise Unchecked(
             "The ranks' samples cannot be compared: the model is given no tensor, and no DataLoader gives "
             "indices. Pass the model its batch as tensors."
         )
     yield Verdict("pass")
+
+
+def _overlap(ranks: list[Rank]) -> float:
+    """The share of rows that a rank trains after another has, by their content. 0 if chance explains it.
+
+    A second epoch repeats rows only once no new ones come, and random draws repeat a rank's own rows too.
+    """
+    # Several losses may be computed from one batch.
+    batches = [
+        [rows for rows, _ in groupby(backward.rows for backward in rank.of(Backward))] for rank in ranks
+    ]
+    in_order = [
+        (number, row)
+        for turn in zip(*batches, strict=False)
+        for number, rows in enumerate(turn)
+        for row in rows
+    ]
+    seen: dict[str, set[int]] = {}
+    repeats = too_soon = total = 0
+    for total, (number, row) in enumerate(in_order, 1):  # noqa: B007
+        if row not in seen:
+            too_soon = repeats
+        elif number in seen[row]:
+            break
+        else:
+            repeats += 1
+        seen.setdefault(row, set()).add(number)
+    return repeats / total if (1 - 1 / len(ranks)) ** too_soon < _BY_CHANCE else 0.0
 
 
 def _stages_apart(case: Case) -> Verdict | None:

@@ -43,8 +43,10 @@ def check(case: Case) -> Iterator[Verdict]:
         runs.launcher.run(load_saved, files, world=1, join=False, deadline=runs.deadline)[0] if files else []
     )
     held = {name for step in steps for name in step.options}
+    # Under join() or local SGD, what is saved may come from another rank's steps.
+    taken = [window.step for rank in case.run.ranks[::-1] for window in rank.windows]
     history = {
-        name: [steps[0].before[name]] + [step.after[name] for step in steps]
+        name: [steps[0].before[name]] + [step.after[name] for step in taken if name in step.after]
         for name in held & steps[0].before.keys()
     }
     models = [[name for name in model.trainable if name in history] for model in case.run.ranks[0].of(Model)]

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -21,7 +22,6 @@ from shardgate_compat.command.order import Experiment, Framework, LossInputs
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import digest
-from shardgate_compat.observe.weights import Weights
 from shardgate_compat.oracle.diagnosis import describe_scale, fit_weights
 from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.tolerance import MARGIN, Comparison
@@ -80,7 +80,7 @@ class Split:
 
     def _without_noise(self) -> Answer | None:
         """One batch against the job, where every sample gets the same noise in both."""
-        run = self._again(Experiment(({},), steady=True), "with the same noise for every sample")
+        run = self._again(Experiment(((),), steady=True), "with the same noise for every sample")
         return next(iter(self._in_one_batch(run, _first(run), steady=True)), None)
 
     def _again(self, experiment: Experiment, how: str) -> Recording:
@@ -181,7 +181,7 @@ class Split:
         samples = self._samples(self._run, first, joined=False)
         if not samples or first.passes[0][0].gathers:
             return None
-        experiment = Experiment(({},), (samples[:1],), self._dataset)
+        experiment = Experiment(((),), (samples[:1],), self._dataset)
         run = self._again(experiment, "with the same samples in every micro-batch")
         readings = _first(run)
         if not readings or readings[0].seen is None or not _alike(readings[0]):
@@ -259,7 +259,7 @@ def _near(value: float, wanted: float) -> bool:
     return math.isclose(value, wanted, rel_tol=0.02)
 
 
-def _weights(run: Recording, readings: Sequence[Reading]) -> tuple[Weights, ...]:
+def _weights(run: Recording, readings: Sequence[Reading]) -> tuple[tuple[Path, ...], ...]:
     return weights_of(run, (each.step for each in readings))
 
 

@@ -198,8 +198,8 @@ def _explains(seen: Comparison, names: list[str], real: Sequence[Window]) -> boo
     """Whether the ranks' own gradients of these add up to a multiple of the true one."""
     total: dict[str, Tensor] = {}
     for each in (each for window in real for each in window.passes):
-        for name in set(names) & (each.gradient or {}).keys():
-            total[name] = total.get(name, 0) + (each.gradient or {})[name].double() / each.scale
+        for name in set(names) & each.gradient.keys():
+            total[name] = total.get(name, 0) + each.gradient[name].double() / each.scale
     truth, got = seen.layout.split(seen.truth), seen.layout.split(seen.observed)
     if any(name not in total or total[name].shape != truth[name].shape for name in names):
         return False

@@ -91,8 +91,11 @@ def mean_of_means(reading: Reading) -> Verdict | None:
     return Verdict("pass", reason, "mean-of-means", error, impact="design", fix=MEAN_OF_MEANS_FIX)
 
 
-def by_totals(runs: Runs, reading: Reading) -> Verdict | None:
-    """For a step that cannot be run again with its samples regrouped. None if its graph does not tell."""
+def by_totals(runs: Runs, reading: Reading, number: int) -> Verdict | None:
+    """For a step that cannot be run again with its samples regrouped. None if its graph does not tell.
+
+    It is step `number` of the run.
+    """
     passes, run = _passes(reading), reading.circumstances
     # Whether a gather passes gradients back does not show in a total.
     is_global = passes[0].gathers and len({rank[0].loss for rank in reading.passes}) == 1
@@ -110,7 +113,7 @@ def by_totals(runs: Runs, reading: Reading) -> Verdict | None:
     accumulates_rightly = adds_up or len(reading.passes[0]) == len(by_place)
     if run.world == 1 and accumulates_rightly:
         return Verdict("pass")
-    alone = _in_one_process(runs, reading)
+    alone = _in_one_process(runs, reading, number)
     if alone is None:
         return None
     term_alone, total_alone = _main_term(alone)
@@ -126,9 +129,11 @@ def by_totals(runs: Runs, reading: Reading) -> Verdict | None:
     return None
 
 
-def _in_one_process(runs: Runs, reading: Reading) -> Reading | None:
+def _in_one_process(runs: Runs, reading: Reading, number: int) -> Reading | None:
     """A step like it, on whatever samples the script picks there."""
-    run = runs.again("reference", Experiment(weights=({},) * 3))
+    # One process needs more steps to get as far through the data.
+    steps = number * reading.circumstances.world + 1
+    run = runs.again("reference", Experiment(weights=((),) * steps))
     if run.trouble:
         raise Unchecked(f"The job could not be run in one process, to compare with. {run.trouble}")
     alike = [

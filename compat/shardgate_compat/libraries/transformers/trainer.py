@@ -23,6 +23,7 @@ from shardgate_compat.libraries.transformers.documented import (
     shift_smoothed_labels,
 )
 from shardgate_compat.observe.places import users_line
+from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.patches import around, when_imported
 
 STEPS = 4
@@ -255,11 +256,13 @@ def _watch(pilot: Pilot, trainer: Any, by_epochs: bool) -> None:
     # A run that undoes a model's split may get FSDP2 in its place.
     if pilot.order.alone or (pilot.order.dimensions and pilot.order.purpose in ("unsplit", "echo")):
         shift_smoothed_labels(trainer)
+    if pilot.watcher.steps.stored_steps:
+        pilot.watcher.steps.stored_steps = RECORDED
     own, calls = trainer.compute_loss, itertools.count()
 
     def compute_loss(model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
         if pilot.order.purpose == "reference" and pilot.experiment.inputs:
-            score = Scorer(model, torch.float32 if pilot.experiment.rounds else torch.float64)
+            score = Scorer(model, torch.float32 if pilot.experiment.jitter else torch.float64)
             return documented_loss(promised, trainer, score, pilot.experiment.inputs[pilot.steps]).float()
         if (
             promised

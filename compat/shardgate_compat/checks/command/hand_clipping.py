@@ -1,0 +1,74 @@
+"""Judges clipping that a script does by its own code, from what it did to the gradient in each step.
+
+Clipping leaves every gradient that it changes with one and the same size, the limit, and none with more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from shardgate_compat.checks.command.reduction import EDITED, Reading, joined
+from shardgate_compat.observe.sketches import Summaries
+from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
+from shardgate_compat.protocol.verdict import Verdict
+
+#: A limit may have been applied in 16 bits.
+_ALIKE = 0.02
+
+
+def _norms(gradient: Summaries, order: float) -> dict[str, float]:
+    return {name: summary.norms[order] for name, summary in gradient.items()}
+
+
+#: What may be limited: a norm of the whole, each element, or the norm of each tensor.
+_SIZES: tuple[Callable[[Summaries], float], ...] = (
+    lambda gradient: joined(_norms(gradient, 2)),
+    lambda gradient: joined(_norms(gradient, 1), 1),
+    lambda gradient: max(_norms(gradient, math.inf).values()),
+    lambda gradient: max(_norms(gradient, 2).values()),
+)
+
+
+def by_hand(readings: list[Reading]) -> Iterator[Verdict]:
+    """Nothing for an optimizer whose gradient the script leaves alone, or only multiplies by a constant."""
+    for optimizer in dict.fromkeys(reading.step.optimizer for reading in readings):
+        steps = [reading for reading in readings if reading.step.optimizer == optimizer]
+        edits = [reading.edit for reading in steps]
+        is_constant = all(edit and math.isclose(edit, edits[0] or 0, rel_tol=1e-3) for edit in edits)
+        if not is_constant:
+            yield _judge(steps)
+
+
+def _judge(steps: list[Reading]) -> Verdict:
+    edited = [reading for reading in steps if reading.edit != 1]
+    for size_of in _SIZES:
+        limit = size_of(edited[0].step.gradient)
+        at_limit = all(math.isclose(size_of(one.step.gradient), limit, rel_tol=_ALIKE) for one in edited)
+        if at_limit and edited[1:] and (grown := next(filter(_grew, edited), None)):
+            return Verdict(
+                "fault",
+                f"The script's own clipping also scales small gradients up to its limit of {limit:.3g}: "
+                f"one grew {grown.edit:.3g} times.",
+                "scaled-up",
+                scale=grown.edit,
+                effect=CHANGES_THE_MODEL,
+                fix="Clamp the factor to at most 1, or use torch.nn.utils.clip_grad_norm_.",
+                place=grown.step.place,
+            )
+        if at_limit and all(size_of(one.step.gradient) <= limit * (1 + _ALIKE) for one in steps):
+            return Verdict("pass", notes=(f"The script clips by its own code, to a limit of {limit:.3g}.",))
+    reason = (
+        f"{EDITED} It is not clipping to a fixed limit. If it should be, use torch.nn.utils.clip_grad_norm_. "
+        "Otherwise pass --accept clipping:unchecked."
+    )
+    return Verdict("unchecked", reason, "by-hand", place=edited[0].step.place)
+
+
+def _grew(reading: Reading) -> bool:
+    """A script that also reduces the gradient by itself may sum it over the ranks."""
+    if reading.edit is None:
+        return False
+    run = reading.circumstances
+    was_reduced = math.isclose(reading.step.factor * run.loss_scale, reading.edit, rel_tol=_ALIKE)
+    return reading.edit > (1 if was_reduced else run.world) * (1 + _ALIKE)
