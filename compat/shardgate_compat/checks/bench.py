@@ -108,10 +108,21 @@ class Bench:
         )
 
     def scenario(
-        self, check: str, variant: str, body: Callable[..., Any], *args: Any, **options: Any
+        self,
+        check: str,
+        variant: str,
+        body: Callable[..., T],
+        *arguments: Any,
+        decide: Callable[[list[T]], Verdict],
+        world: int | None = None,
+        join: bool = True,
+        **fields: Any,
     ) -> Result:
         """`scenario_all`, for a `decide` that returns one verdict."""
-        return self.scenario_all(check, variant, body, *args, **options)[0]
+        results = self.scenario_all(
+            check, variant, body, *arguments, decide=decide, world=world, join=join, **fields
+        )
+        return results[0]
 
     def scenario_all(
         self,
