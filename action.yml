@@ -6,6 +6,9 @@ inputs:
     description: The command that starts your training job. Without it and config, what [tool.shardgate] declares.
   config:
     description: A DeepSpeed or accelerate config, to check in place of a command.
+  compare:
+    description: What to compare. With "code", shardgate diff runs the command before and after the whole change.
+    default: dependencies
   lock:
     description: The lock file. Without it, each uv.lock, pylock.toml, poetry.lock, requirements file and pyproject.toml.
   base:
@@ -136,14 +139,16 @@ runs:
         ARGUMENTS: ${{ inputs.arguments }}
         BASE: ${{ steps.base.outputs.commit }}
         COMMAND: ${{ inputs.command }}
+        COMPARE: ${{ inputs.compare }}
         CONFIG: ${{ inputs.config }}
         LOCK: ${{ inputs.lock }}
         REPORT: ${{ steps.start.outputs.report }}
         UV_CACHE_DIR: ${{ runner.temp }}/shardgate/downloads
       run: |
         read -r -a more <<< "${ARGUMENTS//$'\n'/ }"
+        if [ "$COMPARE" = code ]; then how=(diff); else how=(upgrade --github); fi
         status=0
-        "$RUNNER_TEMP/shardgate/env/bin/shardgate" upgrade --base="$BASE" --github "${more[@]}" \
+        "$RUNNER_TEMP/shardgate/env/bin/shardgate" "${how[@]}" --base="$BASE" "${more[@]}" \
           --markdown="$REPORT/report.md" --json="$REPORT/report.json" \
           ${LOCK:+"--lock=$LOCK"} ${CONFIG:+"--config=$CONFIG"} ${COMMAND:+"--command=${COMMAND//$'\\\n'/ }"} || status=$?
         echo "status=$status" >> "$GITHUB_OUTPUT"

@@ -29,6 +29,7 @@ SCRIPTS = {
     "sweep_bump": ("sweeps/bump.py", "bump check on every release tag. Takes a clone."),
     "sweep_classes": ("-m sweeps.classes", "Every model class of transformers under Trainer. It resumes."),
     "sweep_commands": ("-m sweeps.commands", "Over 100 healthy commands, none of which may raise an alarm."),
+    "sweep_drift": ("-m sweeps.drift", "Each healthy command against itself, with no change found."),
     "sweep_healthy": ("sweeps/healthy.py", "200 healthy runs, none of which may raise an alarm."),
     "sweep_history": ("sweeps/history.py", "upgrade and bisect over real releases, against known answers."),
     "sweep_hosts": ("sweeps/hosts.py", "The checks across two network namespaces. Needs root and iproute2."),

@@ -95,4 +95,4 @@ def test_every_command_of_the_manual_has_the_options_that_it_is_shown_with(capsy
     for command, rest in commands:
         assert main([*command.split(), "--help"]) == 0
         known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
-        assert set(re.findall(r" (--[a-z-]+)", rest.partition(" -- ")[0])) <= known, command + rest
+        assert set(re.findall(r" (--[a-z-]+)", re.split(' -- |"', rest)[0])) <= known, command + rest

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardgate_compat.command.guard.mirror import View
+from shardgate_compat.command.traced import Lead
 from shardgate_compat.protocol import Device
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ ORDER_VARIABLE = "SHARDGATE_ORDER"
 GPUS_VARIABLE, RANK_PID_VARIABLE = "SHARDGATE_GPUS", "SHARDGATE_RANK_PID"
 #: The file in a run's folder that says why a rank could not be confined.
 UNPROTECTED = "unprotected"
+MINIATURES = "miniatures"
 #: In an argument, stands for the number of the rank, as it does for torchrun.
 RANK_MACRO = "${local_rank}"
 #: The ranks that a command gets unless ``--world`` says otherwise.
@@ -59,8 +61,8 @@ class Order:
     #: "train" runs the job. "reference" is one process that accumulates nothing where a framework does the
     #: accumulating, and "echo" the job again: both end after the `Experiment`. "resume" goes on from the
     #: checkpoint of a run, and "packing" only tries the first forward pass. "unsplit" repeats the first
-    #: steps without model parallelism.
-    purpose: Literal["train", "reference", "echo", "resume", "packing", "unsplit"] = "train"
+    #: steps without model parallelism, and "trace" repeats them to compare with another side.
+    purpose: Literal["train", "reference", "echo", "resume", "packing", "unsplit", "trace"] = "train"
     #: Whether a miniature keeps the real model's widths, for a script that has them written into it.
     wide: bool = False
     #: The most ranks that one dimension of a mesh gets.
@@ -80,6 +82,11 @@ class Order:
     def mirror(self) -> Path:
         """The same for all runs, so that a path which one of them has worked out holds in the next."""
         return self.scratch / "fs"
+
+    @property
+    def miniatures(self) -> Path:
+        """Where a traced run keeps the weights of its miniatures."""
+        return self.scratch / MINIATURES
 
     @property
     def view(self) -> View:
@@ -112,6 +119,8 @@ class Experiment:
     epoch_batches: int = 0
     #: Whether every sample gets the same noise.
     steady: bool = False
+    #: What a traced run follows.
+    lead: Lead = field(default_factory=Lead)
     #: By rank, the pickled samples that replace each batch of each epoch.
     batches: tuple[dict[tuple[int, int], bytes], ...] = ()
 

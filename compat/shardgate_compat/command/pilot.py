@@ -19,6 +19,7 @@ from shardgate_compat.command.meshes import Meshes
 from shardgate_compat.command.noise import steady_noise
 from shardgate_compat.command.order import Experiment, Shortened, Stopped
 from shardgate_compat.command.process import Process
+from shardgate_compat.command.tracer import Tracer
 from shardgate_compat.observe.events import Backward, Step
 from shardgate_compat.observe.loaders import Iteration
 from shardgate_compat.observe.places import users_files
@@ -65,6 +66,7 @@ class Pilot:
                 steady_noise(lambda: self._has_batch)
         elif self.order.purpose == "packing":
             watcher.before_forward.append(self._try_leaks)
+        self.tracer = Tracer(self, self.experiment.lead, _load) if self.order.purpose == "trace" else None
 
     @cached_property
     def experiment(self) -> Experiment:

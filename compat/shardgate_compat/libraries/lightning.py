@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardgate_compat.command.order import Framework, Promises
+from shardgate_compat.command.traced import Setting
 from shardgate_compat.libraries.library import Library
 from shardgate_compat.observe.places import users_line
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _STEPS_AN_EPOCH = 2
+#: Our scaling sets these anew.
+_HIDDEN = ("accumulate_grad_batches", "limit_train_batches", "max_epochs", "max_steps")
 _PROMISES = Promises(steps_to_resume=_STEPS_AN_EPOCH)
 #: The sizes of its mesh, with the kind of parallelism. The data dimension has none.
 _DIMENSIONS = {"_data_parallel_size": "", "_tensor_parallel_size": "tensor"}
@@ -138,6 +141,8 @@ def _fit_trainer(pilot: Pilot, package: str, hardware: _Hardware) -> None:
             },
             "enable_progress_bar": any("ProgressBar" in type(each).__name__ for each in _callbacks(given)),
         }
+        for key in _HIDDEN if pilot.tracer else ():
+            pilot.process.tell(Setting(f"The argument {key}", given.get(key), is_hidden=True))
         original(trainer, **_listed(pilot, given, fitted))
         asked.update(given)
         pilot.process.changed("steps", "two short epochs", "capped")

@@ -18,7 +18,12 @@ def _fit(pilot: Pilot) -> None:
     @pilot.process.patch("peft.tuners.lora.layer:LoraLayer.reset_lora_parameters", needed_by=("gradients",))
     def reset(original: Any, module: Any, adapter: str, *args: Any, **kwargs: Any) -> None:
         original(module, adapter, *args, **kwargs)
-        if adapter in module.lora_B and not (weight := module.lora_B[adapter].weight).is_meta:
+        # A traced run takes enough steps for B to leave zero, and so shows the stages as they are.
+        if (
+            not pilot.tracer
+            and adapter in module.lora_B
+            and not (weight := module.lora_B[adapter].weight).is_meta
+        ):
             pilot.process.changed("lora_B", "starts from noise, for at zero it hides the gradient of lora_A")
             weight.data.normal_(0, _NOISE, generator=torch.Generator().manual_seed(weight.numel()))
 

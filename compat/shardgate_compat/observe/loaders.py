@@ -65,6 +65,8 @@ class Loaders:
         #: Whether to end an epoch now, and what to hand out in the place of a batch.
         self.cuts: Callable[[Iteration], bool] = lambda iteration: False
         self.replaces: Callable[[Iteration, Any], Any] = lambda iteration, batch: batch
+        #: The indices to draw in the place of the sampler's.
+        self.reorders: Callable[[Iteration, list[Any]], list[Any]] = lambda iteration, indices: indices
         base: Any = dataloader._BaseDataLoaderIter
         around(base, "__init__")(self._build)
         around(base, "_reset")(self._restart)
@@ -98,7 +100,7 @@ class Loaders:
         self._announce(
             iteration, [list(each) if isinstance(each, (list, tuple)) else [each] for each in first]
         )
-        yield from itertools.chain(first, indices)
+        yield from itertools.chain(self.reorders(iteration, first), indices)
 
     def _announce(self, iteration: Iteration, order: list[list[Any]] | None) -> None:
         loader, size, content = iteration.loader, None, ""

@@ -108,7 +108,7 @@ class Watcher:
         if event not in self._told and (isinstance(event, Exchange) or len(event.ranks) > 1):
             self._told.add(event)
             if isinstance(event, Dimension) and self.steps.stored_steps:
-                self.steps.stored_steps = RECORDED
+                self.steps.stored_steps = max(self.steps.stored_steps, RECORDED)
             self.journal.write(event)
 
     @property

@@ -18,7 +18,17 @@ from shardgate_compat.protocol.events import (
     decode_event,
     encode_event,
 )
-from shardgate_compat.protocol.plan import Adjustment, Backend, BadInput, Device, Job, Plan, Precision, Setup
+from shardgate_compat.protocol.plan import (
+    Adjustment,
+    Backend,
+    BadInput,
+    Device,
+    Job,
+    Plan,
+    Precision,
+    Setup,
+    Side,
+)
 from shardgate_compat.protocol.results import Result
 from shardgate_compat.protocol.verdict import Impact, Status, TensorError
 
@@ -40,6 +50,7 @@ __all__ = [
     "Refused",
     "Result",
     "Setup",
+    "Side",
     "Skipped",
     "Started",
     "Status",

@@ -331,6 +331,9 @@ CHECKS = {
 COMMAND = "command"
 #: The subject that starts a Trainer script with a config, and checks that command.
 LAUNCH = "launch"
+#: The check that compares two runs of a command, and its causes in the order in which things happen.
+DRIFT = "drift"
+STAGES = ("settings", "weights", "data", "forward", "loss", "gradient", "optimizer", "update", "saved")
 COMMAND_CHECKS = {
     "gradients": "The optimizer gets the gradient of the step's samples, however they are split.",
     "loss": "The loss that Trainer logs is the one that it trains on.",

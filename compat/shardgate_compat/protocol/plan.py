@@ -62,6 +62,19 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Side:
+    """One of two runs that the check `drift` compares."""
+
+    #: Where the side that leads leaves its trace for the other.
+    folder: str
+    leads: bool
+    #: A folder with other contents for some of the user's files, each at its absolute path below it, and the
+    #: files that this side does not have.
+    overlay: str = ""
+    absent: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Plan:
     jobs: tuple[Job, ...]
     #: Where a model's folder or ``module:factory`` is looked for.
@@ -74,3 +87,4 @@ class Plan:
     unprotected: bool = False
     #: Whether to record which files the jobs read, list or look for.
     records_reads: bool = False
+    side: Side | None = None

@@ -19,6 +19,7 @@ from shardgate_compat.command.guard.monitor import Monitor
 from shardgate_compat.command.order import (
     ALONE,
     MAX_WORLD,
+    MINIATURES,
     UNPROTECTED,
     WORLD,
     Experiment,
@@ -69,6 +70,7 @@ class Runs:
         #: The files as a shell script left them for the job, and as the job left them.
         self._prepared: Path | None = None
         self.trained = self.scratch / "trained"
+        self.side, self.miniatures = plan.side, self.scratch / MINIATURES
         self._wide = False
         #: The ranks that the job's mesh has turned out to need, and its dimensions.
         self._needed = 0
@@ -122,6 +124,19 @@ class Runs:
             # The script insists on its ranks, so each of them does the whole of the work.
             recording = self._run(purpose, experiment, self._prepared, keeps, copies=True)
         return recording
+
+    def traced(self, experiment: Experiment, ranks: int = 0) -> Recording:
+        """The job's first steps, split as the job is. `ranks` is another number of them."""
+        usual, self._needed = self._needed, ranks if ranks not in (0, self.world) else self._needed
+        try:
+            return self._run("trace", experiment, self._prepared)
+        finally:
+            self._needed = usual
+
+    @property
+    def shrinkage(self) -> float:
+        """How many of the job's ranks each of ours stands for."""
+        return (self._program.ranks or 1) / self.world
 
     def _grow(self, recording: Recording) -> Recording:
         """Adds ranks while a mesh asks for them, the script fails without, or none are left for the data."""
@@ -195,6 +210,8 @@ class Runs:
         )
         shutil.rmtree(order.mirror, ignore_errors=True)
         guard.make_mirror(order.mirror, self._directory, base=base)
+        if self.side and self.side.overlay and base is None:
+            guard.lay_over(order.mirror, Path(self.side.overlay), self.side.absent)
         if self.trained.exists() and base != self.trained:
             guard.keep_downloads(self.trained, order.mirror)
         world = self.world if program.ranks and not alone else 1

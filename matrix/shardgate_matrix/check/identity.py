@@ -141,7 +141,14 @@ def clusters(items: Iterable[T], alike: Callable[[T, T], bool]) -> list[list[T]]
 
 def is_gone(fault: Result, now: Result) -> bool:
     """Whether `now` proves it. A wrong number shows that a crash is gone, but may hide another one."""
+    if _is_too_coarse(fault, now):
+        return False
     return now.status == "pass" or (stopped(fault) and now.status == "fault" and not stopped(now))
+
+
+def _is_too_coarse(fault: Result, now: Result) -> bool:
+    """Whether another precision allows as much error as the fault had."""
+    return now.precision != fault.precision and 0 < (fault.error or 0) <= (now.tolerance or 0)
 
 
 def compare(earlier: Sequence[Result], later: Sequence[Result]) -> list[Compared]:
@@ -154,7 +161,12 @@ def compare(earlier: Sequence[Result], later: Sequence[Result]) -> list[Compared
         change: Change = "unchanged"
         if result.status == "fault" and not (before and same_fault(before, result)):
             change = "new"
-        elif run.whole not in failing and before and before.status == "fault":
+        elif (
+            run.whole not in failing
+            and before
+            and before.status == "fault"
+            and not _is_too_coarse(before, result)
+        ):
             change = "fixed"
         compared.append(Compared(result, change, before))
     return compared
@@ -170,7 +182,8 @@ def fixed_faults(earlier: Sequence[Result], later: Sequence[Result]) -> list[Res
         if now.change == "new" or now.result.status == "unchecked" or stopped(now.result)
     }
     clear = [result for run, result in runs.items() if run.whole not in doubtful]
-    return [old.result for old in compare(later, earlier) if old.change == "new" and old.before in clear]
+    gone = [old for old in compare(later, earlier) if old.change == "new" and old.before in clear]
+    return [old.result for old in gone if old.before and not _is_too_coarse(old.result, old.before)]
 
 
 def gist(verdict: Verdict) -> str:

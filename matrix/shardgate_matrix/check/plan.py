@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shardgate_compat.protocol import Adjustment, Job, Plan, Result, Setup
+from shardgate_compat.protocol import Adjustment, BadInput, Job, Plan, Result, Setup
 from shardgate_compat.protocol.catalog import (
     CHECKS,
     COMMAND,
     COMMAND_CHECKS,
+    DRIFT,
     LAUNCH,
     MINIATURES,
     SUBJECTS,
@@ -88,11 +89,14 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
 
 def _for_command(request: Request, installed: Collection[str]) -> Planned:
     options = request.options
+    if DRIFT in request.checks and not request.side:
+        raise BadInput("--only: drift compares two runs. Use shardgate diff, upgrade or bisect.")
+    usual = (*COMMAND_CHECKS, DRIFT) if request.side else tuple(COMMAND_CHECKS)
     job = Job(
         COMMAND,
         masked_command(options.command),
         0,
-        request.checks or tuple(COMMAND_CHECKS),
+        request.checks or usual,
         device=request.device,
         seed=options.seed,
         command=options.command,
@@ -106,7 +110,14 @@ def _for_command(request: Request, installed: Collection[str]) -> Planned:
 
 def _plan(request: Request, jobs: Iterable[Job]) -> Plan:
     deadline = request.options.deadline or Plan.deadline
-    return Plan(tuple(jobs), str(Path.cwd()), deadline, request.torchrun, request.options.unprotected)
+    return Plan(
+        tuple(jobs),
+        str(Path.cwd()),
+        deadline,
+        request.torchrun,
+        request.options.unprotected,
+        side=request.side,
+    )
 
 
 def unchecked(job: Job, reason: str) -> list[Result]:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from shardgate_compat.protocol import BadInput, Device, Precision, Result
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, LORA, SUBJECTS
+from shardgate_compat.protocol import BadInput, Device, Precision, Result, Side
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, DRIFT, LAUNCH, LORA, SUBJECTS
 from shardgate_compat.protocol.imports import footprint
 from shardgate_compat.protocol.secrets import masked_command, remember
 from shardgate_matrix.cells.interpreters import version_of
@@ -47,6 +47,8 @@ class Request:
     lock: Lock | None = None
     #: What ``--accept`` names.
     accepted: tuple[Waiver, ...] = ()
+    #: Set for one of two runs that are compared.
+    side: Side | None = None
 
 
 def make_request(options: Options) -> Request:
@@ -68,7 +70,8 @@ def make_request(options: Options) -> Request:
             errors.append(f"{option}: {shortened(str(value))} is not from {least} to {most}.")
 
     subjects = choose("--via", options.via, {**SUBJECTS, LAUNCH: None})
-    own, other = (COMMAND_CHECKS, CHECKS) if options.command else (CHECKS, COMMAND_CHECKS)
+    of_command = {**COMMAND_CHECKS, DRIFT: ""}
+    own, other = (of_command, CHECKS) if options.command else (CHECKS, of_command)
     checks = choose("--only", options.only, {**own, **other, "all": None})
     if options.command and "all" in checks:
         checks = ()  # It has all of its checks anyway, and one that is named must apply.
@@ -137,7 +140,7 @@ def _split(option: str, values: Sequence[str], errors: list[str]) -> tuple[str, 
 
 def _accepted(word: str, errors: list[str]) -> Waiver:
     check, colon, cause = (part.strip() for part in word.partition(":"))
-    known = [*CHECKS | COMMAND_CHECKS, CONFIG_CHECK]
+    known = [*CHECKS | COMMAND_CHECKS, DRIFT, CONFIG_CHECK]
     if check not in known:
         hint = suggestion(check, known) or f" Choose from {listed(known)}."
         errors.append(f"--accept: {shortened(check or word)} is not a check.{hint}")
@@ -162,7 +165,12 @@ def narrowed(request: Request, like: Sequence[Result]) -> Request:
 
 
 def repeat_command(options: Options, results: Sequence[Result]) -> str:
-    """A shell command that runs again what gave these results, from the same working directory."""
+    """A shell command that runs again what gave these results, from the same working directory.
+
+    Empty for a change, which only the comparison that found it shows again.
+    """
+    if {result.check for result in results} == {DRIFT}:
+        return ""
 
     def joined(values: Iterable[object]) -> tuple[str]:
         return (",".join(dict.fromkeys(map(str, values))),)

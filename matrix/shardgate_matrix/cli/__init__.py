@@ -23,6 +23,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "check": "shardgate_matrix.cli.check",
     "upgrade": "shardgate_matrix.cli.upgrade",
+    "diff": "shardgate_matrix.cli.diff",
     "bisect": "shardgate_matrix.cli.bisect",
     "hunt": "shardgate_matrix.cli.hunt",
     "init": "shardgate_matrix.cli.init",
@@ -128,7 +129,7 @@ def _with_command(arguments: Sequence[str]) -> list[str]:
     from shardgate_matrix.check.command import is_command
     from shardgate_matrix.cli.shared import COMMAND_OPTION
 
-    if "--" in arguments and arguments[0] in ("check", "upgrade", "bisect"):
+    if "--" in arguments and arguments[0] in ("check", "upgrade", "diff", "bisect"):
         at = arguments.index("--")
         if is_command(words := arguments[at + 1 :]):
             return [arguments[0], f"{COMMAND_OPTION}={shlex.join(words)}", *arguments[1:at]]

@@ -72,6 +72,7 @@ class _Tally:
     """What the files have shown so far."""
 
     requests: Sequence[Request]
+    scratch: Path
     progress: Callable[[str], None]
     comparisons: dict[tuple[object, ...], _Comparison] = field(default_factory=dict)
     moved: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -131,7 +132,8 @@ class _Tally:
         # A requirements file is often exported from another lock file, and moves with it.
         key = (number, *((move.name, move.versions) for move in seen))
         if seen and key not in self.comparisons:
-            self.comparisons[key] = _compare(earlier, later, seen, self.progress)
+            trace = self.scratch / f"trace-{len(self.comparisons)}"
+            self.comparisons[key] = _compare(earlier, later, seen, trace, self.progress)
 
 
 def run_review(
@@ -145,7 +147,7 @@ def run_review(
     files = [Path(os.path.relpath(lock))] if lock else dependency_files(python)
     locks = [stated_in(file, python) for file in files]
     inputs = [file for stated in locks for file in (stated.path, *stated.included)]
-    tally = _Tally(requests, progress)
+    tally = _Tally(requests, scratch, progress)
     changes = Changes(Trees(commit, scratch.resolve(), inputs), python, locks)
     if lock is None:
         tally.gaps += changes.unread()
@@ -177,9 +179,9 @@ def _with_lock(request: Request, lock: Lock) -> Request:
 
 
 def _compare(
-    earlier: Request, later: Request, moves: list[Move], progress: Callable[[str], None]
+    earlier: Request, later: Request, moves: list[Move], trace: Path, progress: Callable[[str], None]
 ) -> _Comparison:
-    today, candidate = run_both(earlier, later, progress)
+    today, candidate = run_both(earlier, later, trace, progress)
     results = (*candidate.report.results, *_not_as_locked(candidate, moves))
     candidate = replace(candidate, report=replace(candidate.report, results=results))
     upgrade = judge_upgrade(today, candidate, [move.name for move in moves])

@@ -9,16 +9,18 @@ from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from shardgate_compat.protocol import BadInput, Result
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, packages_needed
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, DRIFT, packages_needed
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import compare, stopped
 from shardgate_matrix.check.request import Request, narrowed
 from shardgate_matrix.check.run import needs_for, not_run
+from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.common.wording import listed, shortened
 from shardgate_matrix.compare.attempts import Attempt, attempt, with_requirements
 from shardgate_matrix.compare.boundaries import Side, Trail, boundaries, narrow, trails
+from shardgate_matrix.compare.drift import following, leading
 from shardgate_matrix.compare.history import Bisection, Candidate
 from shardgate_matrix.index.releases import IndexUnavailable, Release, list_releases
 
@@ -41,6 +43,12 @@ class _Runs:
         request = with_requirements(
             self.request, [f"{self.package}=={version}", *self.request.options.requirements]
         )
+        if self.request.side and release is not self.releases[0]:
+            if self.releases[0].version not in self.done:
+                self.run(self.releases[0])
+            request = following(request, self.request)
+        elif self.request.side and version in self.done:  # The good end has led, with all checks.
+            return self.done[version].report.results
         # The environment is that of the whole request, so that narrowing changes no version.
         self.done[version] = attempt(
             narrowed(request, like),
@@ -67,8 +75,9 @@ def run_bisect(
         releases = releases_between(package, first, last, version_of(request.options.python))
     except IndexUnavailable as error:
         return Bisection(package, first, last, (), not_run(request, str(error)), obstacle=str(error))
-    runs = _Runs(request, package, releases, progress)
-    return _scan(runs) if scan else _search(runs)
+    with scratch_folder() as scratch:
+        runs = _Runs(leading(request, scratch / "trace"), package, releases, progress)
+        return _scan(runs) if scan else _search(runs)
 
 
 def _search(runs: _Runs) -> Bisection:
@@ -129,7 +138,7 @@ def _faults(runs: _Runs, results: Sequence[Result]) -> list[Result]:
 
     def rank(fault: Result) -> tuple[int, ...]:
         if fault.subject == COMMAND:
-            return (list(COMMAND_CHECKS).index(fault.check),)
+            return ([*COMMAND_CHECKS, DRIFT].index(fault.check),)
         needed = packages_needed(fault.subject, runs.request.config.backend, fault.model, [fault.check])
         return runs.package not in needed, list(CHECKS).index(fault.check), len(needed)
 

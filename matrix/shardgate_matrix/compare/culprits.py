@@ -16,6 +16,7 @@ from shardgate_matrix.check.run import needs_for
 from shardgate_matrix.compare.attempts import attempt, with_requirements
 from shardgate_matrix.compare.bisect import releases_between
 from shardgate_matrix.compare.boundaries import Side, Trail, narrow, trails
+from shardgate_matrix.compare.drift import following
 from shardgate_matrix.compare.moves import Move
 from shardgate_matrix.compare.upgrade import Culprit, Upgrade
 from shardgate_matrix.index.releases import IndexUnavailable
@@ -106,7 +107,7 @@ class _Search:
         self.budget.spend()
         request = with_requirements(self.request, [requirement, *self.request.options.requirements])
         tried = attempt(
-            narrowed(request, [self.trail.fault]),
+            narrowed(following(request, self.request), [self.trail.fault]),
             needs_for(request),
             lambda doing: self.progress(f"Moving only {name}: {doing}"),
         )

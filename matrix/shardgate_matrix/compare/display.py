@@ -9,17 +9,19 @@ from typing import get_args
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result
-from shardgate_matrix.check.display import finding_blocks, fine_print
+from shardgate_matrix.check.display import finding_blocks, fine_print, render
 from shardgate_matrix.check.findings import accepted_groups, account, causes, place
 from shardgate_matrix.check.identity import Change, clusters, same_cause
-from shardgate_matrix.check.report import worst
+from shardgate_matrix.check.report import Report, worst
 from shardgate_matrix.common.layout import section, stacked, table, wrapped
 from shardgate_matrix.common.terminal import Line, Style
 from shardgate_matrix.common.wording import counted, listed
 from shardgate_matrix.compare.base import Review
+from shardgate_matrix.compare.drift import drift_sentences
 from shardgate_matrix.compare.history import Bisection
 from shardgate_matrix.compare.upgrade import Culprit, Upgrade
 
+SAME = "Does it compute the same thing?"
 SIDES: dict[str, tuple[str, Style]] = {
     "good": ("good", "pass"),
     "bad": ("BAD", "fault"),
@@ -35,9 +37,16 @@ def render_upgrade(upgrade: Upgrade, width: int, *, verbose: bool = False) -> li
             section("Versions that change", [moves(upgrade.moved)], width),
             *(section(title, items, width) for title, items in upgrade_lists(upgrade).items()),
             *finding_blocks(upgrade.candidate, shown, width, verbose=verbose),
+            section(SAME, drift_sentences(upgrade.candidate.results), width),
             [_verdict(upgrade)],
         ]
     )
+
+
+def render_diff(report: Report, width: int, *, verbose: bool = False) -> list[Line]:
+    is_same = all(result.status == "pass" and not result.impact for result in report.results)
+    answer = section(SAME, drift_sentences(report.results) if is_same else [], width)
+    return stacked([render(report, width, verbose=verbose), answer])
 
 
 def render_causes(review: Review, width: int) -> list[Line]:

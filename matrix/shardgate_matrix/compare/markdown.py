@@ -9,6 +9,7 @@ from shardgate_matrix.check.findings import row
 from shardgate_matrix.check.table import mark, rows_of
 from shardgate_matrix.compare.base import Review
 from shardgate_matrix.compare.display import (
+    SAME,
     SIDES,
     bisection_answer,
     bisection_lists,
@@ -18,6 +19,7 @@ from shardgate_matrix.compare.display import (
     upgrade_lists,
     upgrade_summary,
 )
+from shardgate_matrix.compare.drift import drift_sentences
 from shardgate_matrix.compare.history import Bisection
 from shardgate_matrix.compare.upgrade import Upgrade
 from shardgate_matrix.formats import markdown as md
@@ -29,6 +31,7 @@ def upgrade_markdown(upgrade: Upgrade) -> str:
     return md.document(
         [
             f"## shardgate: {upgrade.status.upper()}",
+            md.bullets(SAME, drift_sentences(upgrade.candidate.results)),
             f"Found: {upgrade_summary(upgrade)}",
             *map(md.prose, culprit_sentences(upgrade)),
             md.section("Before and after", _side_by_side(upgrade)),

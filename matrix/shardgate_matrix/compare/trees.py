@@ -47,10 +47,26 @@ class Trees:
     @cached_property
     def changed(self) -> set[Path]:
         """The absolute paths of the files and submodules that were edited, added or deleted."""
-        edited = self._paths("diff", "--name-only", "--no-renames", "--no-relative", "-z", self.commit, "--")
         untracked = self._paths("ls-files", "-z", "--others", "--exclude-standard")
         ignored = {file.resolve() for file in self.inputs} - self._tracked
-        return {path for path in edited | untracked | ignored if "site-packages" not in path.parts}
+        return {path for path in self.edited | untracked | ignored if "site-packages" not in path.parts}
+
+    @cached_property
+    def edited(self) -> set[Path]:
+        """Those of them that git tracks, or did at the commit."""
+        return self._paths("diff", "--name-only", "--no-renames", "--no-relative", "-z", self.commit, "--")
+
+    def write_earlier(self, path: Path, target: Path) -> bool:
+        """Write what `path` was at the commit. False if it did not exist."""
+        if path not in self._modes:
+            return False
+        content = content_at(self.commit, path) or b""
+        if self._modes[path][0] == _LINK_MODE:
+            _made_room(target).symlink_to(os.fsdecode(content))
+        else:
+            _made_room(target).write_bytes(content)
+            target.chmod(int(self._modes[path][0], 8) & 0o777)
+        return True
 
     def has_changed(self, files: Iterable[Path]) -> bool:
         return any({_absolute(file), file.resolve()} & self.changed for file in files)
@@ -63,19 +79,10 @@ class Trees:
     def before(self) -> Path:
         """The working directory's place in the copy of the commit."""
         copy = self._copy("before", self._tracked - self.changed)
-        links = []
-        for row in self._rows("ls-tree", "-r", "-z", "--long", self.commit):
-            facts, _, name = row.partition("\t")
-            (mode, kind, _, size), path = facts.split(), self._top / name
-            if kind == "blob" and path in self.changed and self._is_wanted(path, int(size)):
-                target = _made_room(copy / name)
-                content = content_at(self.commit, path) or b""
-                if mode == _LINK_MODE:
-                    links.append((target, os.fsdecode(content)))
-                else:
-                    target.write_bytes(content)
-        for target, destination in links:  # Last, so that nothing is written through one.
-            target.symlink_to(destination)
+        # Links come last, so that nothing is written through one.
+        for path, (_, size) in sorted(self._modes.items(), key=lambda entry: entry[1][0] == _LINK_MODE):
+            if path in self.changed and self._is_wanted(path, size):
+                self.write_earlier(path, copy / path.relative_to(self._top))
         return self._working_directory(copy)
 
     @cached_property
@@ -91,6 +98,17 @@ class Trees:
     @cached_property
     def _top(self) -> Path:
         return Path(ask(Path(), "rev-parse", "--show-toplevel")[0])
+
+    @cached_property
+    def _modes(self) -> dict[Path, tuple[str, int]]:
+        """The mode and the size of each file of the commit."""
+        files = {}
+        for row in self._rows("ls-tree", "-r", "-z", "--long", self.commit):
+            facts, _, name = row.partition("\t")
+            mode, kind, _, size = facts.split()
+            if kind == "blob":
+                files[self._top / name] = (mode, int(size))
+        return files
 
     @cached_property
     def _tracked(self) -> set[Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from shardgate_compat.protocol import BadInput, Result, Status, to_data
@@ -23,7 +24,9 @@ from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
 from shardgate_matrix.check.waivers import has_looked
+from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.compare.attempts import Attempt, attempt, differences, with_requirements
+from shardgate_matrix.compare.drift import explained, following, leading
 
 __all__ = ["Culprit", "Upgrade", "judge_upgrade", "run_both", "run_upgrade", "upgrade_data"]
 
@@ -109,10 +112,16 @@ def run_upgrade(request: Request, candidates: Sequence[str], progress: Callable[
         raise BadInput(str(error).replace("--with", "REQUIREMENT")) from None
     kept = [text for text in request.options.requirements if parse_wants([text])[0].name not in named]
     proposed = with_requirements(request, [*kept, *candidates])
-    return judge_upgrade(*run_both(request, proposed, progress), sorted(named))
+    with scratch_folder() as scratch:
+        return judge_upgrade(*run_both(request, proposed, scratch / "trace", progress), sorted(named))
 
 
-def run_both(request: Request, proposed: Request, progress: Callable[[str], None]) -> tuple[Attempt, Attempt]:
+def run_both(
+    request: Request, proposed: Request, trace: Path, progress: Callable[[str], None]
+) -> tuple[Attempt, Attempt]:
+    """`trace` is a folder for what today's run leaves to compare with."""
+    request = leading(request, trace)
+    proposed = following(proposed, request)
     today = attempt(request, needs_for(request), lambda doing: progress(f"Today: {doing}"))
     candidate = attempt(proposed, needs_for(proposed), lambda doing: progress(f"Candidate: {doing}"))
     if today.refusal and candidate.refusal:
@@ -129,7 +138,10 @@ def judge_upgrade(today: Attempt, candidate: Attempt, named: Sequence[str]) -> U
     ]
     if today.installed and candidate.installed and not moved:
         notes.append("The candidates have the same version numbers as today's.")
-    results = (*report.results, *_dropped(today.report.results, report.results))
+    if not report.request.options.command:
+        notes.append("A config is checked for faults. To compare what a job computes, give its command.")
+    fixed = fixed_faults(today.report.results, report.results)
+    results = (*explained(report.results, fixed), *_dropped(today.report.results, report.results))
     report = with_accepted(
         replace(report, results=results, notes=(*report.notes, *notes)), candidate.installed
     )

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, LAUNCH, SUBJECTS
+from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, DRIFT, LAUNCH, SUBJECTS
 from shardgate_matrix.check.waivers import Waiver
 from shardgate_matrix.common.files import read_text
 from shardgate_matrix.config.document import Document, Remarks
@@ -80,7 +80,7 @@ def _range(value: Any) -> str:
 
 _NEEDED = {
     # The project's own tests are left out: pytest has xfail, which names the very test.
-    "check": _some(one_of(*CHECKS | COMMAND_CHECKS), "the name of one of shardgate's checks"),
+    "check": _some(one_of(*CHECKS | COMMAND_CHECKS, DRIFT), "the name of one of shardgate's checks"),
     "subject": one_of(*SUBJECTS, LAUNCH, COMMAND),
     "model": matching("the name of a model, or a command", r".*\S.*"),
     "cause": _words('the cause that the gate reports, such as "scale", or "unchecked"'),

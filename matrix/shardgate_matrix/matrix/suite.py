@@ -79,6 +79,8 @@ def _result(report: Path, status: int | None, log: str, deadline: float, profile
         reason = f"{counted(len(failed), 'test')} failed: {names}."
     elif status == _TESTS_FAILED and passed + skipped:
         reason = f"pytest exited with status 1, though no test failed. Its last output: {_last(log)}"
+    elif status and "while loading conftest" in log:
+        reason = f"The tests cannot start, because a conftest.py raises. Its last output: {_last(log)}"
     elif status == 0 and passed:
         return replace(blank, status="pass", stacks="", engagement=f"{passed} passed, {skipped} skipped")
     elif status == _NONE_COLLECTED or (status == 0 and skipped):

@@ -36,7 +36,7 @@ class Results(dict):
 
 
 def check_command(
-    launcher, folder, command, *, only=(), edits=(), resume="", deadline=120, world=0, device="cpu"
+    launcher, folder, command, *, only=(), edits=(), resume="", deadline=120, world=0, device="cpu", side=None
 ):
     """The results by check. Scripts of `SCRIPTS` that the command names are copied, with `edits` made."""
     words = tuple(shlex.split(command))
@@ -51,7 +51,7 @@ def check_command(
     job = Job(
         COMMAND, command, world, checks, command=words, resume=tuple(shlex.split(resume)), device=device
     )
-    events = run_command(0, job, Plan((job,), str(folder), deadline), launcher)
+    events = run_command(0, job, Plan((job,), str(folder), deadline, side=side), launcher)
     return Results([event.result for event in events if isinstance(event, Judged)])
 
 

@@ -123,3 +123,20 @@ def test_bad_input_exits_2_before_anything_is_built(arguments, message, capsys):
     assert main(arguments.split()) == 2
     out, err = capsys.readouterr()
     assert message in err and not out and "Building" not in err
+
+
+def test_bisect_finds_the_release_that_changed_what_a_command_computes():
+    Path("job.py").write_text(
+        "import lossy, torch\n"
+        "model = torch.nn.Linear(3, 2)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "(model(torch.randn(4, 3)) - lossy.FACTOR).square().mean().backward()\n"
+        "optimizer.step()\n"
+    )
+    assert main(["bisect", "lossy", "--good", "1.0", "--bad", "2.0", "--json", "o", "job.py"]) == 1
+    data = json.loads(Path("o").read_text())
+    assert (data["first_bad"], data["followed"]["check"], data["followed"]["cause"]) == (
+        "2.0",
+        "drift",
+        "loss",
+    )

@@ -300,6 +300,13 @@ def test_the_projects_suite_passes_only_if_a_test_ran(empty_folder, monkeypatch,
     assert result.status == status and words in result.reason
 
 
+def test_a_conftest_that_raises_is_a_fault(empty_folder, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    Path("conftest.py").write_text("raise RuntimeError('the library is broken')")
+    result, _ = run_suite(prepare_cell([], python=None, needs=[], progress=print), [], 60, "cpu")
+    assert result.status == "fault" and "the library is broken" in result.reason
+
+
 TOX = """
 [tox]
 shardgate = true

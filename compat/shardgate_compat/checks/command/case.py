@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from functools import cached_property
+from pathlib import Path
 
 from shardgate_compat.checks.command.reduction import Reading, read_steps
 from shardgate_compat.checks.command.split import Split
 from shardgate_compat.checks.command.unsplit import Unsplit
+from shardgate_compat.command import guard
 from shardgate_compat.command.order import Framework, Promises, Stopped
+from shardgate_compat.command.saved import Saved, load_saved
 from shardgate_compat.run.runs import Runs
+
+#: Seconds by which the time of a file may lag the clock.
+_TICK = 0.01
 
 
 class NotApplicable(Exception):
@@ -42,6 +48,18 @@ class Case:
     def stopped(self) -> bool:
         """Whether we ended the run before the script did."""
         return bool(self.run.of(Stopped))
+
+    @cached_property
+    def saved(self) -> list[Saved]:
+        """What was saved before any training, such as a base model, is none of its results."""
+        runs, start = self.runs, self.run.ranks[0].windows[0].step.time - _TICK
+        files = [file for file in guard.written(runs.trained) if file.stat().st_mtime > start]
+        if not files:
+            return []
+        return runs.launcher.run(load_saved, files, world=1, join=False, deadline=runs.deadline)[0]
+
+    def shown(self, saved: Path) -> str:
+        return self.runs.place(guard.shown(self.runs.trained, saved))
 
     @cached_property
     def _unsplit(self) -> Unsplit | None:

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
-from shardgate_compat.command import guard
 from shardgate_compat.command.order import Shortened
-from shardgate_compat.command.saved import Saved, load_saved
+from shardgate_compat.command.saved import Saved
 from shardgate_compat.observe.events import Model
 from shardgate_compat.observe.fingerprints import Fingerprint
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
@@ -18,8 +17,6 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 _WRAPPING = re.compile(
     r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|default|modules_to_save)\.|\.default$|^\w+#\d+\."
 )
-#: Seconds by which the time of a file may lag the clock.
-_TICK = 0.01
 _GATHER = "Gather the whole state dict on all ranks before one of them saves it."
 _PROBLEMS = {
     "missing": (
@@ -34,14 +31,7 @@ _PROBLEMS = {
 
 
 def check(case: Case) -> Iterator[Verdict]:
-    runs, steps = case.runs, [window.step for window in case.run.ranks[0].windows]
-    # What was saved before any training, such as a base model, is none of its results.
-    files = sorted(
-        each for each in guard.written(runs.trained) if each.stat().st_mtime > steps[0].time - _TICK
-    )
-    everything = (
-        runs.launcher.run(load_saved, files, world=1, join=False, deadline=runs.deadline)[0] if files else []
-    )
+    everything, steps = case.saved, [window.step for window in case.run.ranks[0].windows]
     held = {name for step in steps for name in step.options}
     # Under join() or local SGD, what is saved may come from another rank's steps.
     taken = [window.step for rank in case.run.ranks[::-1] for window in rank.windows]
@@ -55,7 +45,7 @@ def check(case: Case) -> Iterator[Verdict]:
     findings: list[tuple[Saved, dict[str, str]]] = []
     for saved in everything:
         if saved.error and saved.is_model:
-            reason = f"{_shown(case, saved)} cannot be loaded: {saved.error}"
+            reason = f"{case.shown(saved.path)} cannot be loaded: {saved.error}"
             yield _fault(reason, "unreadable", _GATHER)
             continue
         late = saved.path.stat().st_mtime > steps[-1].time
@@ -68,14 +58,14 @@ def check(case: Case) -> Iterator[Verdict]:
         if saved.is_model or set(best.values()) - {"missing"}:
             findings.append((saved, best))
     not_compared = [
-        f"{_shown(case, saved)} holds a split model, which DeepSpeed cannot join, so it was not read."
+        f"{case.shown(saved.path)} holds a split model, which DeepSpeed cannot join, so it was not read."
         for saved in everything
         if saved.is_split
     ]
     if findings or not_compared:
         yield from _verdicts(case, findings, not_compared)
     elif unread := [saved for saved in everything if saved.error and not saved.is_model]:
-        raise Unchecked(f"{_shown(case, unread[0])} could not be loaded: {unread[0].error}")
+        raise Unchecked(f"{case.shown(unread[0].path)} could not be loaded: {unread[0].error}")
     elif any(saved.error for saved in everything):
         return
     elif any(run.may_save for run in case.run.of(Shortened)) or (case.framework and case.framework.resumes):
@@ -112,7 +102,7 @@ def _verdicts(
     right = {name for _, states in findings for name, state in states.items() if state == "right"}
     compared = False
     for saved, states in findings:
-        where = _shown(case, saved)
+        where = case.shown(saved.path)
         if _is_merged(case, saved, states):
             not_compared.append(f"{where} has the adapter merged in, and its values were not compared.")
             continue
@@ -199,7 +189,3 @@ def _state(name: str, history: list[Fingerprint], saved: Saved, late: bool) -> s
     between = ((samples.amin(0) - slack <= sample) & (sample <= samples.amax(0) + slack)).all()
     stale = ((sample == samples[0]) & (samples[0] != samples[-1])).double().mean() > 0.25
     return "average" if between and not stale else "wrong"
-
-
-def _shown(case: Case, saved: Saved) -> str:
-    return case.runs.place(str(saved.path).removeprefix(str(case.runs.trained)))

@@ -21,11 +21,11 @@ from pathlib import Path
 
 from shardgate_compat.command.guard import files, kernel, network, programs, services
 from shardgate_compat.command.guard.files import hide
-from shardgate_compat.command.guard.mirror import View, keep_downloads, make_mirror, shown, written
+from shardgate_compat.command.guard.mirror import View, keep_downloads, lay_over, make_mirror, shown, written
 from shardgate_compat.command.guard.replacing import Replacements
 from shardgate_compat.protocol.proxy import ProxyFolder
 
-__all__ = ["hide", "keep_downloads", "make_mirror", "move_homes", "redirect", "shown", "written"]
+__all__ = ["hide", "keep_downloads", "lay_over", "make_mirror", "move_homes", "redirect", "shown", "written"]
 
 _HOMES = re.compile(r"HOME|XDG_\w+_HOME|\w*CACHE\w*")
 

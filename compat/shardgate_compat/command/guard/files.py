@@ -224,7 +224,8 @@ def redirect(view: View, replacements: Replacements) -> None:
     replacements.add(io, "open", open_file)
     builtins.open = io.open
     around(subprocess.Popen, "__init__")(to([_Argument(10, "cwd", Use.EDIT)]))
-    around(SourceFileLoader, "get_data")(to([_Argument(1, "path", Use.READ)]))
+    for name in ("get_data", "path_stats"):  # The second tells whether cached bytecode is of this source.
+        around(SourceFileLoader, name)(to([_Argument(1, "path", Use.READ)]))
     sys.meta_path.append(_WrittenModules(view))
     for module, name, argument in _NATIVE:
         when_imported(module, partial(native, name, argument))

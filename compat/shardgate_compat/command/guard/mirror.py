@@ -18,7 +18,7 @@ import shutil
 import stat
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from io import FileIO
@@ -218,6 +218,20 @@ def make_mirror(mirror: Path, directory: Path, *, base: Path | None = None) -> P
     (mirror / _DECOY).touch()
     (mirror / _START).write_text(json.dumps(_times(mirror)))
     return Path(start)
+
+
+def lay_over(mirror: Path, overlay: Path, absent: Iterable[str]) -> None:
+    """Give the view the files below `overlay`, whose paths there are absolute ones, and take others away."""
+    view = View(str(mirror))
+    files = [entry.path for entry in _entries(str(overlay)) if not entry.is_dir(follow_symlinks=False)]
+    for path in (*absent, *(shown(overlay, file) for file in files)):
+        place = Path(view.locate(path, Use.MOVE))
+        if place.parent.resolve().is_relative_to(mirror):  # No kernel guards this process.
+            place.unlink(missing_ok=True)
+            if path not in absent:
+                place.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(f"{overlay}{path}", place, follow_symlinks=False)
+    (mirror / _START).write_text(json.dumps(_times(mirror)))
 
 
 def keep_downloads(earlier: Path, mirror: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardgate_compat.command.pilot import Pilot
 from shardgate_compat.command.process import Process
+from shardgate_compat.command.traced import Setting
 from shardgate_compat.observe.watcher import rank_and_world
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -51,6 +52,8 @@ def _fitted(process: Process, written: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(written)
 
     def cap(section: Any, key: str, default: float, most: int) -> None:
+        if key == "warmup_num_steps" and process.order.purpose == "trace":
+            process.tell(Setting("DeepSpeed's warm-up", section.get(key, default), is_hidden=True))
         if isinstance(value := section.get(key, default), (int, float)) and value > most:
             section[key] = most
             process.changed(f"deepspeed {key}", str(most), "capped")

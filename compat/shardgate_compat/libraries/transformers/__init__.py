@@ -14,11 +14,13 @@ _DIMENSIONS = {"dp_replicate_size": "", "fsdp_size": "", "tp_size": "tensor"}
 
 
 def _fit(pilot: Pilot) -> None:
-    from shardgate_compat.libraries.transformers import attention, models, trainer
+    from shardgate_compat.libraries.transformers import attention, models, tracing, trainer
 
     if pilot.order.device == "cpu":
         attention.fit_flash_attention(pilot.process)
-    models.fit_pretrained(pilot.process)
+    if pilot.tracer:
+        tracing.trace_loading(pilot, pilot.tracer)
+    models.fit_pretrained(pilot)
     _fit_mesh(pilot)
     trainer.fit_trainer(pilot)
 

@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 
-from shardgate_compat.command.process import Process
+from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.libraries.transformers import tracing
 from shardgate_compat.models.shrink import INTERFACE, WIDTHS, shrink
 from shardgate_compat.patches import around, when_imported
 
@@ -30,7 +31,8 @@ def _is_small(name: Any) -> bool:
     return size > 0 and (size <= _SMALL_BYTES or (config.is_file() and _MARK.encode() in config.read_bytes()))
 
 
-def _fit_configs(process: Process, configuration: Any) -> None:
+def _fit_configs(pilot: Pilot, configuration: Any) -> None:
+    process = pilot.process
     base = getattr(configuration, "PreTrainedConfig", None) or configuration.PretrainedConfig
 
     @around(base, "get_config_dict")
@@ -47,11 +49,14 @@ def _fit_configs(process: Process, configuration: Any) -> None:
         widths = "its real widths" if process.order.wide else "narrow"
         process.changed(str(name), f"a miniature with random weights: one layer of each kind, {widths}")
         keep = INTERFACE | WIDTHS if process.order.wide else INTERFACE
-        return shrink(saved, keep) | {_MARK: True}, rest
+        small = shrink(saved, keep)
+        tracing.note_config(pilot, saved, small)
+        return small | {_MARK: True}, rest
 
 
-def fit_pretrained(process: Process) -> None:
-    when_imported("transformers.configuration_utils", lambda module: _fit_configs(process, module))
+def fit_pretrained(pilot: Pilot) -> None:
+    process = pilot.process
+    when_imported("transformers.configuration_utils", lambda module: _fit_configs(pilot, module))
 
     @process.patch(f"{MODEL}.from_pretrained")
     def load(original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +72,7 @@ def fit_pretrained(process: Process) -> None:
             )
         with tempfile.TemporaryDirectory() as folder:
             _save_random(kind, config, str(name), Path(folder), process.order.seed)
+            tracing.share_miniature(pilot, str(name), Path(folder, "model.safetensors"))
             loaded = original(
                 kind, folder, *args[1:], **{k: v for k, v in kwargs.items() if k not in _ABOUT_FILES}
             )

@@ -14,7 +14,9 @@ import torch
 from shardgate_compat.command import guard
 from shardgate_compat.command.order import Framework, Logged, LossInputs, Planned, Promises
 from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.command.traced import Scaled
 from shardgate_compat.libraries.torch.data import first_rows
+from shardgate_compat.libraries.transformers import tracing
 from shardgate_compat.libraries.transformers.documented import (
     Scorer,
     documented_loss,
@@ -71,7 +73,9 @@ def fit_trainer(pilot: Pilot) -> None:
 
     @patch("transformers.training_args:TrainingArguments.__post_init__", needed_by=("loss", "resume"))
     def settle(original: Any, args: Any) -> None:
+        tracing.note_arguments(pilot, args)
         _fit_arguments(pilot, args)
+        tracing.follow_step_size(pilot, args)
         original(args)
 
     @patch("transformers.trainer:Trainer.train", needed_by=("gradients", "loss", "last-window", "resume"))
@@ -216,6 +220,8 @@ def _cut_data(base: Any) -> None:
 
 def _shorten(pilot: Pilot, trainer: Any) -> None:
     args = trainer.args
+    if pilot.tracer:
+        pilot.tracer.note_samples(trainer.train_dataset)
     repeats = args.max_steps <= 0 and args.num_train_epochs > 1
     args.max_steps = STEPS
     rows = args.train_batch_size * args.world_size // _sharing(trainer)
@@ -227,7 +233,8 @@ def _shorten(pilot: Pilot, trainer: Any) -> None:
             trainer.train_dataset = first_rows(trainer.train_dataset, prompts)
     elif hasattr(trainer.train_dataset, "__len__"):
         batches = args.gradient_accumulation_steps + 1 + pilot.batch_is_step
-        trainer.train_dataset = first_rows(trainer.train_dataset, batches * rows)
+        scaled = Scaled(step_samples=rows * args.gradient_accumulation_steps, samples=batches * rows)
+        trainer.train_dataset = first_rows(trainer.train_dataset, tracing.samples_to_keep(pilot, scaled))
         steps = math.ceil(len(trainer.train_dataset) / rows / args.gradient_accumulation_steps)
         args.max_steps, args.num_train_epochs = -1, math.ceil(STEPS / max(steps, 1))
     pilot.process.changed("steps", f"{STEPS}, on the first rows of the data", "capped")

@@ -1,0 +1,80 @@
+"""The stage saved: what the files that the job writes hold."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardgate_compat.checks.command.case import Case
+from shardgate_compat.checks.command.drift.findings import change, warning
+from shardgate_compat.protocol.verdict import Verdict, some
+
+#: Keys of a model's config that do not bear on what it computes.
+_INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "_name_or_path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedFile:
+    #: The number of elements of each tensor.
+    sizes: dict[str, int]
+    #: For a folder with a model's config: its keys, and the value and the default of those that matter.
+    keys: frozenset[str]
+    departures: dict[str, tuple[Any, Any]]
+
+
+def saved_files(case: Case) -> dict[str, SavedFile]:
+    """By their paths."""
+    files = {}
+    for saved in case.saved:
+        config = _config_in(saved.path)
+        files[case.shown(saved.path)] = SavedFile(
+            sizes={name: math.prod(tensor.shape) for name, tensor in saved.tensors.items()},
+            keys=frozenset(config),
+            departures=_departures(config),
+        )
+    return {path: file for path, file in files.items() if file.sizes}
+
+
+def compare_saved(before: dict[str, SavedFile], after: dict[str, SavedFile]) -> Iterator[Verdict]:
+    if before and not after:
+        yield change("saved", f"The job no longer saves {some(list(before))}, or any other weights.")
+    for path in (path for path in before if path in after):
+        old, new = before[path], after[path]
+        lacking = [name for name in old.sizes if name not in new.sizes and old.sizes[name] > 1]
+        # Renamed or fused tensors hold as much as before.
+        if lacking and sum(new.sizes.values()) < sum(size for size in old.sizes.values() if size > 1):
+            yield change("saved", f"{path} now lacks {some(lacking)}.")
+        for key, (value, default) in old.departures.items():
+            if new.keys and key not in new.keys:
+                reason = (
+                    f"{path}/config.json no longer has {key}. The earlier release would load it with "
+                    f"{default!r} in the place of {value!r}."
+                )
+                yield warning(
+                    "saved-config", reason, "What reads these files on that release gets another model."
+                )
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    return {}
+
+
+def _departures(config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys without which this release would build another model."""
+    try:
+        defaults = sys.modules["transformers"].AutoConfig.for_model(config["model_type"]).to_dict()
+    except Exception:  # The model is none of its own, or has no defaults.
+        return {}
+    departures = {}
+    for key, value in config.items():
+        if key in defaults and key not in _INCIDENTAL and json.dumps(defaults[key]) != json.dumps(value):
+            departures[key] = (value, defaults[key])
+    return departures

@@ -1,0 +1,163 @@
+"""Runs one side of a comparison: leaves its trace, or follows the lead's and judges the difference."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from shardgate_compat.checks.command.case import Case
+from shardgate_compat.checks.command.drift.saved import SavedFile, compare_saved, saved_files
+from shardgate_compat.checks.command.drift.stages import compare
+from shardgate_compat.checks.command.drift.start import Pairing, pair
+from shardgate_compat.checks.command.drift.trace import Trace, read_trace
+from shardgate_compat.checks.command.drift.updates import Rates, compare_rates
+from shardgate_compat.checks.findings import collect
+from shardgate_compat.command.order import MAX_WORLD, Experiment
+from shardgate_compat.command.traced import Lead
+from shardgate_compat.observe.events import Step
+from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.protocol.catalog import STAGES
+from shardgate_compat.protocol.verdict import Unchecked, Verdict
+
+_TRACE = "trace"
+_MOVED_BY_ROUNDING = ("forward", "loss", "gradient", "update")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Left:
+    """What the lead leaves in the folder."""
+
+    trace: Trace
+    #: From the whole run, which is longer than the trace.
+    rates: Rates
+    saved: dict[str, SavedFile]
+    #: How many of the job's ranks each rank that ran stood for.
+    shrinkage: float
+
+
+def check(case: Case) -> list[Verdict]:
+    side = case.runs.side
+    if side is None or case.run.trouble:
+        return []
+    folder = Path(side.folder, str(case.runs.job.world))
+    if side.leads:
+        return [_lead(case, folder)]
+    order = {stage: index for index, stage in enumerate(STAGES)}
+    found = collect(partial(_follow, case, folder))
+    return sorted(found, key=lambda verdict: order.get(verdict.cause, len(order)))
+
+
+def _lead(case: Case, folder: Path) -> Verdict:
+    trace = _trace(case, Lead())
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for file in (*trace.frozen_files, *(file for step in trace.steps for file in step.step.weights)):
+        shutil.move(file, folder / file.name)
+    if case.runs.miniatures.exists():
+        shutil.move(case.runs.miniatures, folder / case.runs.miniatures.name)
+    left = _Left(trace=trace, rates=_all_rates(case), saved=saved_files(case), shrinkage=case.runs.shrinkage)
+    torch.save(left, folder / _TRACE)
+    return Verdict("pass", "Its first steps were recorded, to compare with.")
+
+
+def _follow(case: Case, folder: Path) -> Iterator[Verdict]:
+    if not (folder / _TRACE).exists():
+        raise Unchecked("The earlier side did not run well, so there is nothing to compare with.")
+    left: _Left = torch.load(folder / _TRACE, "cpu", weights_only=False)
+    before = left.trace
+    own = {name: weight for model in case.run.ranks[0].models for name, weight in model.start.items()}
+    pairing = pair(before.start, own)
+    ranks = _ranks(case, left)
+    following = Lead(
+        weights=tuple(_renamed(before, pairing, folder, case.runs.scratch)),
+        orders=before.orders,
+        sizes=before.sizes,
+        batches=before.batches if _is_split_alike(case, before, ranks) else (),
+        scaled=before.scaled,
+        miniatures=folder / case.runs.miniatures.name,
+    )
+    yield from compare_saved(left.saved, saved_files(case))
+    after = _trace(case, following, ranks)
+    if following.batches and before.sizes == after.sizes:
+        yield from compare_rates(left.rates, _all_rates(case), pairing)
+    elif before.sizes == after.sizes:
+        traced_rates = _rates(traced.step for traced in after.steps)
+        yield from compare_rates(_rates(traced.step for traced in before.steps), traced_rates, pairing)
+    # Most sides agree to a few roundings, and then one run settles it.
+    verdicts = collect(partial(compare, before, after, after))
+    if all(verdict.status != "fault" for verdict in verdicts):
+        yield from verdicts
+        return
+    again = _trace(case, following, ranks)
+    between_runs = [
+        found for found in collect(partial(compare, after, again, again)) if found.status == "fault"
+    ]
+    if unsteady := _unsteady(verdicts, between_runs):
+        # What comes before the stage that does not repeat still stands.
+        earlier = STAGES[: STAGES.index(unsteady.cause)]
+        yield from (verdict for verdict in verdicts if verdict.cause in earlier)
+        reason = f"The job does not repeat itself. Between two runs of one side: {unsteady.reason}"
+        yield Verdict("unchecked", f"{reason} Seed what it draws at random.", "not-repeatable")
+        return
+    jittered = again
+    if any(verdict.cause in _MOVED_BY_ROUNDING for verdict in verdicts):
+        eps = max(step.eps for step in (*before.steps, *after.steps))
+        jittered = _trace(case, replace(following, jitter=eps), ranks)
+    yield from compare(before, after, jittered)
+
+
+def _unsteady(verdicts: list[Verdict], between_runs: list[Verdict]) -> Verdict | None:
+    """The first way in which one side differs from itself, unless that is far less than the sides differ."""
+    largest = max(verdict.error or 0.0 for verdict in verdicts)
+    return next((own for own in between_runs if not own.error or own.error > largest / MARGIN), None)
+
+
+def _trace(case: Case, following: Lead, ranks: int = 0) -> Trace:
+    run = case.runs.traced(Experiment(weights=(), lead=following), ranks)
+    if run.trouble:
+        given = " with the other side's weights and samples" if following.weights else ""
+        raise Unchecked(f"The job could not be run again{given}. {run.trouble}")
+    return read_trace(run)
+
+
+def _ranks(case: Case, left: _Left) -> int:
+    """As many as make a step as much smaller than the real one as the lead's is."""
+    runs = case.runs
+    if runs.shrinkage == left.shrinkage or left.trace.scaled or case.run.dimensions or runs.job.world:
+        return runs.world
+    ranks = runs.world * runs.shrinkage / left.shrinkage
+    if not ranks.is_integer() or ranks > MAX_WORLD:
+        raise Unchecked(
+            "The two sides ask for different numbers of ranks, which cannot be scaled down alike. "
+            "Put the one with fewer ranks first."
+        )
+    return int(ranks)
+
+
+def _is_split_alike(case: Case, before: Trace, ranks: int) -> bool:
+    return before.steps[0].split == (ranks, len(case.run.steps[0][0].passes))
+
+
+def _renamed(before: Trace, pairing: Pairing, folder: Path, scratch: Path) -> Iterator[tuple[Path, ...]]:
+    """The files of the lead's weights before each step, under our names. The frozen ones come first."""
+    is_renamed = pairing.only_before or any(old != new for old, new in pairing.names.items())
+    for index, step in enumerate(before.steps):
+        files = [folder / file.name for file in (*(() if index else before.frozen_files), *step.step.weights)]
+        for file in files if is_renamed else ():
+            weights = torch.load(file, "cpu", mmap=True, weights_only=False)
+            paired = {own: weights[name] for name, own in pairing.names.items() if name in weights}
+            torch.save(paired, scratch / file.name)
+        yield tuple(scratch / file.name if is_renamed else file for file in files)
+
+
+def _rates(steps: Iterable[Step]) -> Rates:
+    return [(step.optimizer, {name: group["lr"] for name, group in step.options.items()}) for step in steps]
+
+
+def _all_rates(case: Case) -> Rates:
+    return _rates(window.step for window in case.run.ranks[0].windows)

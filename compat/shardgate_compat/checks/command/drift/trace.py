@@ -1,0 +1,121 @@
+"""One side's first steps, as plain data that another release of torch can read."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.checks.command.reduction import read_steps
+from shardgate_compat.command.order import Framework, Logged
+from shardgate_compat.command.recording import Rank, Recording, Window
+from shardgate_compat.command.traced import (
+    Bystander,
+    Fetched,
+    Forward,
+    Loaded,
+    Named,
+    Norms,
+    Orders,
+    Samples,
+    Scaled,
+    Setting,
+)
+from shardgate_compat.observe.events import Epoch, Step
+from shardgate_compat.observe.fingerprints import Fingerprints
+from shardgate_compat.observe.sketches import sketches
+from shardgate_compat.protocol.verdict import Unchecked
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedStep:
+    #: Rank 0's.
+    step: Step
+    #: Counted for its own optimizer, from 1.
+    number: int
+    #: The sketches of the gradient before clipping.
+    gradient: dict[str, Tensor]
+    loss: float
+    #: Over all ranks and micro-batches. 0 if no loader gave them.
+    samples: int
+    #: The ranks, and the micro-batches of each.
+    split: tuple[int, int]
+    #: The precision in which it was computed.
+    eps: float
+    forward: Forward | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    settings: dict[str, Setting]
+    #: All weights as the job made them, and the checkpoints that it read.
+    start: Fingerprints
+    norms: dict[str, float]
+    loaded: list[Loaded]
+    frozen_files: tuple[Path, ...]
+    samples: Samples | None
+    orders: Orders
+    sizes: tuple[int | None, ...]
+    batches: tuple[dict[tuple[int, int], Named], ...]
+    scaled: Scaled | None
+    steps: list[TracedStep]
+    logged: list[float]
+    generates: bool
+    has_bystander: bool
+
+
+def read_trace(run: Recording) -> Trace:
+    first = run.ranks[0]
+    epochs = [_training_epochs(rank) for rank in run.ranks]
+    unclipped = {}
+    # The passes of a split model do not add up to its gradient, so there the optimizer's is compared.
+    with contextlib.suppress(Unchecked):
+        for reading in [] if run.dimensions else read_steps(run):
+            unclipped[id(reading.step)] = reading.expected.layout.split(reading.expected.gradient)
+    forwards = {forward.step: forward for forward in first.of(Forward)}
+    steps: list[TracedStep] = []
+    for index, windows in enumerate(run.steps):
+        step = windows[0].step
+        passes = [backward for window in windows for backward in window.passes]
+        traced = TracedStep(
+            step=step,
+            number=1 + sum(earlier.step.optimizer == step.optimizer for earlier in steps),
+            gradient=unclipped.get(id(step)) or sketches(step.gradient),
+            loss=sum(backward.loss for backward in passes) / len(windows),
+            samples=sum(_samples_in(windows[rank], run.ranks[rank]) for rank in run.loaders),
+            split=(len(windows), len(windows[0].passes)),
+            eps=max((backward.eps for backward in passes), default=torch.finfo(torch.float32).eps),
+            forward=forwards.get(index),
+        )
+        steps.append(traced)
+    return Trace(
+        settings={setting.name: setting for setting in reversed(first.of(Setting))},
+        start={name: weight for model in first.models for name, weight in model.start.items()},
+        norms={name: norm for norms in reversed(first.of(Norms)) for name, norm in norms.by_name.items()},
+        loaded=first.of(Loaded),
+        frozen_files=tuple(file for model in first.models for file in model.weights),
+        samples=next(iter(first.of(Samples)), None),
+        orders=tuple([epoch.order or [] for epoch in own] for own in epochs),
+        sizes=tuple(epoch.size for epoch in epochs[0]),
+        batches=tuple({batch.position: batch.tensors for batch in rank.of(Fetched)} for rank in run.ranks),
+        scaled=next(iter(first.of(Scaled)), None),
+        steps=steps,
+        logged=[logged.loss for logged in first.of(Logged)],
+        generates=any(framework.generates for framework in first.of(Framework)),
+        has_bystander=bool(first.of(Bystander)),
+    )
+
+
+def _training_epochs(rank: Rank) -> list[Epoch]:
+    """Those whose order was read. A loader for evaluation has none."""
+    return [epoch for epoch in rank.of(Epoch) if epoch.order]
+
+
+def _samples_in(window: Window, rank: Rank) -> int:
+    orders: dict[int, Any] = {epoch.number: epoch.order for epoch in _training_epochs(rank)}
+    batches = {backward.batch for backward in window.passes if backward.batch}
+    return sum(len(orders[epoch][index]) for epoch, index in batches if index < len(orders.get(epoch, ())))

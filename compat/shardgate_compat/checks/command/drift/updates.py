@@ -1,0 +1,137 @@
+"""The stages optimizer and update: what is trained with which options, the rates, and each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardgate_compat.checks.command.drift.findings import change
+from shardgate_compat.checks.command.drift.numbers import Sides, compare_gradients
+from shardgate_compat.checks.command.drift.start import Pairing
+from shardgate_compat.checks.command.drift.trace import TracedStep
+from shardgate_compat.oracle.tolerance import MARGIN
+from shardgate_compat.protocol.verdict import Verdict, percent, some
+
+#: Other options choose a kernel, or show in the update.
+_OPTIONS = (
+    "weight_decay",
+    "betas",
+    "eps",
+    "momentum",
+    "dampening",
+    "nesterov",
+    "amsgrad",
+    "maximize",
+    "alpha",
+)
+#: Adam gives the sign of a tiny gradient a full step. So an element's update is compared only while its
+#: gradient and its weight are this close on both sides, and may then differ by a few times as much.
+_CLOSE = 1e-3
+#: For each step: its optimizer, and the rate of each parameter.
+Rates = list[tuple[int, dict[str, float | None]]]
+
+
+def compare_options(sides: Sides) -> Iterator[Verdict]:
+    old, new = sides.before.step.options, sides.after.step.options
+    by_change: dict[str, list[str]] = {}
+    for name, own_name in sides.pairing.names.items():
+        if (name in old) != (own_name in new):
+            by_change.setdefault("no longer trained" if name in old else "now trained", []).append(own_name)
+        elif name in old:
+            for what in _changed_options(old[name], new[own_name]):
+                by_change.setdefault(what, []).append(own_name)
+    if by_change:
+        yield change("optimizer", " ".join(f"{some(names)}: {what}." for what, names in by_change.items()))
+
+
+def _changed_options(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for key in _OPTIONS:
+        if key in old and key in new and old[key] != new[key]:
+            yield f"{key} went from {old[key]} to {new[key]}"
+
+
+def compare_rates(before: Rates, after: Rates, pairing: Pairing) -> Iterator[Verdict]:
+    for index, ((optimizer, old), (_, new)) in enumerate(zip(before, after, strict=False)):
+        pairs = {
+            own: (old[name], new[own]) for name, own in pairing.names.items() if name in old and own in new
+        }
+        moved = [
+            name for name, (was, now) in pairs.items() if not math.isclose(was or 0, now or 0, rel_tol=1e-6)
+        ]
+        if moved:
+            number = sum(earlier == optimizer for earlier, _ in before[: index + 1])
+            (was, now), whose = pairs[moved[0]], "" if len(moved) == len(pairs) else f" of {some(moved)}"
+            yield change(
+                "update", f"In step {number} the learning rate{whose} is {now:.4g}, and was {was:.4g}."
+            )
+            return
+
+
+def compare_updates(steps: Sequence[Sides]) -> Iterator[Verdict]:
+    """For steps with the same gradients, options and rates."""
+    for index, sides in enumerate(steps):
+        where = f"In step {sides.after.number}"
+        got = compare_gradients(sides, clipped=True)
+        if got and got.excess > 1:
+            reason = (
+                f"{where} the backward passes give the same gradient, and the optimizer gets one that "
+                f"differs by {percent(got.error)}. It is clipped or reduced in another way."
+            )
+            yield change("update", reason, got.verdict())
+            return
+        history = [
+            one for one in steps[: index + 1] if one.after.step.optimizer == sides.after.step.optimizer
+        ]
+        wrong = {name: error for name, error in _excesses(history) if error}
+        if wrong:
+            worst = max(wrong, key=wrong.__getitem__)
+            kinds = [step.step.kind.rpartition(".")[2] for step in (sides.before, sides.after)]
+            reason = f"{where} the same gradient moves {worst} differently, by {percent(wrong[worst])}."
+            if kinds[0] != kinds[1]:
+                reason += f" The optimizer is {kinds[1]}, and was {kinds[0]}."
+            yield change("update", reason)
+            return
+
+
+def update_error(sides: Sides) -> float | None:
+    """How far the two updates are apart, relative to the lead's. None if that is zero."""
+    gaps, sizes = [], []
+    for name, own_name in sides.trained.items():
+        old = _update(sides.before, name)
+        gaps.append(float((_update(sides.after, own_name) - old).norm()))
+        sizes.append(float(old.norm()))
+    return math.hypot(*gaps) / math.hypot(*sizes) if any(sizes) else None
+
+
+def _excesses(history: Sequence[Sides]) -> Iterator[tuple[str, float]]:
+    """Of the last step: each parameter's relative error, or 0 where rounding explains it."""
+    sides = history[-1]
+    for name, own_name in sides.trained.items():
+        weights = sides.before.step.before[name].sample, sides.after.step.before[own_name].sample
+        steady = _is_close(*weights)
+        for earlier in history:
+            if name in earlier.trained:
+                old_got, new_got = earlier.before.step.gradient[name], earlier.after.step.gradient[own_name]
+                steady &= _is_close(old_got.sample, new_got.sample)
+        old, new, jittered = (
+            _update(step, key)[steady]
+            for step, key in ((sides.before, name), (sides.after, own_name), (sides.jittered, own_name))
+        )
+        rounding = (
+            max(torch.finfo(weight.dtype).eps for weight in weights) * weights[0].double()[steady].norm()
+        )
+        size, gap = float(torch.maximum(old.norm(), new.norm())), float((new - old).norm())
+        allowed = MARGIN * max(_CLOSE * size, float((jittered - new).norm())) + 2 * float(rounding)
+        yield own_name, gap / size if gap > allowed else 0.0
+
+
+def _is_close(one: Tensor, other: Tensor) -> Tensor:
+    return torch.isclose(one.double(), other.double(), rtol=_CLOSE, atol=0)
+
+
+def _update(step: TracedStep, name: str) -> Tensor:
+    return step.step.after[name].sample.double() - step.step.before[name].sample.double()

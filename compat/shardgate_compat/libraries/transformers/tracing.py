@@ -1,0 +1,107 @@
+"""What transformers adds to a traced run: its arguments, tokenizer, checkpoints and step size."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shardgate_compat.command.pilot import Pilot
+from shardgate_compat.command.traced import Scaled, Setting
+from shardgate_compat.command.tracer import Tracer
+
+#: Arguments that say where things go, or that each release fills in its own way.
+_INCIDENTAL = re.compile(r"dir|log|hub|report|name|path|version|rank|token$|dtype|cache|push|save|eval|^_")
+#: Our scaling sets these anew.
+_HIDDEN = (
+    *("max_length", "max_seq_length", "max_prompt_length", "max_completion_length", "max_new_tokens"),
+    *("num_generations", "num_iterations", "max_steps", "num_train_epochs"),
+)
+
+
+def trace_loading(pilot: Pilot, tracer: Tracer) -> None:
+    """Before the patch that swaps in a miniature, so that this one sees the miniature's folder."""
+
+    @pilot.process.patch("transformers.modeling_utils:PreTrainedModel.from_pretrained")
+    def load(original: Any, kind: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+        import safetensors.torch
+
+        for file in Path(str(name)).glob("*.safetensors"):
+            safetensors.torch.load_file(file)  # The tracer notes what this reads.
+        return original(kind, name, *args, **kwargs)
+
+    @pilot.process.patch("transformers.tokenization_utils_base:PreTrainedTokenizerBase.__init__")
+    def build(original: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(tokenizer, *args, **kwargs)
+        tracer.tokens_of = lambda ids: tokenizer.convert_ids_to_tokens(ids)
+
+
+def share_miniature(pilot: Pilot, name: str, weights: Path) -> None:
+    """Both sides load the same random checkpoint, each by its own rules, as they would the real one."""
+    if pilot.tracer is None:
+        return
+    file_name = re.sub(r"\W", "-", name)[-100:]
+    theirs = pilot.tracer.lead.miniatures
+    if theirs and (theirs / file_name).exists():
+        shutil.copyfile(theirs / file_name, weights)
+    else:
+        pilot.order.miniatures.mkdir(exist_ok=True)
+        weights.with_name("copy").hardlink_to(weights)
+        weights.with_name("copy").replace(pilot.order.miniatures / file_name)
+
+
+def note_config(pilot: Pilot, real: Mapping[str, Any], small: Mapping[str, Any]) -> None:
+    scaled = dict(_plain_values(small, ""))
+    for name, value in _plain_values(real, "") if pilot.tracer else ():
+        if value is not None:
+            is_hidden = value != scaled.get(name) or "drop" in name
+            pilot.process.tell(Setting(f"The model's {name}", value, is_hidden))
+
+
+def note_arguments(pilot: Pilot, args: Any) -> None:
+    """Before they are scaled."""
+    if pilot.tracer is None:
+        return
+    for name, value in _plain_values(vars(args), ""):
+        pilot.process.tell(Setting(f"The argument {name}", value, name in _HIDDEN))
+    step = (
+        args.per_device_train_batch_size * args.gradient_accumulation_steps * (pilot.order.program.ranks or 1)
+    )
+    warmup = args.warmup_steps or getattr(args, "warmup_ratio", 0) or 0
+    pilot.process.tell(Setting("The number of samples in a step", step, is_hidden=True))
+    pilot.process.tell(Setting("The warm-up", warmup, is_hidden=True))
+
+
+def follow_step_size(pilot: Pilot, args: Any) -> None:
+    """After they are scaled. Two sides that split a step differently would be scaled to different steps."""
+    scaled = pilot.tracer.lead.scaled if pilot.tracer else None
+    if scaled is None or hasattr(args, "num_generations") or pilot.order.dimensions:
+        return
+    each_rank, rest = divmod(scaled.step_samples, pilot.order.gpus if pilot.order.program.ranks else 1)
+    if not rest:
+        args.per_device_train_batch_size = math.gcd(args.per_device_train_batch_size, each_rank)
+        args.gradient_accumulation_steps = each_rank // args.per_device_train_batch_size
+
+
+def samples_to_keep(pilot: Pilot, scaled: Scaled) -> int:
+    """The lead's number, if there is one."""
+    if pilot.tracer is None:
+        return scaled.samples
+    pilot.process.tell(scaled)
+    return (pilot.tracer.lead.scaled or scaled).samples
+
+
+def _plain_values(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if _INCIDENTAL.search(str(key)):
+            continue
+        if isinstance(value, Mapping):
+            yield from _plain_values(value, f"{prefix}{key}.")
+        elif isinstance(value, enum.Enum):
+            yield f"{prefix}{key}", value.value
+        elif value is None or isinstance(value, (int, float, str)):
+            yield f"{prefix}{key}", value

@@ -1,0 +1,69 @@
+"""``shardgate diff``."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shardgate_compat.protocol import BadInput
+from shardgate_matrix.check.options import Options
+from shardgate_matrix.cli import shared
+
+_Commands = Annotated[
+    list[str] | None,
+    Argument(
+        metavar='["COMMAND" "OTHER COMMAND" | -- COMMAND]',
+        help="Two commands, each in quotes, or with --base the one that starts your job.",
+        show_default=False,
+    ),
+]
+_Base = Annotated[
+    str | None,
+    Option(
+        "--base", metavar="REF", help="Compare the code and lock file at this git ref with the working tree."
+    ),
+]
+_USAGE = 'Name either two commands, as in diff "python a.py" "python b.py", or --base REF -- COMMAND.'
+
+
+@shared.takes_a_command
+def command(
+    options: Options,
+    commands: _Commands = None,
+    config: Annotated[Path | None, Option("--config", hidden=True)] = None,
+    base: _Base = None,
+    accept: shared.Accept = None,
+    json_file: shared.JsonFile = None,
+    markdown: shared.Markdown = None,
+    verbose: shared.Verbose = False,
+) -> int:
+    """Say whether two commands, or your code before and after a change, compute the same thing.
+
+    Exit status: 0 the same, 1 a change, 2 bad input, 3 they could not be compared.
+    """
+    from shardgate_matrix.check.command import words_of
+    from shardgate_matrix.check.exports import report_markdown
+    from shardgate_matrix.check.report import EXIT_STATUS, report_data
+    from shardgate_matrix.check.request import make_request
+    from shardgate_matrix.common.terminal import progress_line
+    from shardgate_matrix.compare.diff import diff_commands, diff_with_base
+    from shardgate_matrix.compare.display import render_diff
+
+    typed = [words_of(text, "COMMAND") for text in commands or ()]
+    if options.command:
+        typed.append(options.command)
+    if len(typed) != (2 if base is None else 1) or config:
+        raise BadInput(_USAGE)
+    options = shared.accepting(options, accept)
+    files = shared.prepare_files(json=json_file, markdown=markdown)
+    requests = [make_request(replace(options, command=words)) for words in typed]
+    with progress_line() as progress:
+        if base is None:
+            report = diff_commands(requests[0], requests[1], progress)
+        else:
+            report = diff_with_base(requests[0], base, progress)
+    render = partial(render_diff, report, verbose=verbose)
+    shared.publish(render, files, report_data(report), markdown=partial(report_markdown, report))
+    return EXIT_STATUS[report.status]

@@ -1,0 +1,65 @@
+"""What `upgrade`, `bisect` and `diff` share for the check `drift`: the two sides, and what a fix explains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shardgate_compat.protocol import Result, Side
+from shardgate_compat.protocol.catalog import DRIFT
+from shardgate_matrix.check.request import Request
+
+__all__ = ["drift_sentences", "explained", "following", "leading"]
+
+#: By check, the stages in which its fix shows.
+_SHOWS_IN = {
+    "gradients": ("loss", "gradient"),
+    "last-window": ("loss", "gradient"),
+    "clipping": ("update",),
+    "optimizer": ("update",),
+    "lr": ("update",),
+    "ownership": ("optimizer",),
+    "packing": ("forward",),
+    "saved-weights": ("saved",),
+}
+
+
+def leading(request: Request, folder: Path) -> Request:
+    """The side that runs first, and leaves its trace in `folder`."""
+    return replace(request, side=Side(str(folder), leads=True)) if request.options.command else request
+
+
+def following(request: Request, lead: Request) -> Request:
+    return replace(request, side=Side(lead.side.folder, leads=False)) if lead.side else request
+
+
+def explained(results: Iterable[Result], fixed: Sequence[Result]) -> Iterator[Result]:
+    """A change that a fixed fault explains is that fix, and so a warning."""
+    for result in results:
+        fixes = [fault for fault in fixed if _explains(fault, result)]
+        if fixes:
+            reason = f"{result.reason} That is the fix of a fault in {fixes[0].check}."
+            result = replace(result, status="pass", impact="design", reason=reason, fix=None)
+        yield result
+
+
+def _explains(fault: Result, change: Result) -> bool:
+    if (change.check, change.status) != (DRIFT, "fault") or change.cause not in _SHOWS_IN.get(
+        fault.check, ()
+    ):
+        return False
+    # The fix of a small fault must not cover a much larger change beside it.
+    return not (fault.error and change.error) or change.error <= 2 * fault.error / min(
+        1.0, fault.scale or 1.0
+    )
+
+
+def drift_sentences(results: Iterable[Result]) -> list[str]:
+    """Whether the job computes the same thing. It leads what is said of a comparison."""
+    own = [result for result in results if result.check == DRIFT]
+    if changes := [result for result in own if result.status == "fault"]:
+        return [f"No. It first differs in the stage {changes[0].cause}. {changes[0].reason}"]
+    if any(result.status == "unchecked" for result in own):
+        return ["Not known: the two sides could not be compared."]
+    return [f"{'Yes, but for a warning' if result.impact else 'Yes'}: {result.reason}" for result in own]

@@ -1,0 +1,136 @@
+"""Each seeded change is found in its stage and in no other, and sides that compute the same thing pass."""
+
+import functools
+
+import pytest
+import torch
+
+from shardgate_compat.protocol import Side
+from tests.compat.command import running
+from tests.compat.command.running import TWO
+
+LOOP, TRAINER = "python compared.py", "python finetuned.py 4"
+STEP = "            optimizer.step()"
+#: The lead, the edit, the stage, and what the finding says.
+CHANGES = {
+    "a depth that scaling hides": (TRAINER, ("layers=12", "layers=24"), "settings", "from 12 to 24"),
+    "a warm-up that scaling hides": (TRAINER, ("steps=100", "steps=500"), "settings", "from 100 to 500"),
+    "dropout": (LOOP, ("Dropout(0.1)", "Dropout(0.2)"), "settings", "dropout of wide.2"),
+    "a checkpoint that is not loaded": (
+        LOOP,
+        ('plain.head.load_state_dict(torch.load("head.pt"))', ""),
+        "weights",
+        "head.weight and 1 more: training no longer starts",
+    ),
+    "another checkpoint": (LOOP, ('"head.pt"', '"other.pt"'), "weights", "other values are loaded"),
+    "another initialisation": (
+        LOOP,
+        ("plain = Model()", "plain = Model()\nnn.init.normal_(plain.embed.weight, std=0.02)"),
+        "weights",
+        "embed.weight: the first values come from another distribution",
+    ),
+    "a tokenizer that lowers the case": (
+        TRAINER,
+        ("backend.pre_", "backend.normalizer = tokenizers.normalizers.Lowercase()\nbackend.pre_"),
+        "data",
+        "sample 51, input_ids differs from position 5 on: [a | b | c | d | a | b | c | d] now",
+    ),
+    "a masked label": (TRAINER, ("list(ids)", "[*ids[:-1], -100]"), "data", "(masked)] now"),
+    "shifted labels": (LOOP, ("roll(-1)", "roll(-2)"), "data", "In sample 1, item 1 differs"),
+    "a norm's epsilon": (LOOP, ("eps=1e-5", "eps=1e-6"), "forward", "the layer norm"),
+    "a pretrained norm's epsilon": (TRAINER, ("eps=1e-6", "eps=1e-5"), "forward", "0.input_layernorm"),
+    "an approximate GELU": (LOOP, ("GELU()", "GELU('tanh')"), "forward", "the layer wide.1"),
+    "label smoothing": (
+        LOOP,
+        ("labels.flatten()", "labels.flatten(), label_smoothing=0.01"),
+        "loss",
+        "same out",
+    ),
+    "a loss that clipping hides": (LOOP, ("(loss / args.accumulate)", "loss"), "loss", "is 2 times"),
+    "a gradient that is cut off": (
+        LOOP,
+        ("return self.head(hidden)", "return self.head(hidden / 2 + hidden.detach() / 2)"),
+        "gradient",
+        "the loss is the same",
+    ),
+    "weight decay": (LOOP, ("decay=0.1", "decay=0.0"), "optimizer", "weight_decay went from 0.1 to 0.0"),
+    "betas": (LOOP, ("decay=0.1", "decay=0.1, betas=(0.9, 0.95)"), "optimizer", "betas went"),
+    "a late change of the schedule": (
+        LOOP,
+        ("(1 + step)", "(1 + min(step, 5))"),
+        "update",
+        "step 7 the learn",
+    ),
+    "a limit for clipping": (LOOP, ("parameters(), 0.25", "parameters(), 0.125"), "update", "clipped"),
+    "decay that is not decoupled": (LOOP, ("optim.AdamW", "optim.Adam"), "update", "is Adam, and was AdamW"),
+    "a tensor that is not saved": (
+        LOOP,
+        ("save(plain.state_dict()", "save(dict(list(plain.state_dict().items())[:-1])"),
+        "saved",
+        "last.pt now lacks head.bias",
+    ),
+}
+#: The lead, the other side, its edits, and the warnings.
+SAME = {
+    "itself": (LOOP, LOOP, [], set()),
+    "recomputed": (LOOP, f"{LOOP} --recompute", [], set()),
+    "bf16": (LOOP, f"{LOOP} --bf16", [], {"precision"}),
+    "no accumulation": (LOOP, f"{LOOP} --accumulate 1", [], set()),
+    "four ranks": (LOOP, "torchrun --nproc-per-node 4 compared.py", [], set()),
+    "FSDP2": (LOOP, f"{TWO} compared.py --wrap fsdp2", [], set()),
+    "FSDP1": (LOOP, f"{TWO} compared.py --wrap fsdp1", [], set()),
+    "ZeRO-2": (LOOP, f"{TWO} compared.py --wrap zero2", [], set()),
+    "another order": (LOOP, LOOP, [("seed=0", "seed=1")], {"order"}),
+    "another seed": (LOOP, LOOP, [("manual_seed(0)", "manual_seed(1)")], {"draws"}),
+    "renamed": (LOOP, LOOP, [("self.norm =", "self.ln ="), ("self.norm(", "self.ln(")], set()),
+    "Trainer on two ranks": (TRAINER, f"{TWO} finetuned.py 2 --recompute", [], set()),
+}
+
+
+@pytest.fixture(scope="module")
+def compare(frameworks, tmp_path_factory):
+    """Each lead runs once."""
+    folder = tmp_path_factory.mktemp("project")
+    for seed, name in enumerate(("head.pt", "other.pt")):
+        torch.manual_seed(seed)
+        torch.save(torch.nn.Linear(96, 23).state_dict(), folder / name)
+    check = functools.partial(running.check_command, frameworks, folder, only=["drift"])
+
+    @functools.cache
+    def trace_of(command):
+        trace = str(tmp_path_factory.mktemp("trace"))
+        assert not running.alarms(check(command, side=Side(trace, leads=True)))
+        return trace
+
+    return lambda lead, other, edits: check(other, edits=edits, side=Side(trace_of(lead), leads=False))
+
+
+def told(results):
+    return [f"{result.status} {result.cause}: {result.reason}{result.stacks}" for result in results.every]
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_found_in_its_stage(compare, name):
+    command, edit, stage, words = CHANGES[name]
+    results = compare(command, command, [edit])
+    found = [(result.status, result.cause) for result in results.every if result.status != "pass"]
+    assert found == [("fault", stage)], told(results)
+    assert words in results["drift"].reason
+    assert ("Clipping hides it" in results["drift"].effect) == ("clipping hides" in name)
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_the_same_computation_passes(compare, name):
+    lead, other, edits, warnings = SAME[name]
+    results = compare(lead, other, edits)
+    assert (results["drift"].status, results.causes("drift")) == ("pass", warnings), told(results)
+
+
+def test_independent_changes_are_each_told(compare):
+    edits = [CHANGES[name][1] for name in ("shifted labels", "a norm's epsilon", "betas")]
+    assert [result.cause for result in compare(LOOP, LOOP, edits).every] == ["data", "forward", "optimizer"]
+
+
+def test_a_job_that_does_not_repeat_itself_is_not_blamed(compare):
+    results = compare(LOOP, LOOP, [("ids) / 8", "ids) / (9 + int.from_bytes(os.urandom(2), 'big') / 9999)")])
+    assert [(result.status, result.cause) for result in results.every] == [("unchecked", "not-repeatable")]
