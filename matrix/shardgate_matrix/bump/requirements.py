@@ -14,13 +14,13 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from shardgate_matrix.bump.poetry import poetry_lines, poetry_ranges
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.settings import BumpSettings
 from shardgate_matrix.bump.steps import parse
 from shardgate_matrix.common.wording import shortened
 from shardgate_matrix.project.dependencies import cleaned, requirement_lines
 from shardgate_matrix.project.manifest import Manifest, strings, text_of
+from shardgate_matrix.project.poetry import poetry_lines, poetry_ranges
 
 _PYTHONS = ("2.7", *(f"3.{minor}" for minor in range(4, 25)))
 _PLATFORMS = (("linux", "Linux", "posix"), ("darwin", "Darwin", "posix"), ("win32", "Windows", "nt"))
@@ -104,7 +104,7 @@ def _python_range(manifest: Manifest) -> list[SpecifierSet]:
         raise _Computed("setup.py computes python_requires, and has changed")
     try:
         if stated and stated[0] == poetry:
-            return poetry_ranges(poetry)
+            return list(map(SpecifierSet, poetry_ranges(poetry)))
         return [SpecifierSet(stated[0] if stated else "")]
     except InvalidSpecifier:
         raise CannotCompare(f"{shortened(stated[0])} is not a range of Pythons") from None
@@ -113,7 +113,7 @@ def _python_range(manifest: Manifest) -> list[SpecifierSet]:
 def _dependencies(manifest: Manifest) -> list[Requirement]:
     try:
         return [Requirement(line) for line in _lines(manifest)]
-    except (InvalidRequirement, InvalidSpecifier) as error:
+    except InvalidRequirement as error:
         raise CannotCompare(
             f"a dependency is not valid: {shortened(' '.join(str(error).split()), 160)}"
         ) from None

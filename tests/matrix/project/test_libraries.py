@@ -103,8 +103,13 @@ def test_poetrys_ranges_are_read_as_its_manual_gives_them():
         "^0.0": ">=0.0,<0.1",
         "~1.2.3": ">=1.2.3,<1.3",
     }
-    ranges |= {"~1": ">=1,<2", "1.2.*": "==1.2.*", ">= 1.2, < 1.5": ">=1.2,<1.5", "*": "", "^1 || ^3": ""}
+    ranges |= {"~1": ">=1,<2", "1.2.*": "==1.2.*", ">= 1.2, < 1.5": ">=1.2,<1.5", "*": "", "^3 || ^1": ">=1"}
     assert [poetry_lines({"a": text}) for text in ranges] == [[f"a{span}"] for span in ranges.values()]
+    by_python = [{"version": "^2", "python": ">=3.10"}, {"version": "1.24", "python": "<3.10"}]
+    assert poetry_lines({"a": by_python}) == [
+        'a>=2,<3; (python_version >= "3.10")',
+        'a==1.24; (python_version < "3.10")',
+    ]
 
 
 @pytest.mark.parametrize(
