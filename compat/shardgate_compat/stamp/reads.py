@@ -29,6 +29,7 @@ _GO_BETWEENS = (
     "shutil.",
     "tempfile.",
     "shardgate_compat.command.guard.files.",
+    "shardgate_compat.command.guard.replacing.",
     "shardgate_compat.patches.",
 )
 #: Modules that go through whole folders in search of code. A new file there matters only if it is code.
@@ -41,7 +42,9 @@ _SEARCHERS = (
     "pkg_resources.",
 )
 #: Ours, which go through the project for ends of their own.
-_SILENT = tuple(f"shardgate_compat.{name}." for name in ("command", "protocol", "ranks", "stamp", "worker"))
+_SILENT = tuple(
+    f"shardgate_compat.{name}." for name in ("command", "protocol", "ranks", "run", "stamp", "worker")
+)
 
 
 def start_log(file: Path) -> None:

@@ -31,7 +31,7 @@ class Snapshot:
         """With `whole`, the run rests on all of the project's files as well."""
         tree, modules = self.tree, frozenset(reads.modules)
         states = [tree.state("modules", tree.name_of(path), modules) for path in reads.import_folders]
-        touched = [*self._grouped(map(tree.name_of, reads.paths))]
+        touched = [*self._grouped([*map(tree.name_of, reads.paths), *self._links_to(reads)])]
         touched += (("listing", tree.name_of(path)) for path in reads.listed)
         for kind, name in touched:
             if name in self._project or not self._was_written(kind, name):
@@ -53,6 +53,15 @@ class Snapshot:
         """Those of the repository that exist."""
         names = map(self.tree.name_of, reads.paths)
         return [name for name in names if not name.startswith("/") and os.path.isfile(self.tree.root / name)]  # noqa: PTH113
+
+    def _links_to(self, reads: Reads) -> Iterator[str]:
+        """The guard follows a link itself, so that a log has only the place to which it led."""
+        reached: set[str] = set()
+        for path in (*reads.paths, *reads.listed):
+            while path and path not in reached:
+                reached.add(path)
+                path = path.rpartition("/")[0]
+        return (link for link in self.tree.links() if os.path.realpath(self.tree.root / link) in reached)
 
     def _grouped(self, paths: Iterable[str]) -> Iterator[tuple[Kind, str]]:
         names = sorted(set(paths))

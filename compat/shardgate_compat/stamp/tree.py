@@ -7,9 +7,10 @@ import functools
 import os
 import platform
 import stat
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from shardgate_compat.stamp import Kind, PathState, Stamp
@@ -21,6 +22,8 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 FOLDER = "folder"
 #: More files of one kind than this under one folder would only swell the evidence.
 _CROWD = 1000
+#: So many names are searched for links in a fraction of a second.
+_MOST_SEARCHED = 20_000
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,19 @@ class Tree:
         marks = (self.root / folder / mark for mark in _ENVIRONMENT_MARKS)
         return not folder.name.startswith(".") and not any(map(os.path.exists, marks))
 
+    def links(self) -> Iterator[str]:
+        """The project's symbolic links, the nearest first. A dataset is not searched to its end."""
+        folders, entries_left = deque([Path()]), _MOST_SEARCHED
+        while folders and entries_left > 0:
+            folder = folders.popleft()
+            with contextlib.suppress(OSError), os.scandir(self.root / folder) as entries:
+                for entry in islice(entries, _CROWD):
+                    entries_left -= 1
+                    if entry.is_symlink():
+                        yield str(folder / entry.name)
+                    elif entry.is_dir() and self._is_source_folder(folder / entry.name):
+                        folders.append(folder / entry.name)
+
     def name_of(self, path: str) -> str:
         """What every checkout calls this absolute path."""
         is_inside = f"{path}/".startswith(f"{self.git.top or self.root}/")
@@ -105,7 +121,12 @@ class Tree:
             return blob[:LENGTH], ""
         status = (self.root / name).stat()
         if not stat.S_ISREG(status.st_mode):
-            return FOLDER if stat.S_ISDIR(status.st_mode) else "special", ""
+            content = FOLDER if stat.S_ISDIR(status.st_mode) else "special"
+            if not (self.root / name).is_symlink():
+                return content, ""
+            # Each machine may keep its data elsewhere, unless git says where.
+            target = digest_of([(self.root / name).readlink()])
+            return (target, "") if name in self.git.tracked else (content, target)
         is_sampled = status.st_size > LARGE_BYTES
         return file_digest(self.root / name, status), str(status.st_ctime_ns) if is_sampled else ""
 

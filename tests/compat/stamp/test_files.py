@@ -31,6 +31,16 @@ def project(tmp_path, monkeypatch):
     write({".gitignore": "*.bin\nbuild/\n__pycache__\n", "data/README": "Fetch it."})
 
 
+#: Mirrors only the project's root, so that every other path that is logged is the user's own.
+GUARDED = """
+from shardgate_compat.command.guard import files, mirror, replacing
+view = mirror.View(os.path.abspath("../temp/mirror"))
+os.makedirs(view.root + os.getcwd())
+view.fill(view.root + os.getcwd(), os.getcwd())
+files.redirect(view, replacing.Replacements())
+"""
+
+
 def run(code, *, whole=False):
     git("add", "-A"), git("commit", "-qm", "step", "--allow-empty")
     snapshot, log = Snapshot(Path.cwd()), Path("../temp/log").resolve()
@@ -81,6 +91,27 @@ def test_a_link_that_is_pointed_elsewhere_is_a_change():
     Path("now.json").unlink()
     Path("now.json").symlink_to("b.json")
     assert changes(stamp) == ["now.json"]
+
+
+def test_what_is_listed_through_the_guard_is_seen():
+    write({"plugins/a.py": ""})
+    stamp = run(GUARDED + "os.listdir('plugins')")
+    assert changes(stamp) == []
+    write({"plugins/b.py": ""})
+    assert changes(stamp) == ["the names in plugins"]
+
+
+@pytest.mark.parametrize("link", ["latest", "build/latest"])
+def test_a_link_to_a_folder_counts_though_the_log_has_only_its_target(link):
+    write({"one/a.json": "1", "two/a.json": "2", "build/other": ""})
+    Path(link).symlink_to(os.path.relpath("one", Path(link).parent))
+    Path("unused").symlink_to("two")
+    stamp = run("open('one/a.json')")
+    Path("unused").unlink()
+    assert changes(stamp) == changes(stamp, clone()) == []
+    Path(link).unlink()
+    Path(link).symlink_to(Path("two").absolute())
+    assert changes(stamp) == [link]
 
 
 def test_the_whole_project_leaves_out_prose_outputs_and_our_own_table():
