@@ -6,11 +6,14 @@ import contextlib
 import hashlib
 import importlib.util
 import json
+import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from shardgate_compat.stamp import Stamp
+from shardgate_compat.stamp.git import Git
 from shardgate_compat.stamp.installed import have_changed, installed_in
 from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.cells import Cell
@@ -20,6 +23,7 @@ from shardgate_matrix.cells.sources import local_path
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.matrix.copies import outdated_copy
 from shardgate_matrix.project import Project
+from shardgate_matrix.project.dependencies import dependency_groups
 from shardgate_matrix.project.keys import TABLE
 
 __all__ = [
@@ -42,7 +46,11 @@ _EVIDENCE_SUFFIXES = (".json", ".audit", ".xml")
 _REQUIREMENT_FILES = (
     *("*requirements*.txt", "*requirements*.in", "requirements/*.txt", "constraints*.txt"),
     *("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock*.toml", "environment.y*ml"),
+    *("requirements/*.in", "pixi.lock", "conda-lock.yml", "uv.toml"),
 )
+_INCLUDED = re.compile(rb"^\s*(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", re.MULTILINE)
+#: These also say where a package comes from, or overrule its range.
+_REQUIREMENT_TABLES = (("uv",), ("poetry", "dependencies"), ("poetry", "source"), ("pdm", "resolution"))
 
 
 def changes_since(stamp: Stamp, project: Project | None, tree: Tree, *, configs: bool = True) -> list[str]:
@@ -93,12 +101,28 @@ def declared_inputs(project: Project) -> list[Path]:
 
 def unread_digest(project: Project, tree: Tree) -> str:
     """Of what every run rests on without reading it: the project's requirements, and its `inputs`."""
-    found = (str(file) for pattern in _REQUIREMENT_FILES for file in Path().glob(pattern))
-    # A lock file that git does not track is one machine's.
-    names = [name for name in found if name in tree.git.tracked or not tree.git.top]
-    names += map(str, declared_inputs(project))
-    dependencies = {name: list(map(str, ranges)) for name, ranges in project.dependencies.items()}
-    return digest([dependencies, {name: tree.state("file", name).content for name in names}])
+    names = [*_requirement_files(tree), *map(str, declared_inputs(project))]
+    groups = [
+        {name: list(map(str, ranges)) for name, ranges in group.requirements.items()}
+        for group in dependency_groups(project.document)
+    ]
+    tables = [str(project.document.get("tool", *key)) for key in _REQUIREMENT_TABLES]
+    return digest([groups, tables, {name: tree.state("file", name).content for name in names}])
+
+
+def _requirement_files(tree: Tree) -> list[str]:
+    """With those that they include, and those of the folders above, where a workspace has its lock."""
+    top = tree.git.top or tree.root
+    folders = [folder for folder in (tree.root, *tree.root.parents) if folder.is_relative_to(top)]
+    files = [file for folder in folders for pattern in _REQUIREMENT_FILES for file in folder.glob(pattern)]
+    for file in files:  # It grows.
+        if file.suffix in (".txt", ".in") and file.is_file():
+            names = map(os.fsdecode, _INCLUDED.findall(file.read_bytes()))
+            files += {Path(os.path.normpath(file.parent / name)) for name in names}.difference(files)
+    if tree.git.top:  # A lock file that git does not track is one machine's.
+        git = tree.git if top == tree.root else Git(top)
+        files = [file for file in files if os.path.relpath(file, top) in git.tracked]
+    return sorted(os.path.relpath(file, tree.root) for file in files)
 
 
 def source_digest(path: Path) -> str:
