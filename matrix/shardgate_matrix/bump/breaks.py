@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ _NOT_FROM_GRIFFE = (griffe.BreakageKind.RETURN_CHANGED_TYPE, griffe.BreakageKind
 _UNRESOLVED = (griffe.AliasResolutionError, griffe.CyclicAliasError, KeyError, ValueError)
 _VARIADIC = (griffe.ParameterKind.var_positional, griffe.ParameterKind.var_keyword)
 _NO_LITERAL = object()
+_ON_THE_CLASS = {"classmethod", "staticmethod"}
+_OF_EVERY_OBJECT = vars(object).keys() - {"__init__", "__new__", "__lt__", "__le__", "__gt__", "__ge__"}
 
 
 def breaks_between(old: griffe.ModulesCollection, new: griffe.ModulesCollection) -> Iterator[Break]:
@@ -47,6 +50,8 @@ def _in_object(old_member: Any, new_member: Any, seen: set[tuple[str, str]]) -> 
         yield from _in_function(old, new)
     elif not old.is_attribute:
         yield from _in_members(old, new, seen)
+    elif "writable" in old.labels and "property" in new.labels and "writable" not in new.labels:
+        yield new.path, "property can no longer be set"
     if isinstance(old, griffe.Class) and isinstance(new, griffe.Class):
         yield from _in_bases(old, new)
         yield from _in_new_constructor(old, new)
@@ -64,6 +69,8 @@ def _in_members(old: griffe.Object, new: griffe.Object, seen: set[tuple[str, str
             yield from _in_object(member, members[name], seen)
         elif name == "__init__" and isinstance(target, griffe.Function) and len(target.parameters) == 1:
             continue  # It took nothing but self.
+        elif name in _OF_EVERY_OBJECT and old.is_class:
+            continue
         elif name not in attributes:
             yield member.path, _REMOVED
     for name in registered(old) - attributes - members.keys():
@@ -101,6 +108,9 @@ def _in_new_constructor(old: griffe.Class, new: griffe.Class) -> Iterator[Break]
 def _in_function(old: griffe.Function, new: griffe.Function) -> Iterator[Break]:
     if ("async" in old.labels) != ("async" in new.labels):
         yield new.path, "function became async" if "async" in new.labels else "function is no longer async"
+    if old.labels & _ON_THE_CLASS and _is_method(new) and not new.labels & _ON_THE_CLASS:
+        yield new.path, "method now needs an instance"
+    old, new = _as_called(old, new), _as_called(new, old)
     for breakage in griffe.find_breaking_changes(_holding(old), _holding(new)):
         if breakage.kind not in _NOT_FROM_GRIFFE:
             values = (breakage.old_value, breakage.new_value)
@@ -109,6 +119,20 @@ def _in_function(old: griffe.Function, new: griffe.Function) -> Iterator[Break]:
     for parameter in old.parameters:
         if parameter.name in new.parameters and _default_differs(old, new, parameter.name):
             yield new.path, f"parameter default was changed ({parameter.name})"
+
+
+def _is_method(function: griffe.Function) -> bool:
+    return isinstance(function.parent, griffe.Class)
+
+
+def _as_called(function: griffe.Function, other: griffe.Function) -> griffe.Function:
+    """Without ``self`` or ``cls``, if it and the one that it is compared with are both methods."""
+    parameters = list(function.parameters)
+    is_bound = _is_method(function) and _is_method(other) and "staticmethod" not in function.labels
+    if is_bound and parameters and parameters[0].kind not in _VARIADIC:
+        function = copy.copy(function)
+        function.parameters = griffe.Parameters(*parameters[1:])
+    return function
 
 
 def _holding(function: griffe.Function) -> griffe.Module:

@@ -53,6 +53,7 @@ DEFAULT = "my_lib.f: parameter default was changed (a)"
 METHOD = "class C:\n def m(s, a): ..."
 ATTRIBUTE = "class C:\n def __init__(self):\n  self.a = 1"
 BUFFER = "class C:\n def __init__(self):\n  self.register_buffer('a', 1)"
+PROPERTY = "class C:\n @property\n def a(s): ...\n"
 ENUM = "from enum import *\nclass E(Enum):\n X = auto()\n Y = auto()\n"
 #: The module before and after, and the break if there is one.
 EDITS = [
@@ -63,6 +64,11 @@ EDITS = [
     ("class C:\n def __init__(s): ...", "class C: ...", None),
     ("def f(): ...", "async def f(): ...", "my_lib.f: function became async"),
     ("class C:\n async def m(s, a): ...", METHOD, "my_lib.C.m: function is no longer async"),
+    (METHOD, "class C:\n @staticmethod\n def m(a): ...", None),
+    (METHOD, "class C:\n @classmethod\n def m(cls, a): ...", None),
+    ("class C:\n @classmethod\n def m(s, a): ...", METHOD, "my_lib.C.m: method now needs an instance"),
+    ("class C:\n def __repr__(s): ...", "class C: ...", None),
+    (PROPERTY + " @a.setter\n def a(s, v): ...", PROPERTY, "my_lib.C.a: property can no longer be set"),
     (METHOD, "class C:\n def n(s, a): ...\n m = n", None),
     (METHOD, "class C:\n def n(s): ...\n m = n", "my_lib.C.n: parameter was removed (a)"),
     (METHOD, "class C:\n def n(s, a): ...\n m = deprecated(n)", None),
