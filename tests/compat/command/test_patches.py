@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import pickle
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ def apply_all(folder):
     order = Order(
         program=Program(("python",), "."), folder=folder, scratch=folder, device="cpu", seed=0, gpus=2
     )
+    (folder / "experiment").write_bytes(pickle.dumps(None))
     pilot = Pilot(Process(order))
     for library in LIBRARIES:
         if library.intercept:
