@@ -32,7 +32,13 @@ class Snapshot:
         tree, modules = self.tree, frozenset(reads.modules)
         states = [tree.state("modules", tree.name_of(path), modules) for path in reads.import_folders]
         touched = [*self._grouped([*map(tree.name_of, reads.paths), *self._links_to(reads)])]
-        touched += (("listing", tree.name_of(path)) for path in reads.listed)
+        listed = [tree.name_of(path) for path in reads.listed]
+        touched += (("listing", name) for name in listed)
+        # Where the run put a cache or an output beside its data, the names of the data still count.
+        written = {name for name in listed if self._was_written("listing", name)}
+        beside = (name for name in map(tree.name_of, reads.paths) if folder_of(name) in written)
+        patterns = {pattern_of(name) for name in beside if Path(name).suffix}
+        touched += (("pattern", pattern) for pattern in sorted(patterns))
         for kind, name in touched:
             if name in self._project or not self._was_written(kind, name):
                 states.append(tree.state(kind, name))
@@ -76,7 +82,7 @@ class Snapshot:
 
     def _was_written(self, kind: Kind, name: str) -> bool:
         try:
-            path = self.tree.root / (folder_of(name) if kind == "pattern" else name)
-            return path.stat().st_ctime_ns > self._start
+            names = self.tree.matching(name) if kind == "pattern" else [name]
+            return any((self.tree.root / name).stat().st_ctime_ns > self._start for name in names)
         except (OSError, ValueError):
             return False

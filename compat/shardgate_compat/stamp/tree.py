@@ -148,15 +148,19 @@ class Tree:
         return " ".join(found)
 
     def _pattern(self, pattern: str) -> tuple[str, str]:
-        folder, sizes, times = folder_of(pattern), [], []
-        for entry in self._names_in(folder):
-            name = _joined(folder, entry)
-            if pattern_of(name) == pattern and name not in self.git.tracked:
+        sizes, times = [], []
+        for name in self.matching(pattern):
+            if name not in self.git.tracked:
                 with contextlib.suppress(OSError):  # A link that leads nowhere.
                     if stat.S_ISREG((status := (self.root / name).stat()).st_mode):
-                        sizes.append((entry, status.st_size))
+                        sizes.append((name.rpartition("/")[2], status.st_size))
                         times.append(status.st_ctime_ns)
         return (digest_of(sizes), digest_of(times)) if sizes else ("", "")
+
+    def matching(self, pattern: str) -> list[str]:
+        folder = folder_of(pattern)
+        names = (_joined(folder, entry) for entry in self._names_in(folder))
+        return [name for name in names if pattern_of(name) == pattern]
 
     def _names_in(self, folder: str) -> list[str]:
         return sorted(os.listdir(self.root / folder))  # noqa: PTH208 - A dataset has millions.
@@ -171,9 +175,7 @@ class Tree:
         if state.content == FOLDER:
             return state.path not in self.git.tracked_folders and not state.path.startswith("..")
         if state.kind == "pattern":
-            folder = folder_of(state.path)
-            names = (_joined(folder, entry) for entry in self._names_in(folder))
-            return any(self._is_outside_git(name) for name in names if pattern_of(name) == state.path)
+            return any(map(self._is_outside_git, self.matching(state.path)))
         return self._is_outside_git(state.path)
 
     def changes_since(self, stamp: Stamp, is_aside: Callable[[str], bool]) -> list[str]:

@@ -145,6 +145,16 @@ def test_ignored_data_need_not_be_in_another_checkout_but_must_agree_if_it_is(co
     assert changes(stamp, other) and changes(stamp)
 
 
+@pytest.mark.parametrize("count", [1, 300])
+def test_data_still_counts_when_the_run_writes_a_cache_beside_it(count):
+    write({f"data/{number}.bin": "1" for number in range(count)})
+    stamp = run("[open(name) for name in glob.glob('data/*.bin')]; open('data/one.cache', 'w')")
+    write({"data/two.cache": ""})
+    assert changes(stamp) == changes(stamp, clone()) == []
+    write({"data/new.bin": "1"})
+    assert changes(stamp) == ["data/*.bin"]
+
+
 def test_a_huge_file_takes_no_time_and_one_changed_byte_is_seen():
     with Path("data/huge.bin").open("wb") as file:
         file.truncate(100_000 * LARGE_BYTES)
