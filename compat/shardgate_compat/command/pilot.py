@@ -41,7 +41,9 @@ class Pilot:
     def __init__(self, process: Process) -> None:
         self.process, self.order = process, process.order
         self.meshes = Meshes(process)
-        self.watcher = watcher = Watcher(process.journal, process.decline, process.order.scratch)
+        self.watcher = watcher = Watcher(
+            process.journal, process.patch, process.decline, process.order.scratch
+        )
         self.steps = self._pending = self._handed = 0
         #: Whether a framework has been told to accumulate nothing, so that each batch is a step.
         self.batch_is_step = False

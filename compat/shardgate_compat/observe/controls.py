@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,21 +18,21 @@ from shardgate_compat.observe.models import Models
 from shardgate_compat.observe.places import caller, users_line
 from shardgate_compat.observe.steps import Steps
 from shardgate_compat.observe.weights import whole
-from shardgate_compat.patches import around, when_imported
+from shardgate_compat.patches import Patcher, around
 
 
-def watch_controls(journal: Journal, models: Models, steps: Steps) -> None:
+def watch_controls(journal: Journal, patch: Patcher, models: Models, steps: Steps) -> None:
     def clear(original: Any, *args: Any, **kwargs: Any) -> Any:
         journal.write(Cleared(users_line()))
         return original(*args, **kwargs)
 
     for owner in (torch.optim.Optimizer, nn.Module):
         around(owner, "zero_grad")(clear)
-    _watch_clipping(journal, models, steps)
+    _watch_clipping(journal, patch, models, steps)
     _watch_schedulers(journal, models, steps)
 
 
-def _watch_clipping(journal: Journal, models: Models, steps: Steps) -> None:
+def _watch_clipping(journal: Journal, patch: Patcher, models: Models, steps: Steps) -> None:
     def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         has_others = False
@@ -56,12 +55,11 @@ def _watch_clipping(journal: Journal, models: Models, steps: Steps) -> None:
             journal.write(Clipped(users_line(), limit, norm, names, has_others))
         return found
 
-    for owner in (nn.utils, sys.modules["torch.nn.utils.clip_grad"]):
-        for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_"):
-            around(owner, name)(clip)
-    when_imported(
-        "torch.distributed.fsdp", lambda it: around(it.FullyShardedDataParallel, "clip_grad_norm_")(clip)
-    )
+    for module in ("torch.nn.utils", "torch.nn.utils.clip_grad"):
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            patch(f"{module}:{name}", needed_by=("clipping",))(clip)
+    patch("torch.nn.utils:clip_grads_with_norm_")(clip)
+    patch("torch.distributed.fsdp:FullyShardedDataParallel.clip_grad_norm_", needed_by=("clipping",))(clip)
 
 
 def _watch_schedulers(journal: Journal, models: Models, steps: Steps) -> None:

@@ -12,16 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import IterableDataset
 
 from shardgate_compat.observe.events import Batch, Epoch, EpochEnd
 from shardgate_compat.observe.fingerprints import digest
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import users_line
-from shardgate_compat.patches import around
+from shardgate_compat.patches import Patcher
 
 #: How much of an epoch's order is recorded.
 MAX_BATCHES = 20_000
+_NEEDED_BY = ("samples", "shuffling", "last-window", "resume")
 _EXHAUSTIVE = (
     *("BatchSampler", "BatchSamplerShard", "DistributedSampler", "LengthGroupedSampler"),
     *("RandomSampler", "SeedableRandomSampler", "SequentialSampler"),
@@ -56,7 +57,7 @@ class _Collate:
 
 
 class Loaders:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, patch: Patcher) -> None:
         self._journal = journal
         self._count = itertools.count()
         self._latest: Iteration | None = None
@@ -67,10 +68,12 @@ class Loaders:
         self.replaces: Callable[[Iteration, Any], Any] = lambda iteration, batch: batch
         #: The indices to draw in the place of the sampler's.
         self.reorders: Callable[[Iteration, list[Any]], list[Any]] = lambda iteration, indices: indices
-        base: Any = dataloader._BaseDataLoaderIter
-        around(base, "__init__")(self._build)
-        around(base, "_reset")(self._restart)
-        around(base, "__next__")(self._fetch)
+        for name, wrapper in (
+            ("__init__", self._build),
+            ("_reset", self._restart),
+            ("__next__", self._fetch),
+        ):
+            patch(f"torch.utils.data.dataloader:_BaseDataLoaderIter.{name}", needed_by=_NEEDED_BY)(wrapper)
 
     def take(self) -> tuple[int, int] | None:
         """The batch of the next backward pass. Loaders fetch ahead, so the passes are counted."""

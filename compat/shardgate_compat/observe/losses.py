@@ -96,4 +96,5 @@ def _is_masking(nodes: list[Any]) -> bool:
 
 
 def _is_entropy(node: Any) -> bool:
-    return bool(node.name().startswith("NllLoss"))
+    """Under activation checkpointing its labels can be read only once, and the backward pass needs that."""
+    return node.name().startswith("NllLoss") and not getattr(node._raw_saved_target, "unpack_hook", None)

@@ -66,7 +66,7 @@ def _copy_onto(optimizer: Any, groups: list[dict[str, Any]], state: dict[Any, An
     for key, value in vars(optimizer).items():
         if isinstance(value, torch.optim.Optimizer):
             vars(copied)[key] = _copy_onto(value, groups, state)
-        elif not callable(value):
+        elif not callable(value) and key != "grad_scale":  # The copy gets the gradient without the scale.
             vars(copied)[key] = value
     vars(copied).update(param_groups=groups, state=state)
     return copied

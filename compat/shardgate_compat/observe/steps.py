@@ -129,6 +129,10 @@ class Steps:
     def _see(self, optimizer: Any) -> None:
         if not self._models.size:  # DeepSpeed steps once during set-up, to allocate the state.
             return
+        # A fused optimizer gets the gradient with the loss scale on, and skips a step that overflowed itself.
+        if getattr(optimizer, "found_inf", None):
+            return
+        loss_scale = float(getattr(optimizer, "grad_scale", None) or 1.0)
         early = self.counts.get(optimizer, 0) < RECORDED and len(self.counts) <= 2 * RECORDED
         pending = self._pending = self._pending or self._begin(early=early)
         pending.optimizer = pending.optimizer or optimizer
@@ -140,7 +144,7 @@ class Steps:
                     continue
                 state = optimizer.state.get(tensor, {})
                 pending.options[tensor] = options
-                pending.gradients[tensor] = None if tensor.grad is None else tensor.grad.detach().clone()
+                pending.gradients[tensor] = None if tensor.grad is None else tensor.grad.detach() / loss_scale
                 pending.state_sums.append(_sum_of(state))
                 if pending.optimizer not in self.counts:
                     pending.state[tensor] = {key: _copy(value) for key, value in state.items()}

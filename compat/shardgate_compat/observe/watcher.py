@@ -37,7 +37,7 @@ from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.readers import wrapper_of
 from shardgate_compat.observe.steps import RECORDED, Steps
 from shardgate_compat.observe.weights import Weights, local
-from shardgate_compat.patches import around, when_imported
+from shardgate_compat.patches import Patcher, around, when_imported
 from shardgate_compat.protocol.verdict import Unchecked
 
 #: Of each micro-batch, to compare the ranks' samples by.
@@ -70,13 +70,15 @@ class _Forward:
 
 
 class Watcher:
-    def __init__(self, journal: Journal, decline: Callable[[str], object], folder: Path) -> None:
+    def __init__(
+        self, journal: Journal, patch: Patcher, decline: Callable[[str], object], folder: Path
+    ) -> None:
         """`decline` is told why the run cannot be watched. An exception might be caught by the script.
 
         Weights are stored in `folder`.
         """
         self._decline, self._folder = decline, folder
-        self.journal, self.models, self.loaders = journal, Models(), Loaders(journal)
+        self.journal, self.models, self.loaders = journal, Models(), Loaders(journal, patch)
         self.steps = Steps(self.models, self._stepped, self._store)
         self.steps.judges_updates = lambda: self._reports
         #: Called before the outermost forward pass with gradients, and with each `Backward` and `Step`.
@@ -90,19 +92,20 @@ class Watcher:
         around(nn.Module, "_call_impl")(self._call)
         nn.modules.module.register_module_forward_hook(self._after_layer)
         around(torch.autograd, "backward")(self._backward)
-        around(torch.optim.Optimizer, "add_param_group")(self._add_group)
-        watch_controls(journal, self.models, self.steps)
+        patch("torch.optim:Optimizer.add_param_group", needed_by=("ownership",))(self._add_group)
+        watch_controls(journal, patch, self.models, self.steps)
         self._watch_scalers()
         for name in ("all_gather", "all_gather_into_tensor"):
             around(dist, name)(self._gather)
         for name in ("all_reduce", "all_to_all", "all_to_all_single"):
             around(dist, name)(self._exchange)
         watch_sequences(self._note)
-        when_imported("torch.distributed.algorithms.join", lambda it: around(it.Join, "__exit__")(self._join))
-        when_imported("torch.distributed.pipelining.schedules", self._watch_schedules)
-        when_imported("deepspeed.runtime.engine", lambda it: self._watch_engine(it.DeepSpeedEngine))
-        when_imported("shardgate_engine.engine", lambda it: self._watch_engine(it.Engine))
-        when_imported("shardgate_engine.fetch", lambda it: around(it.Fetcher, "stand_in")(self._lend))
+        patch("torch.distributed.algorithms.join:Join.__exit__")(self._join)
+        self._watch_schedules(patch)
+        for engine in ("deepspeed.runtime.engine:DeepSpeedEngine", "shardgate_engine.engine:Engine"):
+            self._watch_engine(patch, engine)
+        patch("deepspeed.runtime.engine:DeepSpeedEngine._backward_prologue_per_tensor")(self._damp)
+        patch("shardgate_engine.fetch:Fetcher.stand_in")(self._lend)
 
     def _note(self, event: Dimension | Exchange) -> None:
         if event not in self._told and (isinstance(event, Exchange) or len(event.ranks) > 1):
@@ -213,7 +216,7 @@ class Watcher:
             self._note(Exchange(users_line(), original.__name__ == "all_reduce"))
         return original(*args, **kwargs)
 
-    def _watch_schedules(self, schedules: Any) -> None:
+    def _watch_schedules(self, patch: Patcher) -> None:
         def step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
             """Some schedules never call backward, so the whole of a step counts as one pass."""
             if not schedule._has_backward:
@@ -224,8 +227,8 @@ class Watcher:
             with self._pass(torch.zeros(())):
                 return original(schedule, *args, **kwargs)
 
-        for kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
-            around(kind, "step")(step)
+        for kind in ("PipelineScheduleSingle", "PipelineScheduleMulti"):
+            patch(f"torch.distributed.pipelining.schedules:{kind}.step")(step)
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         # Reentrant checkpointing runs a pass inside the pass.
@@ -306,8 +309,14 @@ class Watcher:
         watch(torch.amp.GradScaler)
         when_imported("torch.distributed.fsdp.sharded_grad_scaler", lambda it: watch(it.ShardedGradScaler))
 
-    def _watch_engine(self, kind: Any) -> None:
-        @around(kind, "backward")
+    def _damp(self, original: Any, engine: Any, gradient: Tensor | None) -> Any:
+        damped = original(engine, gradient)
+        if gradient is not None and gradient.numel() > 1 and gradient.any():
+            self._forward.damping = float(damped.double().norm() / gradient.double().norm())
+        return damped
+
+    def _watch_engine(self, patch: Patcher, kind: str) -> None:
+        @patch(f"{kind}.backward", needed_by=("gradients",))
         def backward(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
             holder = engine if wrapper_of(engine) == "reference" else engine.optimizer
             self._forward.scale = float(
@@ -315,14 +324,7 @@ class Watcher:
             )
             return original(engine, *args, **kwargs)
 
-        @around(kind, "_backward_prologue_per_tensor")
-        def damp(original: Any, engine: Any, gradient: Tensor | None) -> Any:
-            damped = original(engine, gradient)
-            if gradient is not None and gradient.numel() > 1 and gradient.any():
-                self._forward.damping = float(damped.double().norm() / gradient.double().norm())
-            return damped
-
-        @around(kind, "step")
+        @patch(f"{kind}.step", needed_by=("gradients", "clipping", "optimizer", "agreement"))
         def step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> Any:
             if not self.models.found or not engine.is_gradient_accumulation_boundary():
                 return original(engine, *args, **kwargs)

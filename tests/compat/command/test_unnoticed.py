@@ -51,3 +51,30 @@ def test_layers_that_were_thrown_away_do_not_count_towards_the_limit(check_comma
     big = "big = lambda: torch.nn.Parameter(torch.empty(90_000_000))\n"
     edits = [("first_epoch = 0\n", f"{big}{layers}first_epoch = 0\n")]
     assert not alarms(check_command("python loop.py", only=["lr"], edits=edits))
+
+
+def test_a_loss_inside_activation_checkpointing_is_read_without_harm(check_command, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, torch.utils.checkpoint\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "loss_of = lambda x: torch.nn.functional.cross_entropy(model(x), torch.arange(4))\n"
+        "torch.utils.checkpoint.checkpoint(loss_of, torch.randn(4, 4), use_reentrant=False).backward()\n"
+        "optimizer.step()\n"
+    )
+    assert not alarms(check_command("python job.py", only=["gradients"]))
+
+
+def test_a_fused_optimizer_takes_the_loss_scale_off_by_itself(check_command, tmp_path):
+    """On a GPU. On a CPU it is made a plain one, which this script undoes."""
+    (tmp_path / "job.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "optimizer = torch.optim.AdamW(model.parameters())\n"
+        "del torch.optim.Optimizer._step_supports_amp_scaling\n"
+        "optimizer.param_groups[0]['fused'] = optimizer._step_supports_amp_scaling = True\n"
+        "scaler = torch.amp.GradScaler('cuda')\n"
+        "scaler.scale(model(torch.randn(4, 4)).square().mean()).backward()\n"
+        "scaler.step(optimizer)\n"
+    )
+    assert not alarms(check_command("python job.py", only=["gradients", "optimizer"]))
