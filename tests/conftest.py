@@ -17,6 +17,23 @@ for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIG
 # torch.optim imports torch._dynamo on first use, which would cost every rank seconds.
 PRELOAD = ("torch", "torch.distributed", "torch._dynamo", "shardgate_engine")
 
+#: `./run tests` leaves these out, and .ci/run runs them after it. Each of their tests checks a whole job.
+SLOW = (
+    *(
+        f"tests/compat/command/test_{name}.py"
+        for name in ("cuda", "drift", "healthy", "launchers", "mistakes")
+    ),
+    *(f"tests/compat/command/test_{name}.py" for name in ("steps", "unnoticed", "verdicts")),
+    *("tests/matrix/check/test_launch.py", "tests/matrix/compare/test_cli.py", "tests/matrix/hunt/"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker("slow")
+
 
 @pytest.fixture(scope="session")
 def launcher():

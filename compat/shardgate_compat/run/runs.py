@@ -54,7 +54,7 @@ _OWN_SPLIT = (
 )
 _UNPROTECTED = (
     "The command was not started, because this machine cannot protect your files from it: {}. "
-    "To run it anyway, pass --unprotected."
+    "To run it anyway, pass --unprotected, or for a matrix set unprotected = true in [tool.shardgate]."
 )
 _ALONE = (
     "Its launcher started {} processes, and each trained alone: they joined no process group of torch's. "

@@ -29,7 +29,7 @@ __all__ = ["LIBRARIES", "NamedCell", "Project", "read_project"]
 #: These lists may be empty. An empty one of the others would quietly mean its default.
 _MAY_BE_EMPTY = ("select", "with", "set", "pytest", "inputs", "configs", "commands")
 _OF_CONFIGS = ("configs", "via", "models", "set", "accumulate", "precision")
-_OF_CHECKS = ("worlds", "only", "seed", "deadline", "strict")
+_OF_CHECKS = ("worlds", "only", "seed", "deadline", "strict", "unprotected")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def read_project(document: Document) -> Project:
         settings=lists["set"],
         **{
             name: table[name]
-            for name in ("accumulate", "precision", "seed", "deadline", "strict")
+            for name in ("accumulate", "precision", "seed", "deadline", "strict", "unprotected")
             if name in table
         },
     )

@@ -68,6 +68,7 @@ SCHEMA = Section(
         "pytest-deadline": number(1, MAX_DEADLINE),
         "evidence": _PATH,
         "strict": FLAG,
+        "unprotected": FLAG,
     }
 )
 

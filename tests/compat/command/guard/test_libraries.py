@@ -87,7 +87,6 @@ def test_a_read_only_lmdb_opens(home):
 
 
 def test_hdf5_files_are_written_by_their_full_path(home):
-    pytest.importorskip("h5py")
     home.run("""
         import h5py
         for mode, name in (("w", "first"), ("a", "second")):
