@@ -39,7 +39,7 @@ class DeepSpeedWeights:
 
     def restore(self, snapshot: Snapshot) -> None:
         for name, parameter in self._parameters.items():
-            whole = snapshot.running[name]
+            whole = _share(parameter, snapshot.running[name])
             if parameter.data.numel():
                 parameter.data.copy_(whole)
             if (shard := getattr(parameter, "ds_tensor", None)) is not None:
@@ -121,6 +121,17 @@ def _joined(parameter: Any, values: Tensor) -> Tensor:
         return joined
     finally:
         parameter.data = kept
+
+
+def _share(parameter: Any, whole: Tensor) -> Tensor:
+    """Under AutoTP, this rank's rows or columns."""
+    if not hasattr(parameter, "gather_params") or whole.shape == getattr(
+        parameter, "ds_shape", parameter.shape
+    ):
+        return whole
+    part = torch.nn.Parameter(whole.to(parameter.device), requires_grad=False)
+    parameter._tp_partition([part])
+    return part.data
 
 
 def _gather(shard: Tensor) -> Tensor:

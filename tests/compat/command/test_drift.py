@@ -10,6 +10,7 @@ from tests.compat.command import running
 from tests.compat.command.running import TWO
 
 LOOP, TRAINER = "python compared.py", "python finetuned.py 4"
+AUTOTP = f"{TWO} planned.py autotp stage=2"
 STEP = "            optimizer.step()"
 #: The lead, the edit, the stage, and what the finding says.
 CHANGES = {
@@ -84,6 +85,7 @@ SAME = {
     "another seed": (LOOP, LOOP, [("manual_seed(0)", "manual_seed(1)")], {"draws"}),
     "renamed": (LOOP, LOOP, [("self.norm =", "self.ln ="), ("self.norm(", "self.ln(")], set()),
     "Trainer on two ranks": (TRAINER, f"{TWO} finetuned.py 2 --recompute", [], set()),
+    "AutoTP": (AUTOTP, AUTOTP, [], set()),
 }
 
 
