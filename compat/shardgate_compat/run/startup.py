@@ -120,6 +120,10 @@ def _set_variables(order: Order, rank: int, world: int, site: Path) -> None:
         "TOKENIZERS_PARALLELISM": "false",
         "MPLBACKEND": "Agg",
     }
+    # The variable comes too late for what a library marked for compiling when the fork server imported it.
+    dynamo: Any = sys.modules.get("torch._dynamo.config")
+    if dynamo:
+        dynamo.disable = True
 
 
 def _confine(process: Process, site: Path) -> None:

@@ -329,7 +329,7 @@ MISTAKES = {
         *("saved-weights", "untrained"),
     ),
     "Muon on a part of a matrix": Mistake(
-        f"{TWO} engine.py deepspeed 2 fp32 Muon --eager",
+        f"{TWO} engine.py deepspeed 2 fp32 Muon",
         [("data = toys", MUON.format("grad * (torch.arange(len(grad)) % 2)[:, None], momentum"))],
         *("gradients", "zeros"),
     ),
@@ -340,7 +340,7 @@ MISTAKES = {
         "values",
     ),
     "Muon without its momentum": Mistake(
-        f"{TWO} engine.py deepspeed 2 fp32 Muon --eager",
+        f"{TWO} engine.py deepspeed 2 fp32 Muon",
         [("data = toys", MUON.format("grad, momentum.zero_()"))],
         *("optimizer", "update"),
     ),

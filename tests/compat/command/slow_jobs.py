@@ -4,7 +4,7 @@ import pytest
 
 from shardgate_compat.hunt.messages import JOB_SCRIPT
 from tests.compat.command.mistakes import LORA
-from tests.compat.command.running import TWO, alarms
+from tests.compat.command.running import alarms
 
 
 @pytest.fixture
@@ -53,9 +53,3 @@ def test_an_adapter_that_is_not_averaged_is_not_blamed_on_tensor_parallelism(che
     command = "torchrun --nproc-per-node 4 planned.py transformers fsdp=2 tp=2"
     found = check_command(command, only=["gradients"], edits=[LORA])["gradients"]
     assert found.cause == "missing-rank" and "data-parallel ranks" in found.reason
-
-
-def test_deepspeeds_muon_passes_when_it_is_compiled(check_command):
-    assert not alarms(
-        check_command(f"{TWO} engine.py deepspeed 2 fp32 Muon", only=["gradients", "optimizer"])
-    )

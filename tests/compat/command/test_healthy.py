@@ -23,7 +23,7 @@ OWN_SUM = """        import torch.distributed.nn
         (f"{TWO} loop.py --wrap fsdp1 --loss noisy", ON_RANKS),
         (f"{TWO} engine.py deepspeed 3 bf16", {*ON_RANKS, "clipping", "saved-weights"}),
         (f"{TWO} engine.py shardgate_engine 3 fp16", {*ON_RANKS, "clipping", "saved-weights"}),
-        (f"{TWO} engine.py deepspeed 2 fp32 Muon --eager", ON_RANKS),
+        (f"{TWO} engine.py deepspeed 2 fp32 Muon", ON_RANKS),
         ("python lit.py trainer 8 32-true", {*ON_RANKS, "clipping", "saved-weights", "resume"}),
         ("python lit.py fabric 1 32-true", {"saved-weights"}),
         ("python gan.py", {"saved-weights"}),

@@ -8,8 +8,6 @@ import torch
 import toys
 
 name, stage, precision, optimizer, *_ = *sys.argv[1:], "AdamW"
-if "--eager" in sys.argv:  # DeepSpeed compiles its Muon, which takes up to a minute.
-    torch.compiler.set_stance("force_eager")
 config = {
     "train_micro_batch_size_per_gpu": 2,
     "gradient_accumulation_steps": 2,
