@@ -19,6 +19,7 @@ from shardgate_compat.command.meshes import Meshes
 from shardgate_compat.command.noise import steady_noise
 from shardgate_compat.command.order import Experiment, Shortened, Stopped
 from shardgate_compat.command.process import Process
+from shardgate_compat.command.traced import Lead
 from shardgate_compat.command.tracer import Tracer
 from shardgate_compat.observe.events import Backward, Step
 from shardgate_compat.observe.loaders import Iteration
@@ -68,7 +69,7 @@ class Pilot:
                 steady_noise(lambda: self._has_batch)
         elif self.order.purpose == "packing":
             watcher.before_forward.append(self._try_leaks)
-        self.tracer = Tracer(self, self.experiment.lead, _load) if self.order.purpose == "trace" else None
+        self.tracer = Tracer(self, self.experiment.lead) if self.order.purpose == "trace" else None
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -127,8 +128,12 @@ class Pilot:
         models = self.watcher.models
         if self._written != (self.steps, len(models.found)):
             self._written = (self.steps, len(models.found))
-            for files in filter(None, self.experiment.weights[self.steps : self.steps + 1]):
-                models.write(_load(files, self.experiment.jitter))
+            self.write_weights(self.experiment, self.steps)
+
+    def write_weights(self, given: Experiment | Lead, step: int) -> None:
+        """Put the weights that were given for this step into the models, if there are any."""
+        if step < len(given.weights) and given.weights[step]:
+            self.watcher.models.write(_load(given.weights[step], given.jitter))
 
     def _repeat(self, iteration: Iteration, batch: Any) -> Any:
         given = self.experiment.batches[rank_and_world()[0]].get((iteration.number, iteration.fetched - 1))

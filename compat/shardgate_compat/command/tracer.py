@@ -32,7 +32,7 @@ from shardgate_compat.observe.places import caller, is_users
 from shardgate_compat.observe.sketches import norm_of
 from shardgate_compat.observe.torch_weights import plain_name
 from shardgate_compat.observe.watcher import rank_and_world
-from shardgate_compat.observe.weights import Weights, local
+from shardgate_compat.observe.weights import local
 from shardgate_compat.patches import around
 
 if TYPE_CHECKING:
@@ -46,9 +46,8 @@ _DRAWS = ("rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_
 
 
 class Tracer:
-    def __init__(self, pilot: Pilot, lead: Lead, load: Callable[[Any, float], Weights]) -> None:
-        """`load` reads weights from files, and jitters them."""
-        self.lead, self._pilot, self._load = lead, pilot, load
+    def __init__(self, pilot: Pilot, lead: Lead) -> None:
+        self.lead, self._pilot = lead, pilot
         self._journal, self._models = pilot.process.journal, pilot.watcher.models
         #: Turns ids into tokens, once a library has loaded a tokenizer.
         self.tokens_of: Callable[[list[int]], list[str]] | None = None
@@ -154,8 +153,7 @@ class Tracer:
             weights = self._models.read(frozen=True).master
             self._journal.write(Norms({name: norm_of(weight) for name, weight in weights.items()}))
         self._written = state
-        for files in filter(None, self.lead.weights[self._steps : self._steps + 1]):
-            self._models.write(self._load(files, self.lead.jitter))
+        self._pilot.write_weights(self.lead, self._steps)
         for model in self._models.found:
             for name, layer in model.inner.named_modules():
                 self._names[layer] = model.name(plain_name(f"{name}.")).rstrip(".")
