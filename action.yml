@@ -27,7 +27,7 @@ inputs:
 
 outputs:
   status:
-    description: The exit status. 0 no new fault, 1 a new fault, 2 bad input, 3 something could not be checked.
+    description: The exit status. 0 nothing new, 1 a change or a new fault, 2 bad input, 3 something was not checked.
     value: ${{ steps.compare.outputs.status }}
   report:
     description: The folder that holds report.md and report.json.

@@ -42,12 +42,12 @@ def command(
     github: _GitHub = False,
     verbose: shared.Verbose = False,
 ) -> int:
-    """Compare today's versions with candidates: new, fixed and unchanged faults.
+    """Compare today's versions with candidates: what a job computes, and new, fixed and old faults.
 
     Today's versions are those of this environment, or those that --with, --lock and --python describe.
     With --base, lock files give both sides, and [tool.shardgate] says what to check if you do not.
 
-    Exit status: 0 no new fault, 1 a new fault, 2 bad input, 3 something could not be checked.
+    Exit status: 0 nothing new, 1 a change or a new fault, 2 bad input, 3 something was not checked.
     """
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
