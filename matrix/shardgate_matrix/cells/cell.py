@@ -20,6 +20,8 @@ class Cell:
     notes: tuple[str, ...] = ()
     #: Whether this is the environment that shardgate runs in, of which ``PYTHONPATH`` is a part.
     local: bool = False
+    #: Whether shardgate built it, and so chose its versions.
+    is_built: bool = False
     #: The folders in which its packages' metadata lies.
     sites: tuple[Path, ...] = ()
     #: If it was built, those of the environment whose versions it kept.

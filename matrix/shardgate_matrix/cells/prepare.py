@@ -279,4 +279,6 @@ def _cell(request: _Request, cache: Cache, answer: CacheEntry, *notes: str) -> C
     notes += tuple(_departures(request, request.lock, answer.versions) if request.lock else ())
     python = cache.python(answer.cell)
     sites = (site_packages(python.parent.parent),)
-    return Cell(python, answer.versions, notes, sites=sites, baseline_sites=request.baseline.sites)
+    return Cell(
+        python, answer.versions, notes, is_built=True, sites=sites, baseline_sites=request.baseline.sites
+    )

@@ -13,6 +13,7 @@ from shardgate_compat.protocol import Event, Plan, Progress
 from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
 from shardgate_matrix.check.acceptance import with_accepted
 from shardgate_matrix.check.command import require_program
+from shardgate_matrix.check.exported import with_exported_path
 from shardgate_matrix.check.findings import enforced, row
 from shardgate_matrix.check.known import with_known
 from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
@@ -62,7 +63,7 @@ def check_in(
     if request.options.command:
         require_program(request.options.command, cell.python, list(cell.versions))
     progress("Importing the libraries")
-    plan = replace(planned.plan, records_reads=records_reads)
+    plan, left_out = with_exported_path(replace(planned.plan, records_reads=records_reads), cell)
     outcome = run_plan(cell, plan, _narrator(plan, progress), request.options.total_deadline or math.inf)
     known = (with_known(result, outcome.versions, request.config) for result in outcome.results)
     results = (*(enforced(result, request.options) for result in known), *planned.results)
@@ -73,8 +74,9 @@ def check_in(
             results += tuple(unchecked(replace(job, checks=(skipped.check,)), skipped.reason))
         else:
             idle.append(NotApplicable(skipped.check, job.world, skipped.reason))
+    notes = (*cell.notes, *left_out)
     return Report(
-        request, planned, results, outcome.versions, outcome.python, cell.notes, tuple(idle), outcome.reads
+        request, planned, results, outcome.versions, outcome.python, notes, tuple(idle), outcome.reads
     )
 
 

@@ -28,6 +28,7 @@ def run_script(script):
 def work(plan, events):
     from shardgate_compat.protocol import Finished, Judged, Plan, Result, Skipped, Started, encode_event
     from shardgate_compat.protocol.crash import read_crash
+    from shardgate_compat.protocol.prefixes import read_prefixes
     from shardgate_compat.worker.reads import python_reads, start_recording
 
     start_recording()
@@ -46,7 +47,7 @@ def work(plan, events):
     for index, job in enumerate(json.load(open(plan))["jobs"]):
         world, is_command = job["world"], job["subject"] == "command"
         if is_command:
-            verdict, world = run_script(job["command"][1]), world or 2
+            verdict, world = run_script(read_prefixes(job["command"]).words[1]), world or 2
         elif ":" in job["model"]:
             runpy.run_path(job["model"].partition(":")[0] + ".py")
         for check in job["checks"]:
