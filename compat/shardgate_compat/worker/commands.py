@@ -14,7 +14,7 @@ from typing import Any
 
 from shardgate_compat.libraries import LIBRARIES
 from shardgate_compat.protocol import Event, Job, Judged, Plan, Progress, Result, Skipped
-from shardgate_compat.protocol.catalog import COMMAND
+from shardgate_compat.protocol.catalog import COMMAND, DRIFT
 from shardgate_compat.protocol.imports import footprint
 from shardgate_compat.protocol.verdict import Verdict
 from shardgate_compat.protocol.wording import counted
@@ -72,13 +72,17 @@ def run_command(index: int, job: Job, plan: Plan, launcher: Any) -> Iterator[Eve
 
 def _label(case: Any, check: str, verdict: Verdict) -> Result:
     from shardgate_compat.command.events import Shim
+    from shardgate_compat.command.traced import TRACED_STEPS
 
     job, run = case.runs.job, case.run
     world, precision, ran = len(run.ranks) or case.runs.world, "fp32", ""
     if run.steps:
         passes = run.steps[0][0].passes
         precision = _PRECISIONS.get(str(passes[0].dtype), "fp32") if passes else "fp32"
-        ran = f"{run.summary} in {precision}, for {counted(len(run.steps), 'step')}"
+        extent = f"for {counted(len(run.steps), 'step')}"
+        if check == DRIFT:
+            extent = f"to compare its first {counted(min(len(run.steps), TRACED_STEPS), 'step')}"
+        ran = f"{run.summary} in {precision}, {extent}"
         if len(passes) > 1:
             ran += f" of {len(passes)} micro-batches"
     return Result(

@@ -52,6 +52,21 @@ def test_the_code_at_a_ref_runs_on_todays_data_and_the_checkout_stays_as_it_is()
     assert (git("status", "--short"), (library / "layers.py").read_text()) == before
 
 
+@pytest.fixture
+def long_job():
+    Path("train.py").write_text(JOB.format(library=".").replace("range(2)", "range(6)"))
+    Path("layers.py").write_text(LAYERS.format("math", "ReLU"))
+    Path("untracked.txt").write_text("0.1")
+    return "python train.py"
+
+
+def test_it_names_the_steps_that_it_compares(long_job, capsys):
+    assert main(["diff", long_job, long_job]) == 0
+    out = capsys.readouterr().out
+    assert "to compare its first 4 steps" in out and "the same in 4 steps" in out
+    assert "6 steps" not in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
