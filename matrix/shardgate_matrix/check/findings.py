@@ -25,8 +25,9 @@ _NO_FIX = "None is known. `shardgate bisect` finds the release that brought it, 
 
 def enforced(result: Result, options: Options) -> Result:
     """A warning is a fault under ``--strict``, and so is a cost that its check was named to look for."""
-    named = [word.strip() for value in options.only for word in value.split(",")]
-    if result.impact and (options.strict or (result.impact == "cost" and result.check in named)):
+    if result.impact and (
+        options.strict or (result.impact == "cost" and result.check in options.named_checks)
+    ):
         return replace(result, status="fault")
     return result
 

@@ -50,3 +50,8 @@ class Options:
     #: What ``--accept`` names, and the waivers of the project that the command was typed in.
     accept: tuple[str, ...] = ()
     waivers: tuple[Waiver, ...] = ()
+
+    @property
+    def named_checks(self) -> set[str]:
+        """The words of ``--only``."""
+        return {word.strip() for value in self.only for word in value.split(",")}

@@ -85,6 +85,8 @@ def _compare(
 ) -> Report:
     """Without --only, the sides are compared and not judged."""
     checks = (*(check for check in other.checks if check != DRIFT), DRIFT)
+    if other.options.command and "all" in other.options.named_checks:
+        checks = ()  # Left to us, they are drift and all others that apply.
     other = replace(following(other, lead), checks=checks)
     first = attempt(lead, needs_for(lead), lambda doing: progress(f"Before: {doing}"))
     if first.refusal:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.catalog import COMMAND_CHECKS
 from shardgate_matrix.check.identity import compare, fixed_faults
 from shardgate_matrix.cli import main
 from shardgate_matrix.compare.drift import explained
@@ -65,6 +66,14 @@ def test_it_names_the_steps_that_it_compares(long_job, capsys):
     out = capsys.readouterr().out
     assert "to compare its first 4 steps" in out and "the same in 4 steps" in out
     assert "6 steps" not in out
+
+
+def test_only_all_adds_every_check_that_applies(long_job):
+    assert main(["diff", "--only=all", "--json=o", long_job, long_job]) == 0
+    data = json.loads(Path("o").read_text())
+    judged, idle = ({entry["check"] for entry in data[key]} for key in ("results", "not_applicable"))
+    assert judged >= {"drift", "gradients", "optimizer"}
+    assert judged | idle == {"drift", *COMMAND_CHECKS}
 
 
 @pytest.mark.parametrize(
