@@ -176,7 +176,7 @@ def _follow(
             # Unloading torch takes a second, and nothing is to be gained by waiting for it.
             return "finished"
         if time.monotonic() - began > seconds:
-            return f"was stopped after the {seconds:g} s of --total-deadline,"
+            return "was stopped at the --total-deadline,"
         if time.monotonic() - heard > patience:
             return f"was stopped after {patience:.0f} s of silence"
     return ending_of(worker.returncode)

@@ -15,6 +15,18 @@ MAX_SEED = 2**31 - 1
 MAX_DEADLINE = 86_400
 
 
+@dataclass
+class TotalDeadline:
+    """``--total-deadline``. All the runs of a comparison or a search share one, and builds do not count."""
+
+    seconds: float
+    used: float = 0.0
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.used
+
+
 @dataclass(frozen=True)
 class Options:
     """The options as they were typed. An item of the first four tuples may be a list with commas."""
@@ -34,8 +46,7 @@ class Options:
     seed: int = 0
     #: None leaves it to `Plan`.
     deadline: float | None = None
-    #: Seconds after which the whole check is stopped.
-    total_deadline: float | None = None
+    total_deadline: TotalDeadline | None = None
     #: Whether warnings count as faults.
     strict: bool = False
     #: The user's own command, which is checked in place of a config, and the arguments that make it resume.
@@ -55,3 +66,7 @@ class Options:
     def named_checks(self) -> set[str]:
         """The words of ``--only``."""
         return {word.strip() for value in self.only for word in value.split(",")}
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.total_deadline is not None and self.total_deadline.left <= 0

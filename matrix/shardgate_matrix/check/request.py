@@ -100,7 +100,8 @@ def make_request(options: Options) -> Request:
     require_within("--accumulate", options.accumulate, 1, MAX_ACCUMULATE)
     require_within("--seed", options.seed, 0, MAX_SEED)
     require_within("--deadline", options.deadline, 1, MAX_DEADLINE)
-    require_within("--total-deadline", options.total_deadline, 1, MAX_DEADLINE)
+    if options.total_deadline:
+        require_within("--total-deadline", options.total_deadline.seconds, 1, MAX_DEADLINE)
     try:
         config = load_config(None) if options.command else load_config(options.config, options.settings)
         lock = read_lock(options.lock, version_of(options.python)) if options.lock else None

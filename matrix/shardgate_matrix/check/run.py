@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from shardgate_matrix.check.command import require_program
 from shardgate_matrix.check.exported import with_exported_path
 from shardgate_matrix.check.findings import enforced, row
 from shardgate_matrix.check.known import with_known
+from shardgate_matrix.check.options import TotalDeadline
 from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
 from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import Request
@@ -64,7 +66,9 @@ def check_in(
         require_program(request.options.command, cell.python, list(cell.versions))
     progress("Importing the libraries")
     plan, left_out = with_exported_path(replace(planned.plan, records_reads=records_reads), cell)
-    outcome = run_plan(cell, plan, _narrator(plan, progress), request.options.total_deadline or math.inf)
+    limit, start = request.options.total_deadline or TotalDeadline(math.inf), time.monotonic()
+    outcome = run_plan(cell, plan, _narrator(plan, progress), limit.left)
+    limit.used += time.monotonic() - start
     known = (with_known(result, outcome.versions, request.config) for result in outcome.results)
     results = (*(enforced(result, request.options) for result in known), *planned.results)
     idle = []

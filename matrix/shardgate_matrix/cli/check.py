@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
-
-from typer import Option
 
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
@@ -15,10 +12,6 @@ def command(
     options: Options,
     config: shared.ScriptOrConfig = None,
     accept: shared.Accept = None,
-    total_deadline: Annotated[
-        float | None,
-        Option("--total-deadline", metavar="SECONDS", help="Stop the whole check then, with no pass."),
-    ] = None,
     json_file: shared.JsonFile = None,
     markdown: shared.Markdown = None,
     html: shared.Html = None,
@@ -40,7 +33,7 @@ def command(
     from shardgate_matrix.check.torchrun import delay_termination, find_seat, run_quietly
     from shardgate_matrix.common.terminal import progress_line
 
-    options = replace(shared.accepting(options, accept), total_deadline=total_deadline)
+    options = shared.accepting(options, accept)
     if seat := find_seat():
         delay_termination()
     request = seat.adopt(make_request(options)) if seat else make_request(options)

@@ -18,7 +18,7 @@ from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, MI
 from shardgate_compat.protocol.secrets import masked_data
 from shardgate_compat.protocol.wording import shortened
 from shardgate_matrix.check.command import is_script, words_of
-from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
+from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options, TotalDeadline
 from shardgate_matrix.common.files import require_writable, write_atomic
 from shardgate_matrix.common.terminal import Line, emit, show, width_of
 
@@ -153,6 +153,10 @@ _COMMAND_OPTIONS: dict[str, Any] = {
         str | None,
         _option("--resume-args", "ARGS", "What makes your own loop resume, if that is not found."),
     ],
+    "total_deadline": Annotated[
+        float | None,
+        _option("--total-deadline", "SECONDS", "Stop then, with no pass. Builds do not count."),
+    ],
 }
 
 
@@ -169,6 +173,8 @@ def takes_a_command(command: Callable[..., int]) -> Callable[..., int]:
         require_apart(options, [path for name, path in given.items() if name != "config"])
         if resume is not None:
             options = replace(options, resume=words_of(resume, "--resume-args"))
+        if (seconds := given.pop("total_deadline")) is not None:
+            options = replace(options, total_deadline=TotalDeadline(seconds))
         return command(options, **given)
 
     more = (

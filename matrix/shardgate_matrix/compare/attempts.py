@@ -34,6 +34,8 @@ def with_lock(request: Request, lock: Lock) -> Request:
 
 def attempt(request: Request, needs: Sequence[str], progress: Callable[[str], None]) -> Attempt:
     """Versions that cannot be built, or that refuse the request, leave every check unchecked."""
+    if request.options.is_out_of_time:
+        return Attempt(not_run(request, "The --total-deadline had passed before this could run."))
     try:
         cell = cell_for(request, needs, progress)
     except CellUnavailable as error:

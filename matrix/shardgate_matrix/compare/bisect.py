@@ -104,7 +104,11 @@ def _search(runs: _Runs) -> Bisection:
         return side
 
     runs.progress(f"Following the fault in {place(trail.fault)}")
-    last_good, first_bad = (usable[position].version for position in narrow(len(usable), side_at))
+    low, high = narrow(len(usable), side_at)
+    last_good, first_bad = usable[low].version, usable[high].version
+    if high - low > 1 and runs.request.options.is_out_of_time:
+        reason = f"The --total-deadline has passed. To go on, pass --good {last_good} --bad {first_bad}."
+        return replace(runs.outcome(trail), obstacle=reason)
     report = runs.done[first_bad].report
     return replace(runs.outcome(trail), report=report, last_good=last_good, first_bad=first_bad)
 

@@ -110,4 +110,7 @@ class _Search:
             needs_for(request),
             lambda doing: self.progress(f"Moving only {name}: {doing}"),
         )
-        return self.trail.side_of(tried.report.results)
+        side = self.trail.side_of(tried.report.results)
+        if side == "unknown" and request.options.is_out_of_time:
+            raise _BudgetSpent
+        return side

@@ -61,7 +61,7 @@ def test_the_total_deadline_stops_a_check_with_no_pass():
     Path("train.py").write_text("import time\ntime.sleep(600)\n")
     assert main(["check", "--total-deadline=1", "--json=o", "train.py"]) == 3
     results = json.loads(Path("o").read_text())["results"]
-    assert results and all("1 s of --total-deadline" in result["reason"] for result in results)
+    assert results and all("--total-deadline" in result["reason"] for result in results)
 
 
 @pytest.mark.parametrize("words", ["ds.json", "-odd.yaml", "trl==1.7.0 'peft>=0.2'", "deepspeed ds.json"])
@@ -124,3 +124,22 @@ def test_a_command_that_did_not_start_is_compared_with_one_that_did(stack):
     status, data = run(stack, "upgrade transformers==9 --only loss -- python train.py")
     (result,) = data["results"]
     assert (status, result["world"], result["before"]["world"]) == (3, 0, 2)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["diff train.py", "upgrade transformers==4.53.0", "bisect transformers --good 4.52.0 --bad 4.51.0"],
+)
+def test_the_runs_of_a_comparison_share_the_total_deadline(stack, words):
+    Path("hold-4.52.0").touch()
+    status, data = run(stack, f"{words} --total-deadline=1 -- python train.py")
+    assert (status, stack.ran()) == (3, ["4.52.0"])
+    assert all("--total-deadline" in result["reason"] for result in data["results"])
+
+
+def test_a_bisection_that_runs_out_of_time_names_no_first_bad_release(stack):
+    Path("hold-4.52.0").touch()
+    words = "bisect transformers --good 4.53.0 --bad 4.51.0 --total-deadline=5 -- python train.py"
+    status, data = run(stack, words)
+    assert (status, data["first_bad"]) == (3, None)
+    assert "pass --good 4.53.0 --bad 4.51.0" in data["reason"]

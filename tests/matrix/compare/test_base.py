@@ -77,6 +77,18 @@ def test_the_verdict_is_written_before_the_search_which_has_a_limit(upgrade, mon
     assert "reached its limit" in Path("o.md").read_text()
 
 
+def test_the_total_deadline_cuts_the_search_short(upgrade, monkeypatch):
+    def attempt(request, *arguments):
+        request.options.total_deadline.used = 600
+        return real(request, *arguments)
+
+    real = culprits.attempt
+    monkeypatch.setattr(culprits, "attempt", attempt)
+    words = ["--only=loss", "--total-deadline=600", "--", "python", "train.py"]
+    status, data = upgrade(*words, transformers="4.51.0", accelerate="1.4.0")
+    assert (status, [culprit["is_cut_short"] for culprit in data["culprits"]]) == (1, [True])
+
+
 def test_nothing_runs_if_nothing_that_matters_moved(upgrade, stack):
     Path("requirements-docs.txt").write_text("sphinx==2.0\n")
     status, data = upgrade("--", "python", "train.py", ruff="2.0")
