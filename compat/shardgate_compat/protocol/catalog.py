@@ -134,45 +134,49 @@ SUBJECTS = {
     ),
 }
 
+#: The subject of a user's own command.
+COMMAND = "command"
+#: The subject that starts a Trainer script with a config, and checks that command.
+LAUNCH = "launch"
+#: The check that compares two runs of a command, and its causes in the order in which things happen.
+DRIFT = "drift"
+STAGES = ("settings", "weights", "data", "forward", "loss", "gradient", "optimizer", "update", "saved")
+#: What must hold for a command. Each runs wherever it applies.
+COMMAND_CHECKS = {
+    "gradients": "The optimizer gets the gradient of the step's samples, however they are split.",
+    "loss": "The loss that the framework reports is the one that it trains on.",
+    "clipping": "The whole, unscaled gradient is clipped once a step, by its norm over all ranks.",
+    "optimizer": "Each step moves the weights as the job's optimizer would in float64.",
+    "lr": "The schedule advances once a step, after the optimizer, alike on all ranks, and fits the job.",
+    "agreement": "All ranks start from the same weights, and have the same weights after each step.",
+    "ownership": "An optimizer holds each parameter that gets a gradient, once, and none is cut off.",
+    "samples": "Ranks and loader workers see different samples, and an epoch trains each once.",
+    "shuffling": "A loader that shuffles does so anew in each epoch.",
+    "randomness": "Ranks, loader workers and epochs do not repeat each other's noise or augmentation.",
+    "modes": "Trained layers run in training mode, and an evaluation has no dropout and changes nothing.",
+    "last-window": "An epoch's short last accumulation window is trained, and weighted rightly.",
+    "packing": "No token is influenced by another document in its row, by padding or by the future.",
+    "targets": "A prediction's target is the token after the last that it sees. The loss fits its inputs.",
+    "evaluation": "Each held-out sample counts once on any number of ranks, and is not trained on.",
+    "saved-weights": "What the script saves holds every trained tensor, whole, with its trained values.",
+    "resume": "A resumed run has the samples, rates and weights of the unbroken one.",
+}
+
 CHECKS = {
-    "gradients": CheckEntry("The accumulated, reduced gradient is the true one.", TRIALS),
-    "loss": CheckEntry("The loss that is reported is the true one.", TRIALS),
-    "clipping": CheckEntry(
-        "Gradients are clipped by their norm over all ranks, and only above the limit.",
-        TRIALS,
-    ),
-    "optimizer": CheckEntry(
-        "Each step moves the weights as the config's optimizer should.",
-        TRIALS,
-    ),
-    "lr": CheckEntry(
-        "Each parameter group follows the learning-rate schedule.",
-        TRIALS,
-    ),
-    "agreement": CheckEntry(
-        "After each step all ranks run the same weights, and those are the master weights.",
-        TRIALS,
-    ),
-    "ownership": CheckEntry(
-        "The optimizer holds the parameters that run, in the groups that it was given, and each one moves.",
-        TRIALS,
-    ),
-    "samples": CheckEntry(
-        "An epoch trains every sample once.",
-        TRIALS,
-        subjects=_WITH_LOADER,
-    ),
+    "gradients": CheckEntry(COMMAND_CHECKS["gradients"], TRIALS),
+    "loss": CheckEntry(COMMAND_CHECKS["loss"], TRIALS),
+    "clipping": CheckEntry(COMMAND_CHECKS["clipping"], TRIALS),
+    "optimizer": CheckEntry(COMMAND_CHECKS["optimizer"], TRIALS),
+    "lr": CheckEntry(COMMAND_CHECKS["lr"], TRIALS),
+    "agreement": CheckEntry(COMMAND_CHECKS["agreement"], TRIALS),
+    "ownership": CheckEntry(COMMAND_CHECKS["ownership"], TRIALS),
+    "samples": CheckEntry(COMMAND_CHECKS["samples"], TRIALS, subjects=_WITH_LOADER),
     "together": CheckEntry(
         "The packages import, and take a step together.",
         TRIALS,
         usual=on_request,
     ),
-    "last-window": CheckEntry(
-        "An epoch's short last accumulation window is trained, and weighted rightly.",
-        TRIALS,
-        subjects=_WITH_LOADER,
-        usual=on_request,
-    ),
+    "last-window": CheckEntry(COMMAND_CHECKS["last-window"], TRIALS, subjects=_WITH_LOADER, usual=on_request),
     "first-label": CheckEntry(
         "A causal model's first label, which is never predicted, is not counted either.",
         TRIALS,
@@ -197,7 +201,7 @@ CHECKS = {
         usual=on_request,
     ),
     "resume": CheckEntry(
-        "A run resumed inside its second epoch trains the same samples to the same weights, bit for bit.",
+        COMMAND_CHECKS["resume"],
         "shardgate_compat.checks.configs.resuming",
         subjects=("reference", "accelerate", "trainer", "deepspeed"),
         usual=on_request,
@@ -293,7 +297,7 @@ CHECKS = {
         usual=on_request,
     ),
     "shuffling": CheckEntry(
-        "A loader that shuffles does so anew in each epoch.",
+        COMMAND_CHECKS["shuffling"],
         TRIALS,
         subjects=("trainer",),
         usual=on_request,
@@ -327,33 +331,6 @@ CHECKS = {
 }
 
 # Only Trainer can be taken after: the others have checks that call their library, and not their loop.
-#: The subject of a user's own command, and what must hold for it. Each runs wherever it applies.
-COMMAND = "command"
-#: The subject that starts a Trainer script with a config, and checks that command.
-LAUNCH = "launch"
-#: The check that compares two runs of a command, and its causes in the order in which things happen.
-DRIFT = "drift"
-STAGES = ("settings", "weights", "data", "forward", "loss", "gradient", "optimizer", "update", "saved")
-COMMAND_CHECKS = {
-    "gradients": "The optimizer gets the gradient of the step's samples, however they are split.",
-    "loss": "The loss that the framework reports is the one that it trains on.",
-    "clipping": "The whole, unscaled gradient is clipped once a step, by its norm over all ranks.",
-    "optimizer": "Each step moves the weights as the job's optimizer would in float64.",
-    "lr": "The schedule advances once a step, after the optimizer, alike on all ranks, and fits the job.",
-    "agreement": "All ranks start from the same weights, and have the same weights after each step.",
-    "ownership": "An optimizer holds each parameter that gets a gradient, once, and none is cut off.",
-    "samples": "Ranks and loader workers see different samples, and an epoch trains each once.",
-    "shuffling": "A loader that shuffles does so anew in each epoch.",
-    "randomness": "Ranks, loader workers and epochs do not repeat each other's noise or augmentation.",
-    "modes": "Trained layers run in training mode, and an evaluation has no dropout and changes nothing.",
-    "last-window": "An epoch's short last accumulation window is trained, and weighted rightly.",
-    "packing": "No token is influenced by another document in its row, by padding or by the future.",
-    "targets": "A prediction's target is the token after the last that it sees. The loss fits its inputs.",
-    "evaluation": "Each held-out sample counts once on any number of ranks, and is not trained on.",
-    "saved-weights": "What the script saves holds every trained tensor, whole, with its trained values.",
-    "resume": "A resumed run has the samples, rates and weights of the unbroken one.",
-}
-
 SUBJECTS |= extensions.added(
     extensions.SUBJECT_GROUP, SubjectEntry, SUBJECTS, {"trainer": SUBJECTS["trainer"]}
 )
