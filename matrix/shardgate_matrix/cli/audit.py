@@ -1,12 +1,13 @@
 """``shardgate audit``."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from shardgate_matrix.cli import shared
-from shardgate_matrix.common.terminal import progress_line, width_of
+from shardgate_matrix.common.terminal import progress_line
 
 _Many = list[str] | None
 
@@ -62,7 +63,7 @@ def command(
     from shardgate_matrix.audit.run import audit_suite
     from shardgate_matrix.check.report import EXIT_STATUS
 
-    stream = shared.prepare_json(json_file, None)
+    files = shared.prepare_files(json=json_file)
     lists = (profiles or (), reports or (), previous or (), requirements or ())
     with (
         open_suite(
@@ -71,6 +72,6 @@ def command(
         progress_line() as progress,
     ):
         audit = audit_suite(scope, progress)
-    lines = render_audit(audit, width_of(stream), everything=everything)
-    shared.deliver(lines, stream, json_file, audit_data(audit) if json_file else {})
+    render = partial(render_audit, audit, everything=everything)
+    shared.publish(render, files, audit_data(audit) if json_file else {})
     return EXIT_STATUS[audit.status]

@@ -1,6 +1,7 @@
 """``shardgate bump check``, ``next`` and ``apply``."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -35,9 +36,9 @@ def check_command(
     from shardgate_matrix.bump.survey import project_folder
     from shardgate_matrix.check.report import EXIT_STATUS
 
-    stream = shared.prepare_json(json_file, None)
+    files = shared.prepare_files(json=json_file)
     report = check_version(project_folder(place), version, dist=dist)
-    shared.deliver(render_report(report, width_of(stream)), stream, json_file, bump_data(report))
+    shared.publish(partial(render_report, report), files, bump_data(report))
     return EXIT_STATUS[report.status]
 
 
@@ -52,12 +53,12 @@ def next_command(place: Place = None, json_file: shared.JsonFile = None) -> int:
     from shardgate_matrix.bump.survey import project_folder, survey_project
     from shardgate_matrix.check.report import EXIT_STATUS
 
-    stream = shared.prepare_json(json_file, None)
+    files = shared.prepare_files(json=json_file)
     survey = survey_project(project_folder(place))
     choice = choose(survey)
     version, last = str(choice.version or ""), str(choice.base.last.version) if choice.base else ""
     report = BumpReport(survey.manifest.name, version, last, survey.history.commit, choice.reasons)
-    shared.deliver([[(version, "")]] if version else [], stream, json_file, bump_data(report))
+    shared.publish(lambda _: [[(version, "")]] if version else [], files, bump_data(report))
     show(render_reasons(choice.reasons, width_of(sys.stderr)), sys.stderr)
     return EXIT_STATUS[report.status]
 

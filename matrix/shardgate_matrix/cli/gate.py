@@ -1,6 +1,5 @@
 """``shardgate gate``."""
 
-import sys
 from typing import Annotated
 
 from typer import Option
@@ -29,7 +28,7 @@ def command(
     from shardgate_matrix.gate.display import render_verdict
 
     files = shared.prepare_files(json=json_file, html=html, markdown=markdown, junit=junit)
-    stream = sys.stderr if shared.STDOUT in files.values() else sys.stdout
+    stream = shared.text_stream(files)
     verdict = report.verdict_of(place, run=run, version=version, until=until)
     try:
         show(render_verdict(verdict, width_of(stream)), stream)

@@ -1,5 +1,6 @@
 """``shardgate hunt``."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +37,7 @@ def command(
     """
     from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
-    from shardgate_matrix.common.terminal import progress_line, width_of
+    from shardgate_matrix.common.terminal import progress_line
     from shardgate_matrix.hunt.jobs import job_request
     from shardgate_matrix.hunt.report import hunt_data, render_hunt
     from shardgate_matrix.hunt.run import Budget, run_hunt
@@ -45,8 +46,8 @@ def command(
     request, pins = job_request(options) if jobs else (make_request(options), {})
     budget = Budget(seconds, examples)
     require_folder(scripts)
-    stream = shared.prepare_json(json_file, config)
+    files = shared.prepare_files(config, json=json_file)
     with progress_line() as progress:
         hunt = run_hunt(request, budget, scripts, progress, pins)
-    shared.deliver(render_hunt(hunt, width_of(stream)), stream, json_file, hunt_data(hunt))
+    shared.publish(partial(render_hunt, hunt), files, hunt_data(hunt))
     return EXIT_STATUS[hunt.status]

@@ -3,6 +3,7 @@
 import json
 import sys
 from datetime import datetime, timezone
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -10,7 +11,7 @@ from typer import Option
 from shardgate_compat.protocol import BadInput, to_data
 from shardgate_compat.protocol.wording import listed, shortened
 from shardgate_matrix.cli import shared
-from shardgate_matrix.common.terminal import emit, progress_line, say, width_of
+from shardgate_matrix.common.terminal import emit, progress_line, say
 
 Cells = Annotated[
     list[str] | None, Option("--cell", metavar="NAME", help="Only this environment. May be repeated.")
@@ -42,7 +43,7 @@ def list_command(
 
     if github and json_file:
         raise BadInput("--github prints its own JSON. Leave out --json.")
-    stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
+    files, moment = shared.prepare_files(json=json_file), shared.moment_of(until)
     with open_project(place) as project:
         if github:
             moment = moment or datetime.now(timezone.utc).replace(microsecond=0)
@@ -78,7 +79,7 @@ def list_command(
         "left_out": to_data(listing.omitted),
         "gaps": list(listing.gaps),
     }
-    shared.deliver(render_listing(listing, obstacles, width_of(stream)), stream, json_file, data)
+    shared.publish(partial(render_listing, listing, obstacles), files, data)
     return EXIT_STATUS["unchecked" if listing.gaps or any(found) else "pass"]
 
 
@@ -113,12 +114,12 @@ def run_command(
     from shardgate_matrix.matrix.run import run_matrix
     from shardgate_matrix.project import open_project
 
-    stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
+    files, moment = shared.prepare_files(json=json_file), shared.moment_of(until)
     with open_project(place) as project, progress_line() as progress:
         profile = _profiles(profile, project.profiles)[0]
         listing = part_of(list_cells(project, moment), cells or (), shard)
         grid = run_matrix(project, listing, profile, progress, jobs=jobs, force=force, bounds=bounds)
-    shared.deliver(render_grid(grid, width_of(stream)), stream, json_file, grid_data(grid))
+    shared.publish(partial(render_grid, grid), files, grid_data(grid))
     if grid.unsaved:
         raise BadInput(
             f"{grid.unsaved[0]}\nNot all of the evidence was saved. What is missing will be run again."
@@ -140,11 +141,11 @@ def show_command(
     from shardgate_matrix.matrix.rows import grid_data, judge_evidence
     from shardgate_matrix.project import open_project
 
-    stream, moment = shared.prepare_json(json_file, None), shared.moment_of(until)
+    files, moment = shared.prepare_files(json=json_file), shared.moment_of(until)
     with open_project(place) as project:
         profiles = _profiles(profile, project.profiles)
         grid = judge_evidence(project, part_of(list_cells(project, moment), cells or (), None), profiles)
-    shared.deliver(render_grid(grid, width_of(stream)), stream, json_file, grid_data(grid))
+    shared.publish(partial(render_grid, grid), files, grid_data(grid))
     return EXIT_STATUS[grid.status]
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -15,11 +14,10 @@ from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput, Plan
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, MINIATURES, SUBJECTS
-from shardgate_compat.protocol.secrets import masked_data
 from shardgate_compat.protocol.wording import shortened
 from shardgate_matrix.check.command import is_script, words_of
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options, TotalDeadline
-from shardgate_matrix.common.files import require_writable, write_atomic
+from shardgate_matrix.common.files import json_text, require_writable, write_atomic
 from shardgate_matrix.common.terminal import Line, emit, show, width_of
 
 
@@ -271,23 +269,7 @@ def publish(
     try:
         show(render(width_of(stream)), stream)
     finally:
-        write_files(files, lambda name: _json(data) if name == "json" else formats[name]())
-
-
-def prepare_json(path: Path | None, config: Path | None) -> TextIO:
-    """For a command whose only file is ``--json``. Returns the stream that is left for the text."""
-    return text_stream(prepare_files(config, json=path))
-
-
-def deliver(lines: Iterable[Line], stream: TextIO, path: Path | None, data: dict[str, Any]) -> None:
-    try:
-        show(lines, stream)
-    finally:
-        write_files({"json": path} if path else {}, lambda _: _json(data))
-
-
-def _json(data: dict[str, Any]) -> str:
-    return json.dumps(masked_data(data), indent=2, allow_nan=False) + "\n"
+        write_files(files, lambda name: json_text(data) if name == "json" else formats[name]())
 
 
 def moment_of(text: str | None) -> datetime | None:

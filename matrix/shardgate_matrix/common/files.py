@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.secrets import masked_data
 
 
 def read_text(path: Path, *, limit: int) -> str:
@@ -53,6 +54,11 @@ def require_writable(path: Path) -> None:
         raise BadInput(f"{path}: cannot be written: there is no folder {path.parent}.") from None
     except (OSError, ValueError) as error:
         raise BadInput(f"{path}: cannot be written: {_why(error)}.") from None
+
+
+def json_text(data: object) -> str:
+    """What ``--json`` writes, without secrets."""
+    return json.dumps(masked_data(data), indent=2, allow_nan=False) + "\n"
 
 
 def write_atomic(path: Path, text: str) -> None:

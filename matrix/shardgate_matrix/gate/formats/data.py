@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any
-
 from shardgate_compat.protocol import to_data
-from shardgate_compat.protocol.secrets import masked_data
 from shardgate_matrix.audit.outcome import audit_data
 from shardgate_matrix.bump.results import bump_data
 from shardgate_matrix.check.report import SCHEMA
+from shardgate_matrix.common.files import json_text
 from shardgate_matrix.gate.verdict import GateVerdict
 
 
 def as_json(verdict: GateVerdict) -> str:
-    return json.dumps(masked_data(_data(verdict)), indent=2, allow_nan=False) + "\n"
-
-
-def _data(verdict: GateVerdict) -> dict[str, Any]:
     checkout = verdict.checkout
-    return {
+    data = {
         "schema": SCHEMA,
         "status": verdict.status,
         "commit": checkout.commit,
@@ -74,3 +67,4 @@ def _data(verdict: GateVerdict) -> dict[str, Any]:
         "bump": verdict.bump and bump_data(verdict.bump),
         "notes": verdict.notes,
     }
+    return json_text(data)
