@@ -13,17 +13,6 @@ from importlib.metadata import entry_points
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-__all__ = [
-    "CLUSTER_PROGRAMS",
-    "MAX_BYTES",
-    "MAX_FILES",
-    "PROGRAMS",
-    "SHELL_SUFFIXES",
-    "Footprint",
-    "footprint",
-    "imported_names",
-]
-
 MAX_FILES = 2000
 #: A larger file is listed, but not read.
 MAX_BYTES = 2**20

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-__all__ = ["RUNNERS", "Prefixed", "read_prefixes"]
-
 #: ``NAME run`` only picks an environment, and a check has its own. They need not be installed.
 RUNNERS = ("uv", "poetry", "pdm", "pipenv")
 #: Their options that take a value.

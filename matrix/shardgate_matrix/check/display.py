@@ -21,9 +21,8 @@ from shardgate_matrix.check.findings import (
 )
 from shardgate_matrix.check.identity import cause_of
 from shardgate_matrix.check.overview import changes_in_words, check_lines
-from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import Report
-from shardgate_matrix.check.request import repeat_command
+from shardgate_matrix.check.request import CONFIG_CHECK, repeat_command
 from shardgate_matrix.check.table import results_table
 from shardgate_matrix.check.waivers import has_looked
 from shardgate_matrix.common.layout import section, stacked, wrapped

@@ -14,8 +14,6 @@ from shardgate_compat.protocol.prefixes import read_prefixes
 from shardgate_compat.protocol.wording import some
 from shardgate_matrix.cells import Cell
 
-__all__ = ["with_exported_path"]
-
 _OUR_PACKAGES = {"shardgate-compat", "shardgate-engine", "shardgate-matrix"}
 
 

@@ -11,8 +11,6 @@ from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, DRIFT, LAU
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.scale import scaled_setup
 
-__all__ = ["drift_job", "launch_jobs"]
-
 _USUAL = ("gradients", "loss", "clipping", "optimizer", "lr", "agreement", "ownership", "samples")
 #: Trainer refuses a figure that differs from its own.
 _LEFT_TO_TRAINER = (

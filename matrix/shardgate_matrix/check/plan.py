@@ -24,8 +24,6 @@ from shardgate_matrix.check.needs import frameworks_in
 from shardgate_matrix.check.request import CONFIG_CHECK, Request
 from shardgate_matrix.check.scale import scaled_setup, worlds_of
 
-__all__ = ["CONFIG_CHECK", "LeftOut", "Planned", "make_plan", "needs_of", "unchecked"]
-
 _BACKENDS = {"ddp": "plain data parallelism", "deepspeed": "DeepSpeed", "fsdp": "FSDP"}
 
 

@@ -10,8 +10,6 @@ from shardgate_compat.protocol.wording import counted
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.config.deepspeed import BATCH_KEYS, default_config
 
-__all__ = ["scaled_setup", "worlds_of"]
-
 _TOTAL, _MICRO, _ACCUMULATE = BATCH_KEYS
 _DEFAULT_WORLD, _DEFAULT_MICRO, _DEFAULT_ACCUMULATE = 2, 2, 4
 _MOST_MICRO, _MOST_ACCUMULATE = 4, 8

@@ -28,13 +28,13 @@ def command(
     ] = None,
 ) -> int:
     """Show the cached environments, or prune them."""
+    from shardgate_compat.protocol.catalog import LIBRARIES
     from shardgate_compat.protocol.wording import counted
     from shardgate_matrix.cells.cache import default_cache
     from shardgate_matrix.cells.prune import cached_cells
     from shardgate_matrix.cells.prune import prune as remove_unused
     from shardgate_matrix.cells.prune import usage as usage_of
     from shardgate_matrix.common.layout import aligned
-    from shardgate_matrix.project import LIBRARIES
 
     if days is not None and not prune:
         raise BadInput("--days goes with --prune.")

@@ -12,8 +12,6 @@ from shardgate_matrix.check.findings import causes, place
 from shardgate_matrix.compare.display import culprit_sentence
 from shardgate_matrix.compare.upgrade import Upgrade
 
-__all__ = ["annotations_of", "culprit_annotations"]
-
 
 def annotations_of(upgrade: Upgrade) -> Iterator[str]:
     for first, *_ in causes(upgrade.faults("new"), "fault"):

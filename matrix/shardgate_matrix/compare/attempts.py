@@ -12,8 +12,6 @@ from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import cell_for, check_in, not_run
 
-__all__ = ["Attempt", "attempt", "differences", "with_lock", "with_requirements"]
-
 
 @dataclass(frozen=True)
 class Attempt:

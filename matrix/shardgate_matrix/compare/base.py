@@ -14,9 +14,8 @@ from shardgate_compat.protocol.wording import some
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import PROJECT_FILES, Lock
 from shardgate_matrix.cells.wants import parse_wants
-from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import SCHEMA
-from shardgate_matrix.check.request import Request
+from shardgate_matrix.check.request import CONFIG_CHECK, Request
 from shardgate_matrix.check.run import needs_for
 from shardgate_matrix.compare.attempts import Attempt, with_lock
 from shardgate_matrix.compare.changes import Changes, dependency_files
@@ -25,8 +24,6 @@ from shardgate_matrix.compare.moves import Move, moved_elsewhere, moves_between,
 from shardgate_matrix.compare.sides import Sides, read_sides, stated_in
 from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.upgrade import Upgrade, judge_upgrade, run_both, upgrade_data
-
-__all__ = ["Review", "review_data", "run_review", "with_culprits"]
 
 _WORST_FIRST: tuple[Status, ...] = ("fault", "unchecked", "pass")
 

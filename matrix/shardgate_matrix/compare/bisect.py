@@ -24,8 +24,6 @@ from shardgate_matrix.compare.drift import following, leading
 from shardgate_matrix.compare.history import Bisection, Candidate
 from shardgate_matrix.index.releases import IndexUnavailable, Release, list_releases
 
-__all__ = ["releases_between", "run_bisect"]
-
 
 @dataclass
 class _Runs:

@@ -11,8 +11,6 @@ from shardgate_compat.protocol import Result
 from shardgate_matrix.check.identity import by_run, compare, counterpart, is_gone, same_fault, stopped
 from shardgate_matrix.check.report import worst
 
-__all__ = ["Boundary", "Side", "Trail", "boundaries", "narrow", "trails"]
-
 Side = Literal["good", "bad", "unknown"]
 
 

@@ -17,8 +17,6 @@ from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.common.git import content_at
 from shardgate_matrix.compare.trees import Trees
 
-__all__ = ["Changes", "dependency_files"]
-
 _LOCK_FILES = ("uv.lock", "pylock*.toml", "poetry.lock", "requirements*.txt", "requirements/*.txt")
 _OTHER_TOOLS = re.compile(r"Pipfile(\.lock)?|(pdm|pixi)\.lock|pixi\.toml|(conda-lock|environment.*)\.ya?ml")
 _LIST_OF_REQUIREMENTS = re.compile("req|constraint|dep")

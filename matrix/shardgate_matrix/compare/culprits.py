@@ -21,8 +21,6 @@ from shardgate_matrix.compare.moves import Move
 from shardgate_matrix.compare.upgrade import Culprit, Upgrade
 from shardgate_matrix.index.releases import IndexUnavailable
 
-__all__ = ["Budget", "find_culprits"]
-
 #: Each try builds an environment and runs a check. Eight find one of 2 packages, and one of its 64 releases.
 _MOST_TRIES = 8
 _MOST_SECONDS = 600

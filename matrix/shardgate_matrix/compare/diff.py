@@ -23,8 +23,6 @@ from shardgate_matrix.compare.drift import following, leading
 from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.written import compare_written
 
-__all__ = ["diff_commands", "diff_configs", "diff_with_base"]
-
 #: If one of these has changed and no --lock is given, each side gets its own.
 _LOCKS = ("uv.lock", "poetry.lock", "pylock.toml", "requirements.txt")
 

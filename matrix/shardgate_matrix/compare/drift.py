@@ -10,8 +10,6 @@ from shardgate_compat.protocol import Result, Side
 from shardgate_compat.protocol.catalog import DRIFT
 from shardgate_matrix.check.request import Request
 
-__all__ = ["drift_sentences", "explained", "following", "leading"]
-
 #: By check, the stages in which its fix shows.
 _SHOWS_IN = {
     "gradients": ("loss", "gradient"),

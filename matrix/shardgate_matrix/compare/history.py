@@ -13,8 +13,6 @@ from shardgate_matrix.compare.attempts import Attempt, differences
 from shardgate_matrix.compare.boundaries import Boundary, Side, Trail
 from shardgate_matrix.index.releases import Release
 
-__all__ = ["Bisection", "Candidate", "bisection_data"]
-
 _SIDES: dict[Status, Side] = {"pass": "good", "fault": "bad", "unchecked": "unknown"}
 
 

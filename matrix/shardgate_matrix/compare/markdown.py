@@ -24,8 +24,6 @@ from shardgate_matrix.compare.history import Bisection
 from shardgate_matrix.compare.upgrade import Upgrade
 from shardgate_matrix.formats import markdown as md
 
-__all__ = ["bisection_markdown", "review_markdown", "upgrade_markdown"]
-
 
 def upgrade_markdown(upgrade: Upgrade) -> str:
     return md.document(

@@ -16,8 +16,6 @@ from shardgate_matrix.check.needs import FRAMEWORKS
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
 
-__all__ = ["Move", "moved_elsewhere", "moves_between", "used_by"]
-
 #: The libraries rest on these, even where neither the lock file nor this environment says so.
 _UNDERNEATH = ("numpy", "tokenizers", "safetensors", "huggingface-hub")
 #: The frameworks load these by themselves, when they are installed or an argument asks.

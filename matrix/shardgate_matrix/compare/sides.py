@@ -14,8 +14,6 @@ from shardgate_matrix.cells.sources import CPU_INDEX, TORCH_FAMILY
 from shardgate_matrix.compare.changes import Changes
 from shardgate_matrix.compare.trees import Trees
 
-__all__ = ["Sides", "read_sides", "stated_in"]
-
 #: A move between PyTorch's own indexes shows in the local label of torch's version.
 _PYTORCHS_INDEXES = CPU_INDEX.removesuffix("cpu")
 

@@ -14,8 +14,6 @@ from shardgate_compat.protocol.wording import shortened
 from shardgate_matrix.cells.locks import archive_of
 from shardgate_matrix.common.git import GitFailed, ask, content_at
 
-__all__ = ["Trees", "commit_of"]
-
 #: Besides lock files and archives, what a resolver or a build backend reads: VERSION and README.md too.
 _PACKAGING_SUFFIXES = ("", ".cfg", ".in", ".md", ".py", ".rst", ".toml", ".txt")
 #: A larger file of those kinds is data.

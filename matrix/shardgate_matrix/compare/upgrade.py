@@ -29,8 +29,6 @@ from shardgate_matrix.compare.attempts import Attempt, attempt, differences, wit
 from shardgate_matrix.compare.drift import explained, following, leading
 from shardgate_matrix.compare.moves import Move
 
-__all__ = ["Culprit", "Upgrade", "judge_upgrade", "run_both", "run_upgrade", "upgrade_data"]
-
 
 @dataclass(frozen=True)
 class Culprit:

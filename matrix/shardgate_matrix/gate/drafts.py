@@ -12,14 +12,13 @@ from typing import Any
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result
-from shardgate_compat.protocol.catalog import COMMAND
+from shardgate_compat.protocol.catalog import COMMAND, LIBRARIES
 from shardgate_matrix.check.identity import OTHER, cause_of, clusters
 from shardgate_matrix.check.needs import frameworks_in, modules_of
 from shardgate_matrix.check.waivers import DRIFT, Waiver, has_factor
 from shardgate_matrix.gate.policy import NARROWED
 from shardgate_matrix.gate.verdict import Sighting
 from shardgate_matrix.matrix.evidence import Evidence
-from shardgate_matrix.project import LIBRARIES
 from shardgate_matrix.project.choices import is_release
 
 _DRAFT_DAYS = 90

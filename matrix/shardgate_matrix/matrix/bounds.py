@@ -26,8 +26,6 @@ from shardgate_matrix.matrix.tasks import modules_in, needs_in
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
 
-__all__ = ["BoundFinder", "crashes_in"]
-
 #: How many releases are tried for one crash before the search gives up.
 _MOST_TRIES = 24
 #: How much further each try reaches, until one fixes it.

@@ -21,8 +21,6 @@ from shardgate_matrix.project import NamedCell, Project
 from shardgate_matrix.project.choices import Choice, is_release
 from shardgate_matrix.project.keys import TABLE
 
-__all__ = ["Listing", "list_cells", "part_of"]
-
 MAX_CELLS = 1000
 _PYTHON = "python"
 

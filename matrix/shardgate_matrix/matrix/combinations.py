@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-__all__ = ["Axes", "Point", "completions", "cover_pairs"]
-
 #: The values of each axis, the most wanted first.
 Axes = Mapping[str, Sequence[str]]
 #: A value for some or all of the axes.

@@ -13,8 +13,6 @@ from shardgate_compat.stamp import Stamp
 from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.project import Project
 
-__all__ = ["copied_files", "outdated_copy"]
-
 
 def copied_files(
     project: Project, sites: Iterable[str], modules: Collection[str], tree: Tree

@@ -21,8 +21,6 @@ from shardgate_matrix.matrix.pivot import Pivot, pivot
 from shardgate_matrix.matrix.rows import Grid, Row
 from shardgate_matrix.matrix.spec import CellSpec
 
-__all__ = ["render_grid", "render_listing"]
-
 
 def render_listing(listing: Listing, obstacles: Mapping[CellSpec, str], width: int) -> list[Line]:
     """`obstacles` says why cells cannot be resolved."""

@@ -19,24 +19,11 @@ from shardgate_compat.stamp import Stamp
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.check.findings import place
 from shardgate_matrix.check.identity import stopped
-from shardgate_matrix.check.plan import CONFIG_CHECK
 from shardgate_matrix.check.report import NotApplicable, worst
+from shardgate_matrix.check.request import CONFIG_CHECK
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.matrix.freshness import Declared, Rule
 from shardgate_matrix.matrix.spec import CellSpec
-
-__all__ = [
-    "NOT_OF_THE_PROJECT",
-    "Bound",
-    "Evidence",
-    "EvidenceFolder",
-    "EvidenceUnit",
-    "Inputs",
-    "decisive",
-    "misses_the_project",
-    "read_folder",
-    "save",
-]
 
 NOT_OF_THE_PROJECT = (
     "None of the project's code or configs ran, so this is no evidence for it. "

@@ -13,8 +13,6 @@ from shardgate_matrix.matrix.inputs import declared_inputs
 from shardgate_matrix.matrix.tasks import MatrixTask
 from shardgate_matrix.project import Project
 
-__all__ = ["footing_of"]
-
 
 def footing_of(
     task: MatrixTask, project: Project, snapshot: Snapshot, reads: Reads | None, sites: Iterable[str]

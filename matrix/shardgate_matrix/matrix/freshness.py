@@ -20,8 +20,6 @@ from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
 from shardgate_matrix.project.keys import TABLE
 
-__all__ = ["DAYS", "MAX_AGE_DAYS", "Declared", "Rule", "rule_of"]
-
 #: No digest sees a branch that moves, or a new release of a library that nothing pins.
 MAX_AGE_DAYS = 30
 DAYS = whole(1, 3650)

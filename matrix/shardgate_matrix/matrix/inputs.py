@@ -26,18 +26,6 @@ from shardgate_matrix.project import Project
 from shardgate_matrix.project.dependencies import dependency_groups
 from shardgate_matrix.project.keys import TABLE
 
-__all__ = [
-    "PACKAGES",
-    "changes_since",
-    "declared_inputs",
-    "environment_digest",
-    "installed_for",
-    "own_digest",
-    "runner_of",
-    "source_digest",
-    "unread_digest",
-]
-
 PACKAGES = "the installed packages"
 
 _OWN_PACKAGES = ("shardgate_engine", "shardgate_compat", "shardgate_matrix")

@@ -18,8 +18,6 @@ import psutil
 from shardgate_compat.protocol.wording import listed
 from shardgate_matrix.cells import Cell, run_python
 
-__all__ = ["cells_at_once", "gpus_of", "mismatch", "side_by_side"]
-
 T = TypeVar("T")
 R = TypeVar("R")
 

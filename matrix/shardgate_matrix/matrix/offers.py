@@ -11,13 +11,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.index.catalogue import Known, known_releases
 from shardgate_matrix.index.releases import Release
-from shardgate_matrix.project import LIBRARIES, Project
+from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import Choice
 from shardgate_matrix.project.dependencies import declared_range
-
-__all__ = ["Offer", "Omitted", "Shelf"]
 
 
 @dataclass(frozen=True)

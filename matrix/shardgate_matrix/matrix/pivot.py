@@ -11,8 +11,6 @@ from packaging.version import Version
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project.choices import is_release
 
-__all__ = ["Pivot", "pivot"]
-
 
 class _Placed(Protocol):
     @property

@@ -27,8 +27,6 @@ from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.matrix.tasks import Digests, tasks_of
 from shardgate_matrix.project import Project
 
-__all__ = ["Grid", "Row", "grid_data", "judge_evidence"]
-
 
 @dataclass(frozen=True)
 class Row:

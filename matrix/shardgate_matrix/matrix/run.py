@@ -47,8 +47,6 @@ from shardgate_matrix.matrix.suite import run_suite, suite_not_run
 from shardgate_matrix.matrix.tasks import Digests, MatrixTask, modules_in, needs_in, request_in, tasks_of
 from shardgate_matrix.project import Project
 
-__all__ = ["run_matrix"]
-
 _Progress = Callable[[str], None]
 
 

@@ -13,8 +13,6 @@ from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.matrix.cell_list import Listing, list_cells
 from shardgate_matrix.project import open_project
 
-__all__ = ["commands", "github_matrix"]
-
 _MOST_GITHUB_JOBS = 256
 
 

@@ -16,8 +16,6 @@ from shardgate_compat.protocol.verdict import PREMISE, Figure, percent
 from shardgate_compat.protocol.wording import counted, some
 from shardgate_matrix.matrix.evidence import Evidence
 
-__all__ = ["Sameness", "compare_environments"]
-
 #: Each of these follows from the one before, and from the data.
 _COMPUTED = ("forward", "loss", "gradient", "update")
 #: A fact that differs in one of these explains another update.

@@ -10,8 +10,6 @@ from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.cells.sources import redact
 from shardgate_matrix.project.choices import is_release, requirement
 
-__all__ = ["CellSpec"]
-
 #: A name is the start of a file's name.
 _LONGEST_NAME = 160
 

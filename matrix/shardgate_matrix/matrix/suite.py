@@ -15,8 +15,6 @@ from shardgate_compat.protocol.wording import counted, listed, shortened
 from shardgate_matrix.cells import Cell, run_python
 from shardgate_matrix.matrix.tasks import PYTEST
 
-__all__ = ["no_verdict", "plugin_options", "run_pytest", "run_suite", "suite_not_run"]
-
 _TESTS_FAILED, _INTERRUPTED, _NONE_COLLECTED = 1, 2, 5
 
 

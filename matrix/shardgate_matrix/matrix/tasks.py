@@ -22,8 +22,6 @@ from shardgate_matrix.matrix.inputs import changes_since, own_digest, source_dig
 from shardgate_matrix.matrix.spec import CellSpec
 from shardgate_matrix.project import Project
 
-__all__ = ["PYTEST", "Digests", "MatrixTask", "modules_in", "needs_in", "request_in", "tasks_of"]
-
 PYTEST = "pytest"
 
 

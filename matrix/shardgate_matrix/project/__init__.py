@@ -9,14 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
-from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.request import Request, make_request
 from shardgate_matrix.project.declaration import NamedCell, Project, read_project
 from shardgate_matrix.project.keys import TABLE
 from shardgate_matrix.project.toml import read_toml
 
-__all__ = ["LIBRARIES", "NamedCell", "Project", "declared_requests", "inside", "open_project"]
+__all__ = ["NamedCell", "Project", "declared_requests", "inside", "open_project"]
 
 
 @contextlib.contextmanager

@@ -7,13 +7,13 @@ from collections import Counter
 
 from markupsafe import Markup
 
+from shardgate_compat.protocol.catalog import LIBRARIES
 from shardgate_matrix.audit.outcome import KINDS, Audit, JobAnswer
 from shardgate_matrix.check.findings import account, links_of
 from shardgate_matrix.common.terminal import safe
 from shardgate_matrix.formats.page import render_page
 from shardgate_matrix.gate.verdict import GateVerdict
 from shardgate_matrix.matrix.pivot import pivot
-from shardgate_matrix.project import LIBRARIES
 
 
 def as_html(verdict: GateVerdict) -> str:
