@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from shardgate_compat.protocol.plan import Adjustment, Device, Precision
+from shardgate_compat.protocol.plan import Adjustment, Device, Job, Precision
 from shardgate_compat.protocol.verdict import Verdict
 
 
@@ -63,3 +63,10 @@ class Result(Verdict, _Label):
             object.__setattr__(self, "impact", None)
         elif self.status == "fault" and self.impact is None:
             object.__setattr__(self, "impact", "result")
+
+
+def unchecked(job: Job, check: str, reason: str) -> Result:
+    precision = job.setup.precision
+    return Result(
+        check, job.subject, job.model, job.world, "unchecked", reason, precision=precision, device=job.device
+    )

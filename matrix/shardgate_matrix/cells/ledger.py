@@ -22,6 +22,7 @@ from shardgate_compat.protocol import (
     Skipped,
     Started,
 )
+from shardgate_compat.protocol.results import unchecked
 from shardgate_matrix.cells.cell import Cell
 
 
@@ -101,17 +102,8 @@ class Ledger:
 
     def _unchecked(self, index: int, check: str, reason: str) -> Result:
         job = self._plan.jobs[index]
-        precision = job.setup.precision
-        return Result(
-            check,
-            job.subject,
-            job.model,
-            job.world or next((result.world for result in self._results[index]), 0),
-            "unchecked",
-            reason,
-            precision=precision,
-            device=job.device,
-        )
+        world = job.world or next((result.world for result in self._results[index]), 0)
+        return unchecked(dataclasses.replace(job, world=world), check, reason)
 
 
 def shadowing(cell: Cell, imported: dict[str, str]) -> str:

@@ -17,6 +17,7 @@ from shardgate_compat.protocol.catalog import (
     SUBJECTS,
     packages_needed,
 )
+from shardgate_compat.protocol.results import unchecked
 from shardgate_compat.protocol.secrets import masked_command
 from shardgate_compat.protocol.wording import listed
 from shardgate_matrix.check.launch import drift_job, launch_jobs
@@ -68,7 +69,7 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
         lacking = {name: _absent(_needed(replace(job, checks=(name,))), installed) for name in job.checks}
         for name, absent in lacking.items():
             if absent:
-                results += unchecked(replace(job, checks=(name,)), absent)
+                results.append(unchecked(job, name, absent))
         if able := tuple(name for name in job.checks if not lacking[name]):
             runnable.append(replace(job, checks=able))
     results += _uncovered(request, subjects)
@@ -79,9 +80,9 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
         gaps += request.config.for_launch
     if any(SUBJECTS[name].follows_backend for name in subjects):
         gaps += request.config.accelerate_gaps
-    results += [_about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
+    results += [about_config(request, gap.key, f"{gap.key}: {gap.detail}") for gap in gaps]
     if not subjects and not request.subjects:
-        results.append(_about_config(request, "subjects", "No subject that fits the config is installed."))
+        results.append(about_config(request, "subjects", "No subject that fits the config is installed."))
     adjustments += [*_misfits(request, subjects), *request.config.adjustments, *gaps]
     return Planned(
         _plan(request, runnable), tuple(left_out), tuple(dict.fromkeys(adjustments)), tuple(results)
@@ -103,7 +104,7 @@ def _for_command(request: Request, installed: Collection[str]) -> Planned:
     )
     jobs = [replace(job, world=world) for world in request.worlds] or [job]
     if absent := _absent(["torch"], installed):
-        results = tuple(result for job in jobs for result in unchecked(job, absent))
+        results = tuple(unchecked(job, check, absent) for job in jobs for check in job.checks)
         return Planned(_plan(request, []), (), (), results)
     return Planned(_plan(request, jobs), (), (), ())
 
@@ -118,14 +119,6 @@ def _plan(request: Request, jobs: Iterable[Job]) -> Plan:
         request.options.unprotected,
         side=request.side,
     )
-
-
-def unchecked(job: Job, reason: str) -> list[Result]:
-    """A result for each check of a job that cannot run."""
-    blank = Result("", job.subject, job.model, job.world, "unchecked", reason)
-    return [
-        replace(blank, check=name, precision=job.setup.precision, device=job.device) for name in job.checks
-    ]
 
 
 def _subjects(request: Request, installed: Collection[str]) -> tuple[list[str], list[LeftOut]]:
@@ -175,7 +168,7 @@ def _uncovered(request: Request, subjects: list[str]) -> list[Result]:
     if CHECKS.keys() <= set(request.checks) or not subjects:
         return []
     return [
-        _about_config(
+        about_config(
             request, name, f"{name} is a check of {listed(CHECKS[name].subjects)}. Name one with --via."
         )
         for name in request.checks
@@ -234,5 +227,6 @@ def _misfits(request: Request, subjects: list[str]) -> list[Adjustment]:
     return changes
 
 
-def _about_config(request: Request, variant: str, reason: str) -> Result:
+def about_config(request: Request, variant: str, reason: str) -> Result:
+    """Something of the request as a whole that is unchecked."""
     return Result(CONFIG_CHECK, "", "", 0, "unchecked", reason, variant=variant, device=request.device)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import Event, Plan, Progress
+from shardgate_compat.protocol.results import unchecked
 from shardgate_matrix.cells import Cell, CellUnavailable, local_versions, prepare_cell, run_plan
 from shardgate_matrix.check.acceptance import with_accepted
 from shardgate_matrix.check.command import require_program
@@ -18,7 +19,7 @@ from shardgate_matrix.check.exported import with_exported_path
 from shardgate_matrix.check.findings import enforced, row
 from shardgate_matrix.check.known import with_known
 from shardgate_matrix.check.options import TotalDeadline
-from shardgate_matrix.check.plan import make_plan, needs_of, unchecked
+from shardgate_matrix.check.plan import make_plan, needs_of
 from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import Request
 
@@ -52,7 +53,7 @@ def needs_for(request: Request) -> tuple[str, ...]:
 def not_run(request: Request, reason: str) -> Report:
     """A report in which every check that would have run is unchecked."""
     planned = make_plan(request, {*_at_hand(request), *needs_for(request)})
-    lost = [result for job in planned.plan.jobs for result in unchecked(job, reason)]
+    lost = [unchecked(job, check, reason) for job in planned.plan.jobs for check in job.checks]
     return Report(request, planned, (*lost, *planned.results))
 
 
@@ -75,7 +76,7 @@ def check_in(
     for skipped in outcome.skipped:
         job = planned.plan.jobs[skipped.job]
         if skipped.check in request.checks:
-            results += tuple(unchecked(replace(job, checks=(skipped.check,)), skipped.reason))
+            results += (unchecked(job, skipped.check, skipped.reason),)
         else:
             idle.append(NotApplicable(skipped.check, job.world, skipped.reason))
     notes = (*cell.notes, *left_out)

@@ -14,8 +14,9 @@ from shardgate_compat.protocol.wording import some
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import PROJECT_FILES, Lock
 from shardgate_matrix.cells.wants import parse_wants
+from shardgate_matrix.check.plan import about_config
 from shardgate_matrix.check.report import SCHEMA
-from shardgate_matrix.check.request import CONFIG_CHECK, Request
+from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
 from shardgate_matrix.compare.attempts import Attempt, with_lock
 from shardgate_matrix.compare.changes import Changes, dependency_files
@@ -184,9 +185,7 @@ def _not_as_locked(candidate: Attempt, moves: Sequence[Move]) -> Iterator[Result
             reason = (
                 f"{move.name} {move.after.version} could not be installed beside the rest, so it did not run."
             )
-            yield Result(
-                CONFIG_CHECK, "", "", 0, "unchecked", reason, variant=move.name, device=request.device
-            )
+            yield about_config(request, move.name, reason)
 
 
 def review_data(review: Review) -> dict[str, Any]:
