@@ -18,7 +18,7 @@ from shardgate_compat.stamp.digests import LARGE_BYTES, LENGTH, PYPROJECT, diges
 from shardgate_compat.stamp.git import Git
 
 _PROSE = (".md", ".rst")
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 FOLDER = "folder"
 #: More files of one kind than this under one folder would only swell the evidence.
 _CROWD = 1000
@@ -77,7 +77,7 @@ class Tree:
             yield from (str(here / name) for name in files if name.endswith(".py"))
 
     def _is_source_folder(self, folder: Path) -> bool:
-        marks = (self.root / folder / mark for mark in _ENVIRONMENT_MARKS)
+        marks = (self.root / folder / mark for mark in ENVIRONMENT_MARKS)
         return not folder.name.startswith(".") and not any(map(os.path.exists, marks))
 
     def links(self) -> Iterator[str]:

@@ -15,7 +15,7 @@ from shardgate_matrix.audit.profiles import profile_named
 from shardgate_matrix.audit.reports import RunReport, read_report, reports_in
 from shardgate_matrix.audit.run import AuditScope
 from shardgate_matrix.audit.settings import AuditSettings, CiJob, JobCell, read_settings
-from shardgate_matrix.common.files import require_writable
+from shardgate_matrix.common.files import nearest_project, require_writable
 from shardgate_matrix.project import Project, inside, open_project
 from shardgate_matrix.project.keys import TABLE
 from shardgate_matrix.project.toml import read_toml
@@ -84,11 +84,10 @@ def open_suite(options: AuditOptions) -> Iterator[AuditScope]:
 def _root(target: Path, here: Path) -> tuple[Path, bool]:
     """The folder, and whether it has a ``[tool.shardgate]``."""
     folders = [target, *target.parents] if target.is_dir() else list(target.parents)
-    for folder in folders:
-        if (file := folder / "pyproject.toml").is_file():
-            if read_toml(file, os.path.relpath(file)).get(*TABLE) is not None:
-                return folder, True
-            break
+    if root := nearest_project(folders[0]):
+        file = root / "pyproject.toml"
+        if read_toml(file, os.path.relpath(file)).get(*TABLE) is not None:
+            return root, True
     if here in folders:
         return here, False
     marked = (place for place in folders if any((place / name).exists() for name in _ROOT_MARKS))

@@ -93,15 +93,15 @@ def _local(path: Path, extras: str = "") -> Want:
         if not files:
             raise ValueError(f"{path} has no pyproject.toml or setup.py, so it cannot be installed.")
         # Editable, so that a cached cell never runs yesterday's code.
-        return Want(f"-e {path.as_uri()}{extras}", "local", digest=_digest(files))
+        return Want(f"-e {path.as_uri()}{extras}", "local", digest=files_digest(files))
     if not path.exists():
         raise ValueError(f"{path} does not exist.")
     if not path.name.endswith(_ARCHIVES):
         raise ValueError(f"{path} is not a project's folder, a wheel or a source archive.")
-    return Want(path.as_uri() + extras, "local", digest=_digest([path]))
+    return Want(path.as_uri() + extras, "local", digest=files_digest([path]))
 
 
-def _digest(files: list[Path]) -> str:
+def files_digest(files: list[Path]) -> str:
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:

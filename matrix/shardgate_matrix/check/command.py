@@ -20,8 +20,9 @@ from shardgate_compat.protocol.imports import CLUSTER_PROGRAMS, PROGRAMS, SHELL_
 from shardgate_compat.protocol.prefixes import Prefixed, read_prefixes
 from shardgate_compat.protocol.wording import shortened, suggestion
 from shardgate_matrix.check.options import Options
+from shardgate_matrix.common.files import nearest_project
 
-_CONFIGS = (".json", ".hjson", ".yaml", ".yml")
+CONFIG_SUFFIXES = (".json", ".hjson", ".yaml", ".yml")
 #: What a command decides for itself.
 _OF_A_CONFIG = {
     "via": "--via",
@@ -39,7 +40,7 @@ def is_script(word: str) -> bool:
 
 def is_config(text: str) -> bool:
     """A command may end with the name of a config too."""
-    return text.endswith(_CONFIGS) and (isfile(text) or " " not in text)
+    return text.endswith(CONFIG_SUFFIXES) and (isfile(text) or " " not in text)
 
 
 def is_command(words: Sequence[str]) -> bool:
@@ -48,7 +49,7 @@ def is_command(words: Sequence[str]) -> bool:
     def is_argument(word: str) -> bool:
         is_data = isfile(word) and not is_script(word) and not os.access(word, os.X_OK)
         is_requirement = re.match(r"[\w.\[\],-]+ ?([=~!]=|[<>@])", word)
-        return bool(word.endswith(_CONFIGS) or is_data or is_requirement or word in LIBRARIES)
+        return bool(word.endswith(CONFIG_SUFFIXES) or is_data or is_requirement or word in LIBRARIES)
 
     return not words or not all(map(is_argument, words))
 
@@ -129,7 +130,7 @@ def require_program(command: Sequence[str], python: Path, installed: Sequence[st
 def _project_python(typed: Prefixed) -> str | None:
     """The environment that the runner would use, if it has been made and is not this one."""
     start = Path(typed.directory).absolute()
-    root = next((folder for folder in (start, *start.parents) if (folder / "pyproject.toml").exists()), start)
+    root = nearest_project(start) or start
     environment = root / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
     if typed.runner == "poetry" and not environment.exists() and shutil.which("poetry"):
         answer = subprocess.run(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+
+from more_itertools import map_reduce
 
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND
@@ -178,19 +180,10 @@ def _more_checks(report: Report) -> list[str]:
     return [f"{counted(len(rest), 'more check')} (--only all)"] if rest and not report.request.checks else []
 
 
-def _grouped(results: Iterable[Result], texts: Callable[[Result], Iterable[str]]) -> dict[str, list[Result]]:
-    """Each text once, with the results that it is true of."""
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        for text in filter(None, texts(result)):
-            groups.setdefault(text, []).append(result)
-    return groups
-
-
 def _rows(some: Sequence[Result], ran: Sequence[Result]) -> str:
     """Names the table's rows that `some` are in: by subject alone, where that is the whole truth."""
     names = []
-    for subject, own in _grouped(some, lambda result: [result.subject]).items():
+    for subject, own in map_reduce(some, lambda result: result.subject).items():
         if set(map(row, own)) == {row(result) for result in ran if result.subject == subject}:
             names.append(subject)
         else:
@@ -204,8 +197,9 @@ def _check(result: Result) -> str:
 
 def _engagement(report: Report, ran: Sequence[Result]) -> list[str]:
     # Each variant has a proof of its own. The first is that of the config as written.
-    firsts = [own[0] for own in _grouped((r for r in ran if r.engagement), lambda r: [row(r)]).values()]
-    items = [f"{_rows(own, ran)}: {text}" for text, own in _grouped(firsts, lambda r: [r.engagement]).items()]
+    firsts = [own[0] for own in map_reduce((result for result in ran if result.engagement), row).values()]
+    proofs = map_reduce(firsts, lambda result: result.engagement)
+    items = [f"{_rows(own, ran)}: {text}" for text, own in proofs.items()]
     if items and report.request.device == "cpu" and not report.request.options.is_watched:
         items.append(_CPU_BLIND_SPOTS)
     return items
@@ -221,15 +215,17 @@ def _left_out(report: Report) -> list[str]:
 def _differences(report: Report) -> list[str]:
     # What keeps the run from passing stands under "Not checked".
     gaps = {result.reason for result in report.results if result.check == CONFIG_CHECK}
-    keys: dict[tuple[str, str], list[str]] = {}
-    for change in report.adjustments:
-        if f"{change.key}: {change.detail}" not in gaps:
-            keys.setdefault((change.kind, change.detail), []).append(change.key)
+    changes = (change for change in report.adjustments if f"{change.key}: {change.detail}" not in gaps)
+    keys = map_reduce(changes, lambda change: (change.kind, change.detail), lambda change: change.key)
     return [f"{listed(names)} ({kind}): {detail}" for (kind, detail), names in keys.items()]
 
 
 def _notes(report: Report, ran: Sequence[Result]) -> list[str]:
-    notes = _grouped((result for result in ran if result.status != "fault"), lambda result: result.notes)
+    notes: dict[str, list[Result]] = {}
+    for result in ran:
+        if result.status != "fault":
+            for note in filter(None, result.notes):
+                notes.setdefault(note, []).append(result)
     # A second sentence says how the check could be made to apply.
     hints = dict.fromkeys(
         f"{check.check}: {check.reason}" for check in report.not_applicable if ". " in check.reason
@@ -242,7 +238,7 @@ def unchecked_items(report: Report) -> list[str]:
     gaps = _gaps(report)
     items = [result.reason for result in gaps if result.check == CONFIG_CHECK]
     missed = (result for result in gaps if result.check != CONFIG_CHECK)
-    for reason, own in _grouped(missed, lambda result: [result.reason or "No reason was given."]).items():
+    for reason, own in map_reduce(missed, lambda result: result.reason or "No reason was given.").items():
         rows = set(map(row, own))
         is_whole = len(own) == sum(row(result) in rows for result in ran)
         # The heading has named the command already.

@@ -25,9 +25,7 @@ def report_markdown(report: Report) -> str:
         [
             f"## shardgate: {report.status.upper()}",
             f"Found: {summary(report)}",
-            md.section(
-                "Checks", ["\n".join(md.table_head([*map(md.prose, titles)])), *cells] if rows else []
-            ),
+            md.section("Checks", [md.table_head([*map(md.prose, titles)]), *cells] if rows else []),
             findings_markdown(report, report.results),
             *fine_print_markdown(report),
         ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from more_itertools import map_reduce
+
 from shardgate_compat.protocol import Result
 from shardgate_matrix.check.report import worst
 from shardgate_matrix.common.layout import aligned, length, stacked
@@ -21,11 +23,8 @@ WORDS = {
 
 
 def rows_of(results: Sequence[Result]) -> dict[tuple[str, str, str], list[Result]]:
-    rows: dict[tuple[str, str, str], list[Result]] = {}
-    for result in results:
-        if result.subject:
-            rows.setdefault((result.subject, result.model, str(result.world or "-")), []).append(result)
-    return rows
+    ran = (result for result in results if result.subject)
+    return map_reduce(ran, lambda result: (result.subject, result.model, str(result.world or "-")))
 
 
 def mark(results: Sequence[Result], *checks: str) -> str:

@@ -11,6 +11,11 @@ from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.secrets import masked_data
 
 
+def nearest_project(start: Path) -> Path | None:
+    """The first folder from `start` up that has a ``pyproject.toml``."""
+    return next((folder for folder in (start, *start.parents) if (folder / "pyproject.toml").is_file()), None)
+
+
 def read_text(path: Path, *, limit: int) -> str:
     """A user's text file of at most `limit` bytes, with no byte-order mark and Unix line endings."""
     raw = bytearray()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from shardgate_compat.stamp.git import Git, run_git
 from shardgate_compat.stamp.git import GitFailed as GitFailed
+from shardgate_compat.stamp.tree import ENVIRONMENT_MARKS
 
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
-_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _EXPORTED = (".py", ".pyi", ".toml", ".cfg", ".txt", ".in")
 _LINK = b"120000"
 
@@ -47,7 +47,7 @@ def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
     seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
-        if real in seen or (seen and _ENVIRONMENT_MARKS.intersection([*files, *folders])):
+        if real in seen or (seen and ENVIRONMENT_MARKS.intersection([*files, *folders])):
             folders.clear()
             continue
         seen.add(real)

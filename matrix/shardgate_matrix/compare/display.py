@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import get_args
 
+from more_itertools import map_reduce
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result
@@ -97,9 +98,7 @@ def review_lists(review: Review) -> dict[str, list[str]]:
 
 
 def culprit_sentences(upgrade: Upgrade) -> list[str]:
-    checks: dict[str, list[str]] = {}
-    for culprit in upgrade.culprits:
-        checks.setdefault(culprit_sentence(culprit), []).append(culprit.fault.check)
+    checks = map_reduce(upgrade.culprits, culprit_sentence, lambda culprit: culprit.fault.check)
     return [f"{listed(names)}: {text}" if len(checks) > 1 else text for text, names in checks.items()]
 
 

@@ -54,7 +54,7 @@ def review_markdown(review: Review) -> str:
 
 def _side_by_side(upgrade: Upgrade) -> Iterator[str]:
     """The versions that move, and then the checks. Those that came out alike share a row."""
-    yield "\n".join(md.table_head(["", "Before", "After"]))
+    yield md.table_head(["", "Before", "After"])
     for name, versions in upgrade.moved.items():
         yield md.table_row([*map(md.prose, (name, *versions))])
     today = rows_of(upgrade.today.results)
@@ -76,7 +76,7 @@ def bisection_markdown(found: Bisection) -> str:
         for step in found.steps
         if (verdict := found.verdict(step))
     ]
-    head = "\n".join(md.table_head([md.prose(found.package), "Verdict", "Why"]))
+    head = md.table_head([md.prose(found.package), "Verdict", "Why"])
     return md.document(
         [
             f"## shardgate: {found.status.upper()}",

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.wording import shortened
+from shardgate_compat.stamp.git import run_git
 from shardgate_matrix.cells.locks import archive_of
 from shardgate_matrix.common.git import GitFailed, ask, content_at
 
@@ -117,7 +118,7 @@ class Trees:
         return {*map(_absolute, self.inputs), *map(Path.resolve, self.inputs)}
 
     def _rows(self, *arguments: str) -> list[str]:
-        return "\n".join(ask(self._top, *arguments)).split("\0")[:-1]
+        return os.fsdecode(run_git(self._top, *arguments)).split("\0")[:-1]
 
     def _paths(self, *arguments: str) -> set[Path]:
         return {self._top / name for name in self._rows(*arguments)}

@@ -10,6 +10,7 @@ from typing import Any
 from shardgate_compat.protocol import BadInput, Result, Status, to_data
 from shardgate_matrix.cells.wants import parse_wants
 from shardgate_matrix.check.acceptance import with_accepted
+from shardgate_matrix.check.command import CONFIG_SUFFIXES
 from shardgate_matrix.check.identity import (
     Change,
     Compared,
@@ -106,7 +107,7 @@ def run_upgrade(request: Request, candidates: Sequence[str], progress: Callable[
     """`request` describes today's environment. A candidate takes the place of its ``--with`` of that name."""
     for text in candidates:
         # Such a name is a valid requirement too, and would be looked up on the index.
-        if text.endswith((".json", ".hjson", ".yaml", ".yml")):
+        if text.endswith(CONFIG_SUFFIXES):
             raise BadInput(f"REQUIREMENT {text!r}: a config goes after --config.")
     try:
         named = {want.name for want in parse_wants(candidates)} - {""}

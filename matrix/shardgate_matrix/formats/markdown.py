@@ -53,8 +53,8 @@ def status_word(status: str) -> str:
     return f"**{status}**" if status in ("fault", "unchecked") else status
 
 
-def table_head(titles: list[str]) -> list[str]:
-    return [table_row(titles), table_row(["---"] * len(titles))]
+def table_head(titles: list[str]) -> str:
+    return table_row(titles) + "\n" + table_row(["---"] * len(titles))
 
 
 def table_row(cells: list[str]) -> str:

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND, COMMAND_CHECKS, DRIFT, LAUNCH, SUBJECTS
 from shardgate_matrix.check.waivers import Waiver
-from shardgate_matrix.common.files import read_text
+from shardgate_matrix.common.files import nearest_project, read_text
 from shardgate_matrix.config.document import Document, Remarks
 from shardgate_matrix.config.schema import (
     FLAG,
@@ -139,8 +139,7 @@ def read_policy(document: Document) -> Policy:
 def waivers_here() -> tuple[Waiver, ...]:
     """Those of the nearest project, for a check that is started in the working directory."""
     here = Path.cwd()
-    root = next((folder for folder in (here, *here.parents) if (folder / "pyproject.toml").is_file()), None)
-    if root is None:
+    if (root := nearest_project(here)) is None:
         return ()
     file = Path(os.path.relpath(root / "pyproject.toml"))
     text = read_text(file, limit=MAX_BYTES)

@@ -20,6 +20,7 @@ from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.environments import packages_of
 from shardgate_matrix.cells.sources import local_path
+from shardgate_matrix.cells.wants import files_digest
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.matrix.copies import outdated_copy
 from shardgate_matrix.project import Project
@@ -117,11 +118,9 @@ def source_digest(path: Path) -> str:
     """Of a checkout or an archive. Empty for the project's own, of which each run records what it uses."""
     if path.is_dir():
         return "" if path.samefile(".") else digest(Tree(path.resolve()).project)
-    total = hashlib.sha256()
-    with contextlib.suppress(OSError), path.open("rb") as archive:  # Installing it says what is wrong.
-        while block := archive.read(1 << 20):
-            total.update(block)
-    return total.hexdigest()
+    with contextlib.suppress(OSError):  # Installing it says what is wrong.
+        return files_digest([path])
+    return ""
 
 
 def environment_digest(cell: Cell) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.check.request import Request, make_request
+from shardgate_matrix.common.files import nearest_project
 from shardgate_matrix.project.declaration import NamedCell, Project, read_project
 from shardgate_matrix.project.keys import TABLE
 from shardgate_matrix.project.toml import read_toml
@@ -24,7 +25,10 @@ def open_project(place: Path | None = None) -> Iterator[Project]:
 
     `place` is the file or its folder. Without it, the nearest one from the working directory up is read.
     """
-    file = _nearest() if place is None else place / "pyproject.toml" if place.is_dir() else place
+    place = place or nearest_project(Path.cwd())
+    if place is None:
+        raise BadInput("There is no pyproject.toml here or above. `shardgate init` writes one.")
+    file = place / "pyproject.toml" if place.is_dir() else place
     document = read_toml(file, os.path.relpath(file))
     with inside(file.parent):
         yield read_project(document)
@@ -51,10 +55,3 @@ def inside(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.chdir(before)
-
-
-def _nearest() -> Path:
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (file := folder / "pyproject.toml").is_file():
-            return file
-    raise BadInput("There is no pyproject.toml here or above. `shardgate init` writes one.")

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol.wording import capped
+from shardgate_matrix.check.command import CONFIG_SUFFIXES
 from shardgate_matrix.config import TrainingConfig, load_config
 from shardgate_matrix.project.sources import texts_of
 
@@ -30,7 +32,7 @@ _HUB_ID = re.compile(r"""Model\w*\.from_pretrained\(\s*["']([\w-][\w.-]*(?:/[\w.
 def find_configs() -> tuple[dict[str, TrainingConfig], list[str]]:
     """One of each kind of sharding, among those that a check can pass, and remarks on the others."""
     usable, refused, partly = {}, [], []
-    for file, text in texts_of(".json", ".hjson", ".yaml", ".yml").items():
+    for file, text in texts_of(*CONFIG_SUFFIXES).items():
         if not _CONFIG_MARK.search(text):
             continue
         try:
@@ -48,8 +50,7 @@ def find_configs() -> tuple[dict[str, TrainingConfig], list[str]]:
         kinds.setdefault(_rank(usable[name]), name)
     chosen = {kinds[rank]: usable[kinds[rank]] for rank in sorted(kinds)[:_MOST]}
     others = [f"Also found: {name}" for name in usable if name not in chosen]
-    more = [f"... and {len(others) - _MOST} more."] if others[_MOST:] else []
-    return chosen, [*others[:_MOST], *more, *partly[:_MOST], *refused[:_MOST]]
+    return chosen, [*capped(others, _MOST, "... and {} more."), *partly[:_MOST], *refused[:_MOST]]
 
 
 def _rank(config: TrainingConfig) -> int:

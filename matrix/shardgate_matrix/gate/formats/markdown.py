@@ -22,7 +22,7 @@ def as_markdown(verdict: GateVerdict) -> str:
     blocks = [
         f"## shardgate: {verdict.word}",
         f"{verdict.summary} Project: {md.prose(verdict.release)}. {verdict.provenance}.",
-        "\n".join([*md.table_head(["Part", "Verdict", "What was found"]), *parts]),
+        "\n".join([md.table_head(["Part", "Verdict", "What was found"]), *parts]),
         md.section("What blocks it", map(_blocker, verdict.blockers), "\n\n"),
         md.section("Versions", _grid(verdict)),
         md.bullets(SAME, verdict.sameness.sentences),
@@ -51,7 +51,7 @@ def _grid(verdict: GateVerdict) -> Iterator[str]:
         yield f"All with {md.prose(', '.join(grid.fixed))}.\n"
     if grid.rows:
         columns = [f"{grid.across} {column}" for column in grid.columns] if grid.across else ["Verdict"]
-        yield "\n".join(md.table_head([*map(md.prose, (*grid.down, *columns))]))
+        yield md.table_head([*map(md.prose, (*grid.down, *columns))])
     for key, cells in grid.rows:
         yield md.table_row([*map(md.prose, key), *(_mark(verdict, cell) if cell else "" for cell in cells)])
 
