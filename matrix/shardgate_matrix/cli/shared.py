@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -15,11 +14,10 @@ from typer import Argument, Option
 
 from shardgate_compat.protocol import BadInput, Plan
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, MINIATURES, SUBJECTS
-from shardgate_compat.protocol.secrets import masked_data
 from shardgate_compat.protocol.wording import shortened
 from shardgate_matrix.check.command import is_script, words_of
-from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options
-from shardgate_matrix.common.files import require_writable, write_atomic
+from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_WORLD, Options, TotalDeadline
+from shardgate_matrix.common.files import json_text, require_writable, write_atomic
 from shardgate_matrix.common.terminal import Line, emit, show, width_of
 
 
@@ -153,6 +151,10 @@ _COMMAND_OPTIONS: dict[str, Any] = {
         str | None,
         _option("--resume-args", "ARGS", "What makes your own loop resume, if that is not found."),
     ],
+    "total_deadline": Annotated[
+        float | None,
+        _option("--total-deadline", "SECONDS", "Stop then, with no pass. Builds do not count."),
+    ],
 }
 
 
@@ -169,6 +171,8 @@ def takes_a_command(command: Callable[..., int]) -> Callable[..., int]:
         require_apart(options, [path for name, path in given.items() if name != "config"])
         if resume is not None:
             options = replace(options, resume=words_of(resume, "--resume-args"))
+        if (seconds := given.pop("total_deadline")) is not None:
+            options = replace(options, total_deadline=TotalDeadline(seconds))
         return command(options, **given)
 
     more = (
@@ -265,23 +269,7 @@ def publish(
     try:
         show(render(width_of(stream)), stream)
     finally:
-        write_files(files, lambda name: _json(data) if name == "json" else formats[name]())
-
-
-def prepare_json(path: Path | None, config: Path | None) -> TextIO:
-    """For a command whose only file is ``--json``. Returns the stream that is left for the text."""
-    return text_stream(prepare_files(config, json=path))
-
-
-def deliver(lines: Iterable[Line], stream: TextIO, path: Path | None, data: dict[str, Any]) -> None:
-    try:
-        show(lines, stream)
-    finally:
-        write_files({"json": path} if path else {}, lambda _: _json(data))
-
-
-def _json(data: dict[str, Any]) -> str:
-    return json.dumps(masked_data(data), indent=2, allow_nan=False) + "\n"
+        write_files(files, lambda name: json_text(data) if name == "json" else formats[name]())
 
 
 def moment_of(text: str | None) -> datetime | None:

@@ -12,8 +12,6 @@ from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import cell_for, check_in, not_run
 
-__all__ = ["Attempt", "attempt", "differences", "with_lock", "with_requirements"]
-
 
 @dataclass(frozen=True)
 class Attempt:
@@ -34,6 +32,8 @@ def with_lock(request: Request, lock: Lock) -> Request:
 
 def attempt(request: Request, needs: Sequence[str], progress: Callable[[str], None]) -> Attempt:
     """Versions that cannot be built, or that refuse the request, leave every check unchecked."""
+    if request.options.is_out_of_time:
+        return Attempt(not_run(request, "The --total-deadline had passed before this could run."))
     try:
         cell = cell_for(request, needs, progress)
     except CellUnavailable as error:

@@ -14,7 +14,7 @@ from shardgate_compat.protocol.wording import some
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import PROJECT_FILES, Lock
 from shardgate_matrix.cells.wants import parse_wants
-from shardgate_matrix.check.plan import CONFIG_CHECK
+from shardgate_matrix.check.plan import about_config
 from shardgate_matrix.check.report import SCHEMA
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for
@@ -25,8 +25,6 @@ from shardgate_matrix.compare.moves import Move, moved_elsewhere, moves_between,
 from shardgate_matrix.compare.sides import Sides, read_sides, stated_in
 from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.upgrade import Upgrade, judge_upgrade, run_both, upgrade_data
-
-__all__ = ["Review", "review_data", "run_review", "with_culprits"]
 
 _WORST_FIRST: tuple[Status, ...] = ("fault", "unchecked", "pass")
 
@@ -187,9 +185,7 @@ def _not_as_locked(candidate: Attempt, moves: Sequence[Move]) -> Iterator[Result
             reason = (
                 f"{move.name} {move.after.version} could not be installed beside the rest, so it did not run."
             )
-            yield Result(
-                CONFIG_CHECK, "", "", 0, "unchecked", reason, variant=move.name, device=request.device
-            )
+            yield about_config(request, move.name, reason)
 
 
 def review_data(review: Review) -> dict[str, Any]:

@@ -21,8 +21,6 @@ from shardgate_matrix.compare.moves import Move
 from shardgate_matrix.compare.upgrade import Culprit, Upgrade
 from shardgate_matrix.index.releases import IndexUnavailable
 
-__all__ = ["Budget", "find_culprits"]
-
 #: Each try builds an environment and runs a check. Eight find one of 2 packages, and one of its 64 releases.
 _MOST_TRIES = 8
 _MOST_SECONDS = 600
@@ -110,4 +108,7 @@ class _Search:
             needs_for(request),
             lambda doing: self.progress(f"Moving only {name}: {doing}"),
         )
-        return self.trail.side_of(tried.report.results)
+        side = self.trail.side_of(tried.report.results)
+        if side == "unknown" and request.options.is_out_of_time:
+            raise _BudgetSpent
+        return side

@@ -23,8 +23,6 @@ from shardgate_matrix.compare.drift import following, leading
 from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.written import compare_written
 
-__all__ = ["diff_commands", "diff_configs", "diff_with_base"]
-
 #: If one of these has changed and no --lock is given, each side gets its own.
 _LOCKS = ("uv.lock", "poetry.lock", "pylock.toml", "requirements.txt")
 
@@ -85,6 +83,8 @@ def _compare(
 ) -> Report:
     """Without --only, the sides are compared and not judged."""
     checks = (*(check for check in other.checks if check != DRIFT), DRIFT)
+    if other.options.command and "all" in other.options.named_checks:
+        checks = ()  # Left to us, they are drift and all others that apply.
     other = replace(following(other, lead), checks=checks)
     first = attempt(lead, needs_for(lead), lambda doing: progress(f"Before: {doing}"))
     if first.refusal:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from shardgate_compat.protocol import Result
+from shardgate_compat.protocol.catalog import COMMAND_CHECKS
 from shardgate_matrix.check.identity import compare, fixed_faults
 from shardgate_matrix.cli import main
 from shardgate_matrix.compare.drift import explained
@@ -50,6 +51,29 @@ def test_the_code_at_a_ref_runs_on_todays_data_and_the_checkout_stays_as_it_is()
     assert (judged["check"], judged["status"]) == ("optimizer", "pass")
     assert (found["check"], found["cause"]) == ("drift", "forward")
     assert (git("status", "--short"), (library / "layers.py").read_text()) == before
+
+
+@pytest.fixture
+def long_job():
+    Path("train.py").write_text(JOB.format(library=".").replace("range(2)", "range(6)"))
+    Path("layers.py").write_text(LAYERS.format("math", "ReLU"))
+    Path("untracked.txt").write_text("0.1")
+    return "python train.py"
+
+
+def test_it_names_the_steps_that_it_compares(long_job, capsys):
+    assert main(["diff", long_job, long_job]) == 0
+    out = capsys.readouterr().out
+    assert "to compare its first 4 steps" in out and "the same in 4 steps" in out
+    assert "6 steps" not in out
+
+
+def test_only_all_adds_every_check_that_applies(long_job):
+    assert main(["diff", "--only=all", "--json=o", long_job, long_job]) == 0
+    data = json.loads(Path("o").read_text())
+    judged, idle = ({entry["check"] for entry in data[key]} for key in ("results", "not_applicable"))
+    assert judged >= {"drift", "gradients", "optimizer"}
+    assert judged | idle == {"drift", *COMMAND_CHECKS}
 
 
 @pytest.mark.parametrize(
