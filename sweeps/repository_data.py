@@ -133,9 +133,16 @@ def x_transformers():
 
 
 def litgpt_pretrain():
+    """The texts are tokenized, as the first run leaves them."""
+    from litgpt.data import TextFiles
+    from litgpt.tokenizer import Tokenizer
+
     hub_model("checkpoints/EleutherAI/pythia-160m", LLAMA)
     text("custom_texts/book1.txt", 20_000)
     text("custom_texts/book2.txt", 20_000)
+    texts = TextFiles(Path("custom_texts"))
+    texts.connect(Tokenizer("checkpoints/EleutherAI/pythia-160m"), max_seq_length=2048)
+    texts.prepare_data()
 
 
 def litgpt_finetune():
@@ -201,6 +208,8 @@ def swift():
         "Qwen/Qwen3-4B-Instruct-2507",
         LLAMA | {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "vocab_size": 50400},
     )
+    # Of a clone with no remote, swift does not ask its hub for the latest version.
+    made("Qwen/Qwen3-4B-Instruct-2507/.git/HEAD").touch()
     for language in ("zh", "en"):
         rows(f"AI-ModelScope/alpaca-gpt4-data-{language}/train.jsonl", instruction, 500)
     rows("swift/self-cognition/train.jsonl", lambda: {"query": "Who?", "response": sentence(), "tag": "en"})

@@ -37,7 +37,7 @@ class Harness:
     """Each library's `fit` is handed this, and reaches the parts through it."""
 
     def __init__(self, process: Process, caps: Caps) -> None:
-        self.process, self.spec, self._caps = process, process.spec, caps
+        self.process, self.spec, self.caps = process, process.spec, caps
         given = pickle.loads((self.spec.folder / "experiment").read_bytes())
         self.experiment: Experiment = given or Experiment(weights=())
         purpose = self.spec.purpose
@@ -77,9 +77,9 @@ class Harness:
 
     def _hear(self, event: Backward | Step) -> None:
         self._limiter.count(event)
-        self._caps.steps = self.watcher.steps.most
-        if self.tracer and self._caps.steps == 1:
-            self._caps.note_settings()
+        self.caps.steps = self.watcher.steps.most
+        if self.tracer and self.caps.steps == 1:
+            self.caps.note_settings()
         if self.spec.purpose in REPEATED:
             is_done = self.repeater.is_done_after(event)
         else:

@@ -6,9 +6,11 @@ A loop of the user's own is played as its `Skeleton`. A framework's file sets `P
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import linecache
+import multiprocessing.synchronize
 import os
 import re
 import signal
@@ -22,11 +24,13 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from shardgate_compat.command.process import Process
 from shardgate_compat.command.sizes.entries import Caps
 from shardgate_compat.command.skeleton import Skeleton
 from shardgate_compat.observe.events import Backward, Step
+from shardgate_compat.observe.loaders import Iteration
 from shardgate_compat.observe.places import is_users
 from shardgate_compat.observe.watcher import Watcher, rank_and_world
 from shardgate_compat.patches import around
@@ -173,6 +177,8 @@ class Player:
         adapter = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", DataLoader)
         for kind in (*_with_subclasses(DataLoader), *_with_subclasses(adapter)):
             kind.__iter__ = lambda loader: _repeat(self._batch, loader)
+        rest = functools.cache(lambda iterator: _rest_of_epoch(self._batch, iterator._shardgate))
+        _BaseDataLoaderIter.__next__ = lambda iterator: next(rest(iterator))  # type: ignore[method-assign,assignment]
         self._words = " ".join(skeleton.names)
         skeleton.run(step, epoch)
         steps = len(next(iter(self._rates.values())))
@@ -221,6 +227,11 @@ def _repeat(batch: Any, loader: Any) -> Iterator[Any]:
     getattr(loader, "end", lambda: None)()
 
 
+def _rest_of_epoch(batch: Any, iteration: Iteration) -> Iterator[Any]:
+    """For an iterator that was made before the loop."""
+    return itertools.islice(_repeat(batch, iteration.loader), iteration.fetched, None)
+
+
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
     """Inside, nothing runs a model, reads a metric, talks to a rank, touches a file or takes long."""
@@ -240,6 +251,8 @@ def _isolated() -> Iterator[None]:
         (torch.nn.Module, ["_call_impl"]),
         (lr_scheduler.ReduceLROnPlateau, ["step"]),
         (torch.distributed.ProcessGroup, ["allgather", "allreduce", "barrier", "broadcast"]),
+        # An event lies in shared memory. By one, a loader's iterator that is dropped stops the job's workers.
+        (multiprocessing.synchronize.Event, ["set"]),
     ):
         for name in names:
             setattr(owner, name, refuse)

@@ -89,6 +89,8 @@ def run_program(words: Sequence[str], scaled: Callable[[Sequence[str]], list[str
             sys.argv, sys.path[:0] = scaled(arguments), [str(script.parent), *extra]
             runpy.run_path(str(script), run_name="__main__")
     except SystemExit as ending:
+        if ending.code and isinstance(ending.__context__, Exception):  # As Hydra does, it had caught this.
+            raise ending.__context__ from None
         if ending.code:
             raise RuntimeError(f"it exited with {ending.code!r}") from ending
 

@@ -120,7 +120,7 @@ def _watch_schedulers(journal: Journal, patch: Patcher, models: Models, steps: S
 
     def advanced(scheduler: Any) -> None:
         optimizer = _optimizer_of(scheduler)
-        attached = optimizer in steps.counts or not any(
+        attached = optimizer in steps.called or not any(
             set(models.names_of(tensors_of(optimizer))) & set(models.names_of(tensors_of(other)))
             for other in steps.counts
         )

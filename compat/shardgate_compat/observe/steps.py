@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,6 +77,8 @@ class Steps:
         #: An optimizer may step another, and an engine its optimizer.
         self._depth = 0
         self._outermost: Any = None
+        #: Each that has stepped, if only inside another.
+        self.called: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forget()
         register_optimizer_step_pre_hook(guard(self._enter))
         register_optimizer_step_post_hook(guard(self._leave))
@@ -135,6 +138,9 @@ class Steps:
     def _enter(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self.updates.is_busy:
             return None
+        self.called.add(optimizer)
+        if _only_passes_on(optimizer):
+            return None
         self._depth += 1
         if self._outermost is None:
             self._outermost = optimizer
@@ -152,7 +158,7 @@ class Steps:
         return args[:1], {**kwargs, "closure": run_and_see}
 
     def _leave(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not self.updates.is_busy:
+        if not self.updates.is_busy and not _only_passes_on(optimizer):
             self._close(None)
 
     def _see(self, optimizer: Any, kwargs: Any, losses: list[Any]) -> None:
@@ -311,3 +317,9 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in options.items() if isinstance(value, (int, float, tuple, type(None)))
     }
+
+
+def _only_passes_on(optimizer: Any) -> bool:
+    """Whether it holds a list of optimizers, as torchtitan's does. Those have the rates and the state."""
+    held = vars(optimizer).get("optimizers")
+    return isinstance(held, (list, tuple)) and all(isinstance(inner, torch.optim.Optimizer) for inner in held)

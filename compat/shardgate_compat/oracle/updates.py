@@ -60,7 +60,8 @@ def judge_update(
 
 def _rounded_away(lost: float, dtype: torch.dtype) -> Verdict:
     if torch.finfo(dtype).bits > 16:
-        return Verdict("pass", notes=(f"At this learning rate, rounding is {percent(lost)} of an update.",))
+        note = f"At this learning rate, rounding is over {percent(WORST_FLOOR / 2)} of an update."
+        return Verdict("pass", notes=(note,))
     return Verdict(
         "pass",
         f"The weights are kept in {str(dtype).removeprefix('torch.')} with no fp32 copy, so rounding makes "

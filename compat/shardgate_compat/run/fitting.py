@@ -14,7 +14,9 @@ from shardgate_compat.protocol import Adjustment
 
 _SHAPES = re.compile(r"shapes cannot be multiplied|must match the size|normalized_shape|is invalid for input")
 #: Failures that none of our changes brings about, or that take a whole deadline to see again.
-_NOT_OURS = re.compile(r"(ModuleNotFound|Import|Name|Syntax)Error|The command (was|waits) |shardgate failed")
+_NOT_OURS = re.compile(
+    r"(ModuleNotFound|Import|Name|Syntax)Error|The command (was|waits) |shardgate failed|CUDA graph"
+)
 _LACKS_DATA = "The command lacks a file"
 #: Once a step has been taken, these have worked.
 _OF_A_STEP = (*roles.MODEL, roles.IMAGE, roles.LENGTH)
@@ -37,6 +39,8 @@ def without_culprit(
     latest, *others = (frozenset([suspect]) for suspect in suspects)
     trials = dict.fromkeys([latest, unforced, *others])
     remedy = None
+    #: The first trial that has failed in another place, as one does if two of our changes break the job.
+    moved: tuple[frozenset[str], Recording] | None = None
     for changes in filter(None, trials):
         trial = replace(fit, without=fit.without | changes, seconds=fit.seconds / _TRIAL_SHARE)
         recording = run(trial)
@@ -46,29 +50,51 @@ def without_culprit(
             remedy = changes
             if len(changes) == 1:
                 break
+        elif not moved and recording.place != failed.place and _suspects(recording):
+            moved = changes, recording
     if remedy:
         trial = replace(fit, without=fit.without | remedy)
-        detail = f"left as the job has it, because the run failed otherwise. {failed.failure}"
-        notes = [Adjustment(change, "changed", detail) for change in sorted(remedy)]
-        return trial, recording if len(remedy) == 1 else run(trial), notes
+        return trial, recording if len(remedy) == 1 else run(trial), _undone(remedy, failed)
+    if moved and not fit.without:
+        changes, recording = moved
+        trial, recording, undone = without_culprit(recording, replace(fit, without=changes), run)
+        if undone:
+            return trial, recording, _undone(changes, failed) + undone
     if any(size.capped != size.real for size in failed.of(Sized)) and not failed.of(Stopped):
         doubt = "It was scaled down, which may be the cause. If so, pass it the arguments of a small job."
         failed = replace(failed, failure=f"{failed.failure.rstrip('.')}. {doubt}")
     return fit, failed, []
 
 
+def _undone(changes: frozenset[str], failed: Recording) -> list[Adjustment]:
+    detail = f"left as the job has it, because the run failed otherwise. {failed.failure}"
+    return [Adjustment(change, "changed", detail) for change in sorted(changes)]
+
+
 def _suspects(failed: Recording) -> list[str]:
-    """The latest change first, but for the shortest length, which real samples so often exceed."""
+    """The latest change first, after those that the failure points to."""
     if not failed.failure or _NOT_OURS.search(failed.failure):
         return []
     if not failed.steps and failed.failure.startswith((TOO_LARGE, _LACKS_DATA)):
         return []
     changes = dict.fromkeys(event.change for event in failed.of(Undoable))
+    named = _named_in_failure(failed)
     cleared: set[str] = set()
-    if not _SHAPES.search(failed.failure):
-        cleared = {NARROW, *_OF_A_STEP} if failed.steps else {NARROW}
-    suspects = [change for change in reversed(changes) if change not in cleared]
-    return sorted(suspects, key=lambda change: change != roles.SHORT)
+    if failed.steps and not _SHAPES.search(failed.failure):
+        cleared = {NARROW, *_OF_A_STEP}
+    elif not _SHAPES.search(failed.failure) and "AssertionError" not in failed.failure:
+        cleared = {NARROW}
+    suspects = [change for change in reversed(changes) if change not in cleared - named]
+    suspects.sort(key=lambda change: change not in named)
+    if not failed.steps or failed.of(Stopped):  # Real samples so often exceed the shortest length.
+        suspects.sort(key=lambda change: change != roles.SHORT)
+    return suspects
+
+
+def _named_in_failure(failed: Recording) -> set[str]:
+    """The roles of the numbers that it quotes as we capped them. A 2 or a 4 may be anything."""
+    quoted = {int(number) for number in re.findall(r"\b\d\d+\b", failed.failure)}
+    return {size.role for size in failed.of(Sized) if size.capped in quoted and size.capped != size.real}
 
 
 def scaled_sizes(recording: Recording) -> Iterator[Adjustment]:

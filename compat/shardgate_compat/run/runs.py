@@ -8,7 +8,7 @@ import pickle
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -100,13 +100,12 @@ class Runs:
         if len(recording.ranks) == 1 and self.job.world > 1 and not self._program.ranks:
             self._program = replace(self._program, ranks=self.job.world)
             recording = self._train()
-        recording = self._grow(recording)
-        if self._may_overrule_miniature(recording):
-            usual, capped = self.fit, self._train(replace(self.fit, caps=self.fit.caps | roles.MODEL))
-            if capped.failure == recording.failure:
-                self.fit = usual
-            else:
-                recording = capped
+        if not recording.ranks and _NEEDS_RANKS.search(recording.failure) and self.shrinkage > 1:
+            recording = self._try_caps(recording, {roles.RANKS})
+        before = self._follow_miniature(recording)
+        recording = self._grow(before)
+        if recording.failure != before.failure:
+            recording = self._follow_miniature(recording)
         if self._ends_too_soon(recording):
             recording = self._train(replace(self.fit, caps=self.fit.caps | roles.LATE))
         fit, recording, undone = without_culprit(recording, self.fit, self._train)
@@ -114,7 +113,7 @@ class Runs:
         self.adjustments += [*scaled_sizes(recording), *undone]
         self._asked = max((asked.ranks for asked in recording.of(Asked)), default=0)
         (self.scratch / "fs").rename(self.trained)
-        self.adjustments += recording.of(Adjustment)
+        self.adjustments += (replace(made, key=self.place(made.key)) for made in recording.of(Adjustment))
         if (proxy := ProxyFolder.find()) and proxy.dropped.exists():
             self._note("network", "only downloads were sent, and other requests were dropped")
         if self._program.ranks not in (0, self.world):
@@ -138,11 +137,21 @@ class Runs:
             else:
                 self._follow(handovers[0].program, recording)
 
-    def _may_overrule_miniature(self, recording: Recording) -> bool:
+    def _try_caps(self, failed: Recording, caps: Set[str]) -> Recording:
+        """With these roles capped too, unless the job then fails as it did."""
+        usual, capped = self.fit, self._train(replace(self.fit, caps=self.fit.caps | caps))
+        if capped.failure != failed.failure:
+            return capped
+        self.fit = usual
+        return failed
+
+    def _follow_miniature(self, recording: Recording) -> Recording:
         """A script may give a hub model's config sizes of its own, which then do not fit the miniature's."""
         is_unbuilt = bool(recording.failure) and not recording.ranks
         has_miniature = Undoable(NARROW) in recording.of(Undoable)
-        return is_unbuilt and has_miniature and not self.fit.caps >= roles.MODEL
+        if is_unbuilt and has_miniature and not self.fit.caps >= roles.MODEL:
+            return self._try_caps(recording, roles.MODEL)
+        return recording
 
     def _ends_too_soon(self, recording: Recording) -> bool:
         """Whether we ended a run that was yet to evaluate, or to save any weights."""

@@ -230,7 +230,13 @@ def _notes(report: Report, ran: Sequence[Result]) -> list[str]:
     hints = dict.fromkeys(
         f"{check.check}: {check.reason}" for check in report.not_applicable if ". " in check.reason
     )
-    return [*report.notes, *(f"{_rows(own, ran)}: {note}" for note, own in notes.items()), *hints]
+    items = list(report.notes)
+    for note, own in notes.items():
+        where = _rows(own, ran)
+        if where == COMMAND:  # The heading has named it already.
+            where = some(map(_check, own))
+        items.append(f"{where}: {note}")
+    return [*items, *hints]
 
 
 def unchecked_items(report: Report) -> list[str]:

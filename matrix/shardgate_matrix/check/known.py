@@ -69,9 +69,12 @@ class KnownFault:
         traits = result.traits or Traits()
         # A command stands in the place of the model's name.
         models = traits.classes if result.subject == COMMAND else (result.model, *traits.classes)
+        # A loop of the user's own may import transformers too.
+        needs_trainer = result.subject == COMMAND and "trainer" in self.subjects
+        frameworks = self.frameworks or (("*Trainer",) if needs_trainer else ())
         return (
             _any_matches(models, self.models)
-            and _any_matches([traits.framework], self.frameworks)
+            and _any_matches([traits.framework], frameworks)
             and _any_matches(traits.settings, self.settings)
             and _any_matches([traits.wrapper], self.wrappers)
             and _any_matches(traits.parallelism, self.parallelism)

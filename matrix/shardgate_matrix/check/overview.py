@@ -15,6 +15,7 @@ from shardgate_matrix.common.terminal import Line
 
 _NEW_FROM_OLD = re.compile(r"(\S+), from (.+)")
 #: What follows these in a detail is its reason, which --verbose shows.
+_MOST_CHANGES = 16
 _REASON = re.compile(r": |, (?:so|because|for|as|and) ")
 
 
@@ -51,7 +52,16 @@ def changes_in_words(changes: Sequence[Adjustment]) -> list[str]:
             titles["Scaled down"].append(_in_words(change))
         else:
             titles["Also changed"].append(_in_words(change))
-    return [f"{title}: {', '.join(dict.fromkeys(items))}." for title, items in titles.items() if items]
+    return [f"{title}: {_shortened(items)}." for title, items in titles.items() if items]
+
+
+def _shortened(items: Sequence[str]) -> str:
+    """A library of models has dozens of sizes. The changes to the run itself come last."""
+    items = list(dict.fromkeys(items))
+    if len(items) > _MOST_CHANGES:
+        kept = _MOST_CHANGES // 2 - 1
+        items[kept:-kept] = [f"{len(items) - 2 * kept} more"]
+    return ", ".join(items)
 
 
 def _in_words(change: Adjustment) -> str:

@@ -91,12 +91,14 @@ def make_plan(request: Request, installed: Collection[str]) -> Planned:
 
 def _for_command(request: Request, installed: Collection[str]) -> Planned:
     options = request.options
-    usual = (*COMMAND_CHECKS, DRIFT) if request.side else tuple(COMMAND_CHECKS)
+    checks = request.checks or tuple(COMMAND_CHECKS)
+    if request.compares and DRIFT not in checks:
+        checks += (DRIFT,)
     job = Job(
         subject=COMMAND,
         model=masked_command(options.command),
         world=0,
-        checks=request.checks or usual,
+        checks=checks,
         device=request.device,
         seed=options.seed,
         command=options.command,

@@ -51,7 +51,8 @@ class Request:
     @property
     def compares(self) -> bool:
         """Whether the check `drift` runs."""
-        return self.side is not None and (not self.checks or DRIFT in self.checks)
+        is_asked = not self.checks or DRIFT in self.checks or "all" in self.options.named_checks
+        return self.side is not None and is_asked
 
 
 def make_request(options: Options) -> Request:
@@ -217,7 +218,7 @@ def _command(options: Options) -> str:
         value = getattr(options, name)
         if value != getattr(default, name):
             for item in value if isinstance(value, tuple) else (value,):
-                words += [flag, str(item)]
+                words += [flag, f"{item:g}" if isinstance(item, float) else str(item)]
     switches = {"--strict": options.strict, "--lora": options.lora, "--unprotected": options.unprotected}
     words += (flag for flag, is_set in switches.items() if is_set)
     if options.resume:

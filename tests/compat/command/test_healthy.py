@@ -146,6 +146,11 @@ def test_a_loop_that_restores_everything_resumes(check_command):
         (("scaler.step(optimizer)\n        scaler.update()", "pass"), "no optimizer steps", "backward"),
         (("first_epoch = 0", "first_epoch = 2"), "trains nothing", ""),
         (("first_epoch = 0", "first_epoch = int(input())"), "waits for input", "input"),
+        (
+            ("first_epoch = 0", "try:\n    {}['key']\nexcept KeyError:\n    raise SystemExit(1)"),
+            "The command failed with KeyError: 'key'",
+            "'key'",
+        ),
         (("first_epoch = 0", "raise SystemExit(2)"), "The command exited with 2.", "SystemExit"),
         (("first_epoch = 0", "open('data.txt')"), "lacks a file", "data.txt"),
         (("first_epoch = 0", "torch.nn.Linear(50_000, 60_000)"), "too large", "Linear"),

@@ -99,3 +99,21 @@ def test_a_convolution_in_fp16_is_summed_in_fp32():
     with torch.autocast("cpu", torch.float16):
         ours = _convolve_in_fp32(torch.nn.Conv2d._conv_forward, layer, images, layer.weight, layer.bias)
         torch.testing.assert_close(ours, layer(images), atol=2e-3, rtol=2e-3)
+
+
+def test_an_optimizer_that_holds_others_leaves_the_rate_to_them(check_command):
+    holder = """class Holder(torch.optim.Optimizer):
+    def __init__(self, *optimizers):
+        self.optimizers = list(optimizers)
+        super().__init__(model.parameters(), {})
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+optimizer = Holder(optimizer)
+scaler ="""
+    edits = [("scaler =", holder), ('{"optimizer": optimizer.state_dict()}', "{}")]
+    results = check_command("python loop.py", only=["lr", "optimizer", "gradients"], edits=edits)
+    assert not alarms(results) and len(results) == 3

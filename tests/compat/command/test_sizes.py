@@ -95,6 +95,15 @@ def changes(result):
         ("Linear = lambda *sizes: sizes\nx = Linear(784, 4096), Linear(4096, 100)", ((784, 64), (64, 100))),
         ("exec('max_seq_len = 2048')\nx = max_seq_len", 32),
         ("grad_accum_steps = x = 2**19 // 256", 4),
+        ("class CenterCrop:\n  def __init__(self, size): self.x = size\nx = CenterCrop(224).x", 32),
+        (
+            "x = dict(input_size=(3, 224, 224)), dict(input_size=784)",
+            ({"input_size": (3, 32, 32)}, {"input_size": 784}),
+        ),
+        (
+            "dim = 2048\ndef f(): return dict(vocab_size=2048, out_features=2048)\nx = f()['out_features']",
+            2048,
+        ),
         # What is computed follows its sources, and other numbers stay.
         ("dim = 512\nhidden_dim = x = 4 * dim", 256),
         ("batch_size = x = len('a' * 100)", 100),
@@ -107,7 +116,7 @@ def changes(result):
     ],
 )
 def test_a_number_is_capped_where_it_is_written(source, value, tmp_path, monkeypatch):
-    every = {roles.BATCH, roles.ACCUMULATION, roles.LENGTH, *roles.MODEL, *roles.LATE}
+    every = {roles.BATCH, roles.ACCUMULATION, roles.LENGTH, roles.IMAGE, *roles.MODEL, *roles.LATE}
     spec = RunSpec(
         program=Program((), "."),
         folder=tmp_path,
@@ -170,3 +179,43 @@ def test_a_save_at_step_500_is_reached(check_command, tmp_path):
     (tmp_path / "job.py").write_text(LATE)
     found = check_command(f"{TWO} job.py", only=["saved-weights"])["saved-weights"]
     assert (found.status, found.cause) == ("fault", "partial")
+
+
+def test_two_caps_that_break_the_job_are_both_taken_back(check_job):
+    asserts = "assert len(range(args.batch_size)) > 100\nassert len(range(accumulation_steps)) > 4"
+    found = check_job(("# load", asserts))["gradients"]
+    assert found.status == "pass" and changes(found).keys() >= {"batch", "accumulation"}
+
+
+def test_a_configs_count_of_ranks_follows_ours(check_command, tmp_path):
+    counts = "dp_size = 8\nassert torch.distributed.get_world_size() == dp_size\ntorch.manual_seed(0)"
+    (tmp_path / "job.py").write_text(LATE.replace("torch.manual_seed(0)", counts))
+    found = check_command("torchrun --nproc-per-node 8 job.py", only=["agreement"])["agreement"]
+    assert (found.status, found.world, changes(found)["dp_size"]) == ("pass", 2, "2, from 8")
+
+
+def test_a_hub_model_is_copied_into_the_scripts_own_of_the_same_sizes(check_job, tmp_path):
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/config.json").write_text(json.dumps({"model_type": "gpt2", "n_embd": 1200}))
+    copies = (
+        "import transformers\n"
+        "theirs = transformers.GPT2Model.from_pretrained('hub').h[1].attn.c_proj.weight\n"
+        "assert theirs.shape == layers[0].weight.shape"
+    )
+    assert not alarms(check_job(("# load", copies), arguments="--hidden-size 1200"))
+
+
+@pytest.mark.slow
+def test_memory_that_no_layer_accounts_for_scales_the_job_down(check_job):
+    # 2.5 GiB at the real length.
+    fills = "import time\nseq_len = 12_950\nscores = torch.ones(4, seq_len, seq_len)\ntime.sleep(1)"
+    edits = [("# load", fills), ("n_layer: int = 48", "n_layer: int = 1"), ("100_000", "3")]
+    found = check_job(*edits, arguments="--hidden-size 8 --batch-size 2")["gradients"]
+    assert found.status == "pass" and changes(found)["seq_len"] == "32, from 12950"
+
+
+def test_a_cap_that_a_late_failure_quotes_is_taken_back(check_job):
+    late = "    assert step < 3 or len(range(image_size)) > 32, f'Images of {image_size} are too small.'\n"
+    edits = [("# load", "image_size = 224"), ("    optimizer.step()\n", f"    optimizer.step()\n{late}")]
+    found = check_job(*edits)["gradients"]
+    assert found.status == "pass" and "too small" in changes(found)["image size"]

@@ -1,6 +1,8 @@
 """What is changed to fit a job does not break a healthy one."""
 
-from tests.compat.command.running import alarms
+import pytest
+
+from tests.compat.command.running import alarms, findings
 
 BEST = """options |= {"eval_strategy": "epoch", "load_best_model_at_end": True}
     arguments = transformers.TrainingArguments(**options)"""
@@ -18,6 +20,33 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 model(torch.randn(2, 2)).sum().backward()
 optimizer.step()
+"""
+WORKERS = """
+import numpy, torch
+
+noise = numpy.random.default_rng()
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.full([2], index + (noise.random() if "METHOD" == "spawn" else 0.0))
+
+def endless(loader):
+    while True:
+        yield from loader
+
+if __name__ == "__main__":
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16)
+    batches = endless(torch.utils.data.DataLoader(Rows(), 2, num_workers=2, multiprocessing_context="METHOD"))
+    for step, batch in zip(range(16), batches):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
 """
 
 
@@ -78,3 +107,15 @@ def test_a_fused_optimizer_takes_the_loss_scale_off_by_itself(check_command, tmp
         "scaler.step(optimizer)\n"
     )
     assert not alarms(check_command("python job.py", only=["gradients", "optimizer"]))
+
+
+def test_playing_the_schedule_leaves_the_loaders_workers_running(check_command, tmp_path):
+    (tmp_path / "job.py").write_text(WORKERS.replace("METHOD", "fork"))
+    results = check_command("python job.py", only=["lr"], deadline=20)
+    assert not alarms(results) and results["lr"].schedule
+
+
+@pytest.mark.slow
+def test_spawned_workers_share_nothing_that_a_module_makes(check_command, tmp_path):
+    (tmp_path / "job.py").write_text(WORKERS.replace("METHOD", "spawn"))
+    assert not findings(check_command("python job.py", only=["randomness", "lr"]))

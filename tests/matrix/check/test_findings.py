@@ -101,8 +101,8 @@ def test_the_config_tells_two_known_faults_apart():
         ("resume", "random", Traits(framework="Lightning"), ""),
         ("optimizer", "values", Traits(wrapper="DeepSpeed ZeRO-1", optimizers=("Adafactor",)), "deepspeed"),
         ("optimizer", "values", Traits(wrapper="FSDP1", optimizers=("Adafactor",)), ""),
-        ("resume", "weights", Traits(classes=("MixtralForCausalLM",)), "transformers"),
-        ("resume", "weights", Traits(classes=("LlamaForCausalLM",)), ""),
+        ("resume", "weights", Traits(classes=("MixtralForCausalLM",), framework="Trainer"), "transformers"),
+        ("resume", "weights", Traits(classes=("LlamaForCausalLM",), framework="Trainer"), ""),
     ],
 )
 def test_what_ran_decides_whose_known_fault_it_is_and_the_scripts_name_does_not(
@@ -149,3 +149,12 @@ def test_users_text_stays_text_in_every_format():
 def test_a_project_can_be_strict():
     project = read_project(parse_toml("[tool.shardgate]\nstrict = true", "pyproject.toml"))
     assert [enforced(COST, request.options).status for request in project.requests] == ["fault"]
+
+
+@pytest.mark.parametrize(("framework", "is_known"), [("SFTTrainer", True), ("", False)])
+def test_a_fault_of_trainers_is_not_that_of_a_loop_that_only_imports_transformers(framework, is_known):
+    dropped = replace(DESIGN, subject="command", check="last-window", cause="dropped")
+    found = with_known(
+        replace(dropped, traits=Traits(framework=framework)), {"transformers": "4.47.0"}, load(None)
+    )
+    assert bool(found.releases) == is_known

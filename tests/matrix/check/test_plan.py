@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.catalog import CHECKS, SUBJECTS
-from shardgate_matrix.check.plan import needs_of
+from shardgate_matrix.check.plan import make_plan, needs_of
+from shardgate_matrix.compare.drift import leading
 from shardgate_matrix.config.deepspeed import BATCH_KEYS
 from tests.matrix.support import EVERYTHING, planned_for, request_for, seeded
 
@@ -199,3 +200,10 @@ def test_errors_in_the_options_and_the_config_come_together():
         *("--via", "--only", "--world", "--world", "--world", "--precision", "--device"),
         *("--accumulate", "--seed", "--deadline", "ds.json"),
     ]
+
+
+@pytest.mark.parametrize("job", [{"content": {}}, {"command": ("python", "-m", "train")}])
+def test_all_checks_of_two_sides_include_drift(job, tmp_path):
+    request = leading(request_for(only=("all",), **job), tmp_path)
+    jobs = make_plan(request, EVERYTHING).plan.jobs
+    assert {"drift", "gradients"} <= {check for job in jobs for check in job.checks}

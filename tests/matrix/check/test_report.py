@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from shardgate_compat.protocol import Adjustment, Result, TensorError
 from shardgate_matrix.check.display import render
 from shardgate_matrix.check.options import Options
+from shardgate_matrix.check.overview import changes_in_words
 from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.report import Report, report_data
 from shardgate_matrix.check.request import repeat_command
@@ -217,3 +218,9 @@ def test_a_long_stack_shows_the_rank_that_failed():
     )
     text = text_of(report_of(replace(FAULT, cause="crash", stacks=stacks)))
     assert "culprit" in text and "bystander" not in text
+
+
+def test_dozens_of_sizes_do_not_hide_the_other_changes():
+    changes = [Adjustment(f"size{number}", "capped", "2, from 9") for number in range(40)]
+    (line,) = changes_in_words([*changes, Adjustment("ranks", "capped", "2, from 8")])
+    assert "27 more" in line and line.endswith("ranks from 8 to 2.") and len(line) < 400

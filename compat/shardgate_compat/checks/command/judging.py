@@ -10,6 +10,7 @@ from shardgate_compat.checks.findings import collect, distinct
 from shardgate_compat.observe.events import Exchange
 from shardgate_compat.patches import Patch
 from shardgate_compat.protocol.verdict import Verdict
+from shardgate_compat.protocol.wording import counted
 
 #: The checks whose faults may show only between ranks.
 _BETWEEN_RANKS = ("gradients", "agreement", "samples")
@@ -75,7 +76,7 @@ def _cut_off(case: CommandCase, check: str, verdicts: list[Verdict]) -> list[Ver
     failed = Verdict("unchecked", run.failure, "command", stacks=run.output, place=run.place)
     is_settled = bool(verdicts) and all(verdict.status != "unchecked" for verdict in verdicts)
     if is_settled and check in _OF_EACH_STEP and check != case.runs.job.checks[-1] and _saw_all_ranks(case):
-        note = f"It is judged on the {len(run.steps)} steps before the command failed."
+        note = f"It is judged on the {counted(len(run.steps), 'step')} before the command failed."
         return distinct([*verdicts, Verdict("pass", notes=(note,))])
     return [*(verdict for verdict in verdicts if verdict.status == "fault"), failed]
 

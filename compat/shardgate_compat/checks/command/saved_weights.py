@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import takewhile
 
 import torch
@@ -255,14 +256,19 @@ def _is_merged(case: CommandCase, saved: Saved, states: dict[str, str]) -> bool:
 
 
 def _named(name: str, saved: Saved) -> list[Fingerprint]:
-    plain = "." + _WRAPPING.sub("", name)
+    plain = _plain(name)
     found = []
     for key, tensor in saved.tensors.items():
-        plain_key = "." + _WRAPPING.sub("", key)
+        plain_key = _plain(key)
         matches = plain_key.endswith(plain) or (plain.endswith(plain_key) and plain_key.count(".") > 1)
         if matches and not _OPTIMIZERS.search(key):
             found.append(tensor)
     return found
+
+
+@cache
+def _plain(name: str) -> str:
+    return "." + _WRAPPING.sub("", name)
 
 
 def _equal(saved: Fingerprint, trained: Fingerprint) -> bool:

@@ -16,6 +16,8 @@ from shardgate_compat.run.runs import Runs
 #: Other caps are not undone. Without them a job is too large, or never gets to where its fault shows.
 _TRIALS = (frozenset({ACCUMULATION, BATCH}), frozenset({ACCUMULATION}))
 _AFFECTED = ("gradients", "loss", "clipping", "lr", "samples", "last-window")
+#: A warning of the other checks says how the loop is built, which no cap changes.
+_AFFECTED_WARNINGS = ("lr", "samples")
 #: How long such a run may be expected to compute for.
 _SECONDS = 5
 
@@ -26,8 +28,9 @@ class SecondOpinion:
 
     def confirm(self, check: str, verdicts: list[Verdict], *, wider_too: bool) -> list[Verdict]:
         """`verdicts`, unless the check has another answer for the job with its real batches."""
-        is_clean = all(verdict.status == "pass" and not verdict.impact for verdict in verdicts)
-        if is_clean or check not in _AFFECTED or self._case.run.failure or self._uncapped is None:
+        fails = check in _AFFECTED and any(verdict.status != "pass" for verdict in verdicts)
+        warns = check in _AFFECTED_WARNINGS and any(verdict.impact for verdict in verdicts)
+        if not (fails or warns) or self._case.run.failure or self._uncapped is None:
             return verdicts
         second, _ = judge(self._uncapped, check, wider_too=wider_too)
         if not second or any(verdict.status == "unchecked" for verdict in second):

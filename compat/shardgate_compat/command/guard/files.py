@@ -65,6 +65,7 @@ _OS = {
 #: Functions that open a file without Python's help: module, function or Class.method, and the path.
 _NATIVE = [
     ("torch.serialization", "_open_zipfile_writer_file.__init__", _Argument(1, "name", Use.OVERWRITE)),
+    ("torch._C", "PyTorchFileReader.__init__", _Argument(1, "", Use.READ)),
     ("torch.storage", "UntypedStorage.from_file", _Argument(0, "filename", Use.READ)),
     ("torch.jit._script", "RecursiveScriptModule.save", _Argument(1, "f", Use.OVERWRITE)),
     ("torch.jit", "load", _Argument(0, "f", Use.READ)),

@@ -6,14 +6,12 @@ Work is counted and not timed, so that a job is scaled alike on every machine an
 from __future__ import annotations
 
 import argparse
-import contextlib
 import gc
 import math
 import os
 import re
 import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from torch import Tensor, nn
 from shardgate_compat.command.events import TooLarge, Undoable
 from shardgate_compat.command.process import Process
 from shardgate_compat.command.sizes import roles
+from shardgate_compat.command.sizes.memory import machine_memory, watch_memory
 from shardgate_compat.command.spec import TOO_LARGE
 from shardgate_compat.observe.events import Backward, Step
 from shardgate_compat.observe.products import cpu_autocast_dtype
@@ -30,7 +29,7 @@ from shardgate_compat.patches import around
 _GIB = 1 << 30
 #: Above any of these, a job is scaled down.
 _EASY_PARAMETERS, _EASY_BYTES, _EASY_SECONDS, _EASY_MICRO_BATCHES = 30_000_000, 1.5 * _GIB, 4, 64
-#: For a rank of a job that has had a cap taken back.
+#: What a rank may take while its job could be smaller: with no caps yet, or with one taken back.
 _TRIAL_BYTES = 2 * _GIB
 #: A model that cannot be made smaller than this is refused.
 _MOST_PARAMETERS = 200_000_000
@@ -69,13 +68,14 @@ class Budget:
             *roles.LATE,
         }
         self._input: tuple[int, ...] = ()
-        self._memory = _memory() / max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        self._memory = machine_memory() / max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
         if self._spec.fit.without & self._spec.fit.caps:
             self._memory = min(self._memory, _TRIAL_BYTES)
         if self._spec.purpose == "train":
             nn.modules.module.register_module_parameter_registration_hook(self._count)
             nn.modules.module.register_module_forward_pre_hook(self._before_layer)
             around(nn.Module, "to_empty")(self._materialise)
+            watch_memory(self._weigh_growth)
 
     def hear(self, event: Backward | Step) -> None:
         self._outputs, self._input = 0, ()
@@ -152,14 +152,26 @@ class Budget:
             and self.steps * self._work / _SPEED <= _EASY_SECONDS
             and self._micro_batches <= _EASY_MICRO_BATCHES
         )
-        if not is_easy and not self._roles <= self._spec.fit.caps:
-            self._process.stop(self._process.handover or TooLarge(frozenset(self._roles)))
+        if not is_easy:
+            self._start_smaller()
         if self._parameters > _MOST_PARAMETERS:
             self._refuse(f"a check takes up to {_MOST_PARAMETERS:,} parameters")
         if size > self._memory:
             self._refuse(f"a rank needs over {size / _GIB:.1f} GiB, and has {self._memory / _GIB:.1f} here")
         if self._spec.device == "cpu" and _FEWEST_STEPS * self._work / _SPEED > self._spec.fit.seconds:
             self._refuse(f"it would take over the {self._spec.fit.seconds:g} seconds of --deadline")
+
+    def _weigh_growth(self, size: int) -> None:
+        """The estimate knows nothing of attention's scores, or of what a script makes outside its layers."""
+        if size > _TRIAL_BYTES:
+            self._start_smaller()
+        if size > max(self._memory, _TRIAL_BYTES):
+            self._refuse(f"a rank took {size / _GIB:.1f} GiB, and has {self._memory / _GIB:.1f} here")
+
+    def _start_smaller(self) -> None:
+        """Returns only if all is capped that can be."""
+        if not self._roles <= self._spec.fit.caps:
+            self._process.stop(self._process.handover or TooLarge(frozenset(self._roles)))
 
     def _refuse(self, why: str) -> None:
         sizes = f"It has built {self._parameters:,} parameters"
@@ -184,11 +196,3 @@ def _large_flags() -> list[str]:
         if (is_large and not roles.size_of(flag)) or flag.endswith(("model", "arch")):
             flags.append(f"{flag} {value}")
     return flags
-
-
-def _memory() -> float:
-    """In bytes. The system and the check's other processes need a share too."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return 0.75 * memory

@@ -49,8 +49,9 @@ def follow_model(process: Process) -> None:
             weight = weights.get(prefix + name)
             if own is not None and _is_larger(weight, own):
                 process.changed("checkpoints", "cut to the scaled model's size as they are loaded")
-                # Lightning's lazy tensors load themselves for `contiguous`.
-                weights[prefix + name] = weight.contiguous()[tuple(map(slice, own.shape))].clone()
+                if not isinstance(weight, torch.Tensor):  # Lightning's lazy ones load themselves for this.
+                    weight = weight.contiguous()
+                weights[prefix + name] = weight[tuple(map(slice, own.shape))].clone()
         return original(layer, weights, prefix, *args, **kwargs)
 
 

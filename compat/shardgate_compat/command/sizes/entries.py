@@ -66,7 +66,7 @@ class Caps:
             name = list(inspect.signature(callee).parameters)[index]
         except (TypeError, ValueError, IndexError):
             return value
-        return self.named(value, name)
+        return self.named(value, f"{getattr(callee, '__name__', '')}.{name}")
 
     def begin(self, loop: str) -> None:
         self._began[loop] = self.steps
@@ -97,7 +97,9 @@ class Caps:
         ):
             return value
         most = size.most
-        if size.role == roles.ACCUMULATION:  # It may be shared out among the ranks.
+        if size is roles.RANK_COUNT:
+            most = int(os.environ["WORLD_SIZE"]) if value == self._spec.program.ranks > 1 else value
+        elif size.role == roles.ACCUMULATION:  # It may be shared out among the ranks.
             most = max(most, 2 * self._spec.widest)
         elif (
             size.role == roles.LENGTH and value > roles.SHORT_LENGTH and self._process.may_change(roles.SHORT)

@@ -11,6 +11,7 @@ LENGTH, IMAGE, EVALUATION = "length", "image size", "length of an evaluation"
 SAVING, EVALUATING, LOOP = "interval of saves", "interval of evaluations", "end of the loop"
 #: The change that cuts a length further, to this. It may leave a fine-tuning job nothing but its prompts.
 SHORT, SHORT_LENGTH = "shortest length", 32
+RANKS = "number of ranks"
 MODEL = frozenset({DEPTH, WIDTH})
 #: These bring forward what a long job does only late.
 LATE = frozenset({SAVING, EVALUATING, LOOP})
@@ -44,8 +45,11 @@ SAVES = Size(SAVING, _INTERVAL, rf"(save|ckpt|checkpoint|snapshot)\w*[._]{_OFTEN
 EVALUATIONS = Size(EVALUATING, _INTERVAL, rf"(^|[._]){_EVALUATES}[._](?!steps){_OFTEN}$")
 #: The step with which a loop ends. No name has this role, for a schedule may be built from the same number.
 LAST_STEP = Size(LOOP, 12, "")
+#: Counts only if it equals the ranks that the command asks for, and then becomes the ranks of the run.
+RANK_COUNT = Size(RANKS, 0, r"[._](dp|data_parallel)_(size|degree)$|[._](n|num)_?gpus?$")
 #: The first that is found in a name counts. Widths, heads and their size are made to fit each other.
 _SIZES = (
+    RANK_COUNT,
     SAVES,
     EVALUATIONS,
     Size(
@@ -68,7 +72,8 @@ _SIZES = (
         256,
         r"(seq|sequence|context|ctx|max)_?len(gth)?$|\.(block_size|n_ctx|n_positions|context_size|bptt|t)$",
     ),
-    Size(IMAGE, 32, r"(image|img|crop)_size$|\.resolution$"),
+    Size(IMAGE, 32, r"(image|img|crop)_size$|\.resolution$|(crop|resize)\.size$"),
+    Size(IMAGE, 32, r"\.input_size$", below=513),
     Size(WIDTH, 16, r"head_?(dim|size)$|[._](d|dim)_(head|kv|k|v)$"),
     SHARED_HEADS,
     HEADS,

@@ -18,6 +18,7 @@ _COUNTER = re.compile(r"step|iter|epoch|update|\b(i|it)\b")
 _LAST = re.compile(r"(last|final)_(step|iter)")
 #: Calls that hand on the number which they are given.
 _WRAPS = ("int", "field", "Field", "max", "min", "list", "tuple")
+_VOCABULARY = re.compile(r"vocab|classes", re.IGNORECASE)
 _STACKS = ("ModuleList", "Sequential")
 _JOINS = re.compile(r"Linear|Conv\w*\dd|Embedding|LSTM|GRU")
 
@@ -35,6 +36,14 @@ class _Rewriter(ast.NodeTransformer):
         outer, self._class = self._class, node.name
         self.generic_visit(node)
         self._class = outer
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
+        """One model's vocabulary may be as large as another is wide."""
+        outer = self._widths
+        self._widths = outer - {number for name, number in _named_numbers(node) if _VOCABULARY.search(name)}
+        self.generic_visit(node)
+        self._widths = outer
         return node
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
@@ -189,15 +198,20 @@ def _named(name: str, value: ast.expr) -> ast.expr:
     return value
 
 
+def _named_numbers(tree: ast.AST) -> Iterator[tuple[str, int | None]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            yield _name(node.targets[0]), _number(node.value)
+        elif isinstance(node, ast.keyword):
+            yield node.arg or "", _number(node.value)
+
+
 def _hidden_widths(tree: ast.Module) -> set[int | None]:
     """The numbers that are named as widths, and those that one layer gives out and another takes in."""
-    named, taken, given = set(), set(), set()
+    named = {number for name, number in _named_numbers(tree) if roles.size_of(name) is roles.HIDDEN}
+    taken, given = set(), set()
     for node in ast.walk(tree):
-        if isinstance(node, (ast.keyword, ast.Assign)):
-            name = _name(node.targets[0]) if isinstance(node, ast.Assign) else node.arg
-            if roles.size_of(name or "") is roles.HIDDEN:
-                named.add(_number(node.value))
-        elif isinstance(node, ast.Call) and _JOINS.fullmatch(_name(node.func)) and len(node.args) > 1:
+        if isinstance(node, ast.Call) and _JOINS.fullmatch(_name(node.func)) and len(node.args) > 1:
             given.add(_number(node.args[1]))
             if _name(node.func) != "Embedding":
                 taken.add(_number(node.args[0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardgate_compat.patches import around
+
+_REDUCTIONS = ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single")
 
 
 def fit_collectives() -> None:
@@ -20,6 +23,10 @@ def fit_collectives() -> None:
 
     for name in ("all_gather_into_tensor", "all_gather_single"):
         around(dist, name)(gather)
+
+    for name in _REDUCTIONS:
+        if hasattr(dist, name):
+            around(dist, name)(_multiply_first)
 
     @around(dist.Work, "get_future")
     def get_future(original: Any, work: Any) -> Any:
@@ -34,6 +41,23 @@ def fit_collectives() -> None:
     around(torch.nn.SyncBatchNorm, "forward")(_normalise_across_ranks)
     # All that it does is to refuse a CPU.
     around(torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle")(lambda *_: None)
+
+
+def _multiply_first(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only NCCL can multiply by a factor as it sums. FSDP2 asks for that when it is given a divisor."""
+    if not any(_is_weighted_sum(value) for value in (*args, *kwargs.values())):
+        return original(*args, **kwargs)
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    _, factor = given["op"].__getstate__()
+    if "input" in given:
+        given["input"] = given["input"] * factor
+    else:
+        given["tensor"].mul_(factor)
+    return original(**(given | {"op": dist.ReduceOp.SUM}))
+
+
+def _is_weighted_sum(value: Any) -> bool:
+    return type(value) is dist.ReduceOp and value == dist.ReduceOp.PREMUL_SUM
 
 
 class _SumOfRanks(torch.autograd.Function):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import sys
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from shardgate_compat.command.process import Process
+from shardgate_compat.libraries import LIBRARIES
+from shardgate_compat.observe.places import is_users
 from shardgate_compat.patches import around
 
 
@@ -42,3 +46,15 @@ def fit_data(process: Process) -> None:
             loader.prefetch_factor = 1
         if process.spec.device == "cpu":
             loader.pin_memory = False
+
+    @process.patch("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__")
+    def start_workers(original: Any, iterator: Any, loader: Any) -> None:
+        """A spawned worker takes seconds to import the libraries. A fork server's starts just as clean."""
+        if (loader.multiprocessing_context or multiprocessing).get_start_method() == "spawn":
+            packages = [name for library in LIBRARIES for name in library.preloads if name in sys.modules]
+            package = sys.modules[type(loader.dataset).__module__.partition(".")[0]]
+            if not is_users(getattr(package, "__file__", None) or "<script>"):
+                packages.append(package.__name__)
+            multiprocessing.set_forkserver_preload(packages)
+            loader.multiprocessing_context = "forkserver"
+        original(iterator, loader)

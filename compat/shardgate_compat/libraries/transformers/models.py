@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from shardgate_compat.command.harness import Harness
+from shardgate_compat.command.sizes import roles
 from shardgate_compat.command.spec import NARROW
 from shardgate_compat.libraries.transformers import tracing
 from shardgate_compat.models.roles import Role
@@ -53,6 +54,9 @@ def _fit_configs(harness: Harness, configuration: Any) -> None:
         process.changed(str(name), f"a miniature with random weights: one layer of each kind, {widths}")
         keep = INTERFACE if is_narrow else INTERFACE | WIDTHS
         small = shrink(saved, keep | {Role.DROPOUT})
+        if not is_narrow and process.spec.fit.caps >= roles.MODEL:
+            # The script may copy the weights into a model of its own, whose sizes are capped.
+            small = harness.caps.config(copy.deepcopy(saved))
         tracing.note_config(harness, saved, small)
         return small | {_MARK: True}, rest
 

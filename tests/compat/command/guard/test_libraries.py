@@ -20,6 +20,7 @@ assert PreTrainedTokenizerFast.from_pretrained(out).encode("b") == [1]
 for path in (str(out / "weights"), "train.log"):
     torch.save(weight, path)
     assert torch.equal(torch.load(path), weight) and torch.equal(torch.load(path, mmap=True), weight)
+assert torch._C.PyTorchFileReader(str(out / "weights")).has_record("data.pkl")
 dcp.save({"w": weight}, checkpoint_id=out / "dcp")
 dcp.load(state := {"w": torch.zeros(8, 4)}, checkpoint_id=out / "dcp")
 assert torch.equal(state["w"], weight)

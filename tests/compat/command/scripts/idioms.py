@@ -76,6 +76,8 @@ dist.get_backend() == "nccl" and dist.is_torchelastic_launched() and os.environ[
 dist.new_group(backend="nccl", pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
 dist.reduce_scatter_tensor(y := torch.zeros(2), x.flatten(), async_op=True).get_future().wait() or y.sum() == 4
 dist.all_gather_into_tensor(y := torch.zeros(2, 2), torch.full([2], 1.0 * rank)) or y[1].sum() == 2
+dist.reduce_scatter_tensor(y := torch.zeros(2), x.flatten(), dist._make_nccl_premul_sum(0.25)) or y.sum() == 1
+dist.all_reduce(x, op=dist._make_nccl_premul_sum(0.25)) or x.sum() == 2
 normalises_as_one_batch()
 """
 
