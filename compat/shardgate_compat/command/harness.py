@@ -82,6 +82,8 @@ class Harness:
             self.caps.note_settings()
         if self.spec.purpose in REPEATED:
             is_done = self.repeater.is_done_after(event)
+        elif self.experiment.steps:
+            is_done = self.caps.steps >= self.experiment.steps
         else:
             is_done = self._limiter.ends_run()
         if is_done:

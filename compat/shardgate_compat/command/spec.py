@@ -134,6 +134,8 @@ class Experiment:
     jitter: float = 0.0
     #: The parameters whose gradients are kept whole, and not as sketches.
     whole: frozenset[str] = frozenset()
+    #: If not 0, after how many steps the run ends.
+    steps: int = 0
     #: If not 0, how many batches each loader has at most.
     epoch_batches: int = 0
     #: torch's random state for each forward pass on `inputs`, if the job has dropout to draw again.

@@ -23,6 +23,7 @@ from shardgate_compat.patches import Patcher
 
 #: How much of an epoch's order is recorded.
 MAX_BATCHES = 20_000
+_DRAWN_BATCHES = 1024
 _NEEDED_BY = ("samples", "shuffling", "last-window", "resume", "evaluation")
 _EXHAUSTIVE = (
     *("BatchSampler", "BatchSamplerShard", "DistributedSampler", "LengthGroupedSampler"),
@@ -117,7 +118,7 @@ class Loaders:
 
     def _drawn(self, iteration: Iteration, indices: Iterator[Any]) -> Iterator[Any]:
         """Reads ahead only when the first index is asked for, which is when a sampler shuffles."""
-        first = list(itertools.islice(indices, MAX_BATCHES))
+        first = list(itertools.islice(indices, _read_ahead(iteration.loader)))
         self._announce(
             iteration, [list(each) if isinstance(each, (list, tuple)) else [each] for each in first]
         )
@@ -135,11 +136,8 @@ class Loaders:
         if order and hash(str(order)) in self._orders:
             shuffles = shuffles or any(_follows_epoch(each, loader.dataset) for each in samplers)
         self._orders.add(hash(str(order)))
-        partial = any(
-            getattr(each, "replacement", 0) or getattr(each, "_num_samples", 0) for each in samplers
-        )
         batches = len(order or ())
-        if batches == MAX_BATCHES:
+        if batches == _read_ahead(loader):
             with contextlib.suppress(TypeError):
                 batches = len(loader._index_sampler)
         iteration.epoch = epoch = Epoch(
@@ -151,7 +149,7 @@ class Loaders:
             batches=batches,
             content=content,
             shuffles=shuffles or any(kind in _SHUFFLING for kind in kinds),
-            exhaustive=not partial and all(kind in _EXHAUSTIVE for kind in kinds),
+            exhaustive=not _is_partial(loader) and all(kind in _EXHAUSTIVE for kind in kinds),
             workers=loader.num_workers,
             has_gradients=iteration.trains,
             share_unit=_share_unit(samplers),
@@ -187,6 +185,17 @@ def _samplers(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
         sampler = getattr(sampler, "batch_sampler", None) or getattr(sampler, "sampler", None)
+
+
+def _is_partial(loader: Any) -> bool:
+    """Whether an epoch is some number of draws, and not each sample once."""
+    samplers = _samplers(loader._index_sampler)
+    return any(getattr(one, "replacement", 0) or getattr(one, "_num_samples", 0) for one in samplers)
+
+
+def _read_ahead(loader: Any) -> int:
+    """How many batches of indices are recorded. An epoch of draws may be endless, and is not counted."""
+    return _DRAWN_BATCHES if _is_partial(loader) else MAX_BATCHES
 
 
 def _count_labels(samples: Any) -> tuple[int, int]:

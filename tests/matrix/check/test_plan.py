@@ -202,7 +202,7 @@ def test_errors_in_the_options_and_the_config_come_together():
     ]
 
 
-@pytest.mark.parametrize("job", [{"content": {}}, {"command": ("python", "-m", "train")}])
+@pytest.mark.parametrize("job", [{}, {"command": ("python", "-m", "train")}])
 def test_all_checks_of_two_sides_include_drift(job, tmp_path):
     request = leading(request_for(only=("all",), **job), tmp_path)
     jobs = make_plan(request, EVERYTHING).plan.jobs

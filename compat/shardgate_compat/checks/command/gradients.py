@@ -90,9 +90,9 @@ def _on_whole_tensors(case: CommandCase, comparison: StepComparison, fault: Verd
     kept = sum(sizes[name] for name in names) * len(case.run.of(Backward))
     if not names or kept > _WHOLE_ELEMENTS or case.run.dimensions:
         return fault
-    run = case.runs.again("train", Experiment(weights=(), whole=names))
-    again = read_steps(run, is_local=case.run.is_local)
     index = position(comparison, case.comparisons)
+    run = case.runs.again("train", Experiment(weights=(), whole=names, steps=max(index + 2, RECORDED)))
+    again = read_steps(run, is_local=case.run.is_local)
     if index < len(again) and again[index].verdict.status == "fault":
         return replace(again[index].verdict, starts_at=fault.starts_at)
     return fault
