@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 
 GIB = 1 << 30
-MOST_BYTES, MOST_SECONDS = 6 * GIB, 900
+MOST_BYTES, MOST_SECONDS = 6 * GIB, 240
 DATA = Path(__file__).with_name("repository_data.py")
 
 
@@ -276,10 +276,9 @@ def check(folder, name, copy, variables, python):
     report.unlink(missing_ok=True)
     repository = REPOSITORIES[name.removesuffix("+mistake")]
     words = [sys.executable, "-m", "shardgate_matrix", "check", "--python", python, "--json", report]
-    words += ["--deadline", "300"]  # The machine may be busy, and the time is reported.
     if name.endswith("+mistake"):
         words += ["--only", repository.mistake.check]
-    words += ["--", f"PYTHONPATH={variables['PYTHONPATH']}", *shlex.split(repository.command)]
+    words += ["--", *shlex.split(repository.command)]
     seconds, cpu, peak = run_measured(
         words, copy / repository.directory, variables, report.with_suffix(".txt")
     )

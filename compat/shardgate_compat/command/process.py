@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import random
 import signal
@@ -72,6 +73,9 @@ class Process:
             # If this process exited, the shell would run the lines after the job. All end with the rank.
             os.kill(int(os.environ[RANK_PID_VARIABLE]), signal.SIGKILL)
             time.sleep(_WAIT_SECONDS)
+        # A loader's workers would hold open the pipe by which a parent that spawned this rank sees it end.
+        for child in multiprocessing.active_children():
+            child.terminate()
         os._exit(0)
 
     def decline(self, reason: str) -> NoReturn:

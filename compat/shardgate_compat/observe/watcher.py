@@ -40,7 +40,7 @@ from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.steps import RECORDED, Steps
 from shardgate_compat.observe.updates import Updates
 from shardgate_compat.observe.weights import Snapshot, Weights, local
-from shardgate_compat.observe.wrappers import WRAPPINGS, eager, wrapper_of
+from shardgate_compat.observe.wrappers import WRAPPINGS, title_of, wrapper_of
 from shardgate_compat.patches import Patcher, always, around
 from shardgate_compat.protocol.verdict import Unchecked
 
@@ -243,7 +243,7 @@ class Watcher:
         model = Model(
             rank=rank,
             world=world,
-            title=type(eager(found.inner)).__name__,
+            title=title_of(found.inner),
             wrapper=wrapper,
             stage=stage,
             trainable=found.trainable,

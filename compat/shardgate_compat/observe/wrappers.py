@@ -60,3 +60,11 @@ def wrapper_of(model: Any) -> Wrapper | None:
 def eager(model: Any) -> Any:
     """What ``torch.compile`` was given. Not by `getattr`, which an engine passes on to its module."""
     return model._modules.get("_orig_mod", model)
+
+
+def title_of(model: Any) -> str:
+    """The class that the user knows it by."""
+    for wrapped in ("_orig_mod", "_fsdp_wrapped_module"):
+        if wrapped in model._modules:
+            return title_of(model._modules[wrapped])
+    return type(model).__name__

@@ -165,7 +165,9 @@ def _stale(expected: Expectation, seen: Comparison, previous: Comparison) -> Dia
     if not seen.fits(weights @ parts):
         return None
     kept = float(weights[-1])
-    sentence = f"The gradient still holds {kept:.2f} times that of the step before: it was not cleared."
+    # Clipping, or a loss scale, may have left very little of it.
+    share = f"{kept:.2f}" if abs(kept) >= 0.1 else f"{kept:.2g}"
+    sentence = f"The gradient still holds {share} times that of the step before: it was not cleared."
     return Diagnosis("stale", sentence, weights[:-1].view_as(expected.weights))
 
 

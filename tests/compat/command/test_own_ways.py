@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -117,3 +118,42 @@ scaler ="""
     edits = [("scaler =", holder), ('{"optimizer": optimizer.state_dict()}', "{}")]
     results = check_command("python loop.py", only=["lr", "optimizer", "gradients"], edits=edits)
     assert not alarms(results) and len(results) == 3
+
+
+def test_weights_may_be_saved_under_the_key_state(check_command, tmp_path):
+    job = """
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    model(torch.randn(2, 4)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+torch.save({"step": 3, "state": model.state_dict()}, "policy.pt")
+"""
+    (tmp_path / "job.py").write_text(job)
+    assert check_command("python job.py", only=["saved-weights"])["saved-weights"].status == "pass"
+
+
+def test_a_spawned_rank_that_we_end_takes_its_workers_along(check_command, tmp_path):
+    job = """
+import torch
+
+def train(rank):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    # Too much for a pipe, so that a worker waits for a reader.
+    rows = [(torch.ones(2), "x" * 100_000)] * 1000
+    batches = iter(torch.utils.data.DataLoader(rows, num_workers=1))
+    next(batches)
+    while True:
+        model(torch.randn(2, 2)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+torch.multiprocessing.spawn(train)
+"""
+    (tmp_path / "job.py").write_text(job)
+    started = time.monotonic()
+    assert check_command("python job.py", only=["optimizer"], deadline=100)["optimizer"].status == "pass"
+    assert time.monotonic() - started < 100, "It ended only at the deadline."

@@ -26,7 +26,8 @@ _WRAPPING = re.compile(
 _PREFIXED = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AVERAGE = re.compile(r"(\b|_)(ema|swa|avg|average|averaged|shadow)(\b|_)", re.IGNORECASE)
 _MODEL = re.compile(r"^\w+#\d+\.")
-_OPTIMIZERS = re.compile(r"optim|\bstate\.")
+#: A model's own tensors may stand under "state" too.
+_OPTIMIZERS = re.compile(r"optim|\bstate\.(\d+\.|.+\.)(step|exp_avg\w*|momentum_buffer|square_avg|sum)$")
 #: Each trained tensor, at the start and after each step.
 _History = dict[str, list[Fingerprint]]
 _GATHER = "Gather the whole state dict on all ranks before one of them saves it."

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from shardgate_compat.command.events import TooLarge, Undoable
 from shardgate_compat.command.process import Process
@@ -75,6 +76,7 @@ class Budget:
             nn.modules.module.register_module_parameter_registration_hook(self._count)
             nn.modules.module.register_module_forward_pre_hook(self._before_layer)
             around(nn.Module, "to_empty")(self._materialise)
+            around(DataLoader, "__iter__")(self._before_loading)
             watch_memory(self._weigh_growth)
 
     def hear(self, event: Backward | Step) -> None:
@@ -114,6 +116,13 @@ class Budget:
             gc.collect()
             self._parameters = sum(sum(sizes.values()) for sizes in self._built.values())
         self._weigh()
+
+    def _before_loading(self, original: Any, loader: Any) -> Any:
+        """A first batch of images takes seconds and gigabytes. A sample uses each weight once or more."""
+        work = 3 * self._parameters * (loader.batch_size or 1)
+        if torch.is_grad_enabled() and self.steps * work / _SPEED > _EASY_SECONDS:
+            self._start_smaller()
+        return original(loader)
 
     def _before_layer(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         given = inputs[0] if inputs else None
