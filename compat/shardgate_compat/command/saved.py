@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import pickle
+import re
 import tempfile
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,8 @@ from shardgate_engine.checkpoint.export import export_safetensors
 
 #: The name of a mark among the tensors of a model that lacks some.
 _LACKS = "(lacks)"
-_TORCH = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".model", ".chkpt", "")
+#: How an archive of ``torch.save`` or of TorchScript begins.
+_FIRST_RECORD = re.compile(rb"PK.*/data(\.pkl|/0)FB", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,16 @@ def _reader(file: Path) -> tuple[Path, tuple[Callable[[Path], Any], bool]] | Non
         return folder, (_deepspeed, True)
     if file.name == "manifest.json" and (folder.parent / "latest").is_file():
         return folder, (_engine, True)
+    if file.suffix == ".safetensors" or _is_torchs(file):
+        return file, (_file, False)
+    return None
+
+
+def _is_torchs(file: Path) -> bool:
+    """Whatever it is called. The parts of a distributed checkpoint are read through its ``.metadata``."""
     with file.open("rb") as opened:
-        is_zip = opened.read(2) == b"PK"
-    return (
-        (file, (_file, False))
-        if file.suffix == ".safetensors" or (is_zip and file.suffix in _TORCH)
-        else None
-    )
+        start = opened.read(512)
+    return bool(_FIRST_RECORD.match(start)) and file.suffix != ".distcp"
 
 
 def _class_of(folder: Path) -> Any:

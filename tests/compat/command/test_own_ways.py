@@ -120,7 +120,7 @@ scaler ="""
     assert not alarms(results) and len(results) == 3
 
 
-def test_weights_may_be_saved_under_the_key_state(check_command, tmp_path):
+def test_weights_may_be_saved_under_the_key_state_and_any_suffix(check_command, tmp_path):
     job = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
@@ -129,7 +129,7 @@ for _ in range(3):
     model(torch.randn(2, 4)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-torch.save({"step": 3, "state": model.state_dict()}, "policy.pt")
+torch.save({"step": 3, "state": model.state_dict()}, "policy.pth.lora")
 """
     (tmp_path / "job.py").write_text(job)
     assert check_command("python job.py", only=["saved-weights"])["saved-weights"].status == "pass"
@@ -157,3 +157,24 @@ torch.multiprocessing.spawn(train)
     started = time.monotonic()
     assert check_command("python job.py", only=["optimizer"], deadline=100)["optimizer"].status == "pass"
     assert time.monotonic() - started < 100, "It ended only at the deadline."
+
+
+@pytest.mark.parametrize(("counter", "found"), [("count", ""), ("index", "warning last-window:dropped")])
+def test_a_window_may_run_on_into_the_next_epoch_if_it_keeps_its_size(
+    check_command, tmp_path, counter, found
+):
+    job = f"""
+import torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+count = 0
+for _ in range(3):
+    for index, batch in enumerate(torch.utils.data.DataLoader(torch.randn(5, 2)), 1):
+        (model(batch).square().mean() / 2).backward()
+        count += 1
+        if {counter} % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+    (tmp_path / "job.py").write_text(job)
+    assert findings(check_command("python job.py", only=["last-window"])) == found

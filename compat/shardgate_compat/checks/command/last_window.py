@@ -46,6 +46,9 @@ def check(case: Case) -> Iterator[Verdict]:
         assert isinstance(case, CommandCase)  # A template's epochs always end.
         rank, last = _with_short_epochs(case, full + batches % full)
     window = next((window for window in reversed(rank.windows) if last in _batches(window)), None)
+    if window and not promised and _batches(window)[-1] != last and len(_batches(window)) == full:
+        yield Verdict("pass", notes=("An epoch's last window is filled up from the next epoch.",))
+        return
     if window is None or _batches(window)[-1] != last:
         fate = "are not trained" if window is None else "are left over, and get no step of their own"
         reason = f"The last {batches % full} of an epoch's {batches} batches {fate}."
