@@ -82,6 +82,9 @@ class StepLimiter:
             return self._cuts_evaluation(iteration)
         if self._epoch_batches:
             return iteration.fetched >= self._epoch_batches
+        # One that saves its position would resume in the middle of an epoch that we had ended.
+        if any(hasattr(part, "load_state_dict") for part in (iteration.loader, iteration.loader.dataset)):
+            return False
         began = self._began.setdefault(iteration.number, self._steps)
         if self._pending or self._steps < self._patience:
             return False

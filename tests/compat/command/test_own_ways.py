@@ -120,13 +120,16 @@ scaler ="""
     assert not alarms(results) and len(results) == 3
 
 
-def test_weights_may_be_saved_under_the_key_state_and_any_suffix(check_command, tmp_path):
+def test_a_checkpoint_may_have_any_suffix_the_key_state_and_an_adapter_that_is_not_pefts(
+    check_command, tmp_path
+):
     job = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+model[0].lora_A = torch.nn.Parameter(torch.randn(4, 4))
 optimizer = torch.optim.AdamW(model.parameters())
 for _ in range(3):
-    model(torch.randn(2, 4)).square().mean().backward()
+    model(torch.randn(2, 4) @ model[0].lora_A).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 torch.save({"step": 3, "state": model.state_dict()}, "policy.pth.lora")
@@ -160,9 +163,7 @@ torch.multiprocessing.spawn(train)
 
 
 @pytest.mark.parametrize(("counter", "found"), [("count", ""), ("index", "warning last-window:dropped")])
-def test_a_window_may_run_on_into_the_next_epoch_if_it_keeps_its_size(
-    check_command, tmp_path, counter, found
-):
+def test_a_window_of_the_usual_size_may_span_two_epochs(check_command, tmp_path, counter, found):
     job = f"""
 import torch
 model = torch.nn.Linear(2, 2)
@@ -178,3 +179,41 @@ for _ in range(3):
 """
     (tmp_path / "job.py").write_text(job)
     assert findings(check_command("python job.py", only=["last-window"])) == found
+
+
+def test_data_that_saves_its_position_is_resumed_in_an_epoch_that_we_did_not_cut(check_command, tmp_path):
+    job = """
+import os, torch
+
+class Stream(torch.utils.data.IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 10_000:
+            self.position += 1
+            yield torch.full([2], self.position / 100)
+        self.position = 0
+
+    def load_state_dict(self, position):
+        self.position = position
+
+def endless(loader):
+    while True:
+        yield from loader
+
+model, stream, first = torch.nn.Linear(2, 2), Stream(), 0
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+if os.path.exists("last.pt"):
+    weights, first, position = torch.load("last.pt")
+    model.load_state_dict(weights)
+    stream.load_state_dict(position)
+for step, batch in zip(range(first, 10_000), endless(torch.utils.data.DataLoader(stream))):
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 50 == 49:
+        torch.save((model.state_dict(), step + 1, stream.position), "last.pt")
+"""
+    (tmp_path / "job.py").write_text(job)
+    results = check_command("python job.py", only=["resume"])
+    assert list(results) == ["resume"] and not findings(results)

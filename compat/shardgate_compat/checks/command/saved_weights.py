@@ -25,6 +25,7 @@ _WRAPPING = re.compile(
 )
 _PREFIXED = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AVERAGE = re.compile(r"(\b|_)(ema|swa|avg|average|averaged|shadow)(\b|_)", re.IGNORECASE)
+_ADAPTER = re.compile(r"lora_[AB]\..*")
 _MODEL = re.compile(r"^\w+#\d+\.")
 #: A model's own tensors may stand under "state" too.
 _OPTIMIZERS = re.compile(r"optim|\bstate\.(\d+\.|.+\.)(step|exp_avg\w*|momentum_buffer|square_avg|sum)$")
@@ -247,7 +248,7 @@ def _one_for_each_rank(saved: Saved, siblings: Sequence[Saved], world: int) -> b
 def _is_merged(case: CommandCase, saved: Saved, states: dict[str, str]) -> bool:
     """Whether it is the base model, with other values than the frozen ones where the adapters were."""
     frozen = case.run.ranks[0].of(Model)[-1].start
-    bases = [re.sub(r"lora_[AB]\..*", "base_layer.weight", name) for name in states if "lora_" in name]
+    bases = [_ADAPTER.sub("base_layer.weight", name) for name in states if _ADAPTER.search(name)]
     is_unchanged = []
     for name in bases:
         if name in frozen:
