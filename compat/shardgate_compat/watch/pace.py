@@ -13,8 +13,10 @@ GRID = 16
 #: What recording may take of a rank's time, and what all ranks together may write in a second.
 _SHARE, _BYTES_A_SECOND = 0.005, 500_000
 #: That would leave a short job with its first steps alone. So early on, as long as this much has not been
-#: spent, a span also begins each time the count of steps has grown by a quarter or so.
+#: spent, a span also begins each time the count of steps has grown by half or so.
 _EARLY_STEPS, _EARLY_SECONDS, _EARLY_BYTES, _FINEST = 1024, 4.0, 256_000_000, 8
+#: Until this much has been spent, one begins each time it has grown by a quarter.
+_FINEST_SECONDS = 1.0
 
 
 class Pace:
@@ -40,6 +42,8 @@ class Pace:
         if self._seconds <= _SHARE * seconds and self._bytes <= _BYTES_A_SECOND * seconds:
             return True
         if step > _EARLY_STEPS or step >= _FINEST * period:
+            return False
+        if 2 * step > _FINEST * period and self._spent_seconds + self._seconds > _FINEST_SECONDS:
             return False
         # The spans between two powers of two must leave something for those to come.
         reserve = 1 if period == step else _FINEST

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -54,6 +54,7 @@ class PipelineEngine(Engine):
         self._program = self._program_of(self.schedule)
         self._wire = wire.Wire(grid.pipe, grid.device)
         self._data: Iterator[Any] | None = None
+        self._loss = torch.zeros(())  # this rank's share, and after the update the mean
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Collective: one update from a whole batch. Every rank gets the mean loss."""
@@ -65,12 +66,12 @@ class PipelineEngine(Engine):
         self.lockstep.phase = Phase.IN_BACKWARD
         with self.timers("train_batch").running():
             batch = self._run(self._program, _Batch(self._data))
-            loss = self._mean_loss(batch)
+            self._loss = self._share_of_loss(batch)
             with self.timers("step").running():
                 self.lockstep.unreduced = True
                 self._update({})
             self.micro_steps += self.schedule.micro_batches
-            return loss()
+            return self._loss
 
     @torch.no_grad()
     def eval_batch(
@@ -87,7 +88,9 @@ class PipelineEngine(Engine):
         with self.timers("eval_batch").running():
             batch = _Batch(data_iter, compute_loss, keep_outputs=return_logits or not compute_loss)
             self._run(self._program_of(schedule), batch)
-            result = self._mean_loss(batch)() if compute_loss else batch.outputs or None
+            result: Any = batch.outputs or None
+            if compute_loss:
+                result = self.grid.world.stack(self._share_of_loss(batch)).sum()
         return (result, batch.outputs[-1] if batch.outputs else None) if return_logits else result
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
@@ -144,7 +147,7 @@ class PipelineEngine(Engine):
         last = part == self.schedule.parts - 1
         received = batch.inputs.pop(action, ())
         # Autograd forbids changing a leaf in place, as ReLU(inplace=True) at the start of a part would.
-        value = tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, received)
+        value = _each_tensor(lambda t: t.clone() if t.requires_grad else t, received)
         if part == 0:
             value = self._load(micro_batch, batch)
         elif last and not self.is_first_stage():
@@ -185,17 +188,22 @@ class PipelineEngine(Engine):
                 "stages need an iterator of (inputs, labels), one for each micro-batch."
             )
         inputs, labels = (tuple(each) if isinstance(each, list) else each for each in item[:2])
-        inputs, labels = tree_map_only(Tensor, lambda t: t.to(self.device), (inputs, labels))
+        inputs, labels = (_each_tensor(lambda t: t.to(self.device), part) for part in (inputs, labels))
         if self.is_last_stage():
             batch.labels[micro_batch] = labels
         return self._cast(inputs)
 
-    def _mean_loss(self, batch: _Batch) -> Wait:
-        losses = torch.zeros(self.world_size, dtype=torch.float32, device=self.device)
-        if batch.losses:
-            losses[self.global_rank] = torch.stack(batch.losses).float().mean()
-        gathered = self.grid.world.all_gather(losses)
-        return lambda: gathered().view(self.grid.pipe.size, -1)[-1].mean()
+    def _share_of_loss(self, batch: _Batch) -> Tensor:
+        """Those of all ranks add up to the mean."""
+        if not batch.losses:
+            return torch.zeros((), dtype=torch.float32, device=self.device)
+        return torch.stack(batch.losses).float().mean() / (self.world_size // self.grid.pipe.size)
+
+    def _sum_over_world(self, total: Tensor) -> Tensor:
+        """The loss travels with the gradient's norm, which saves an exchange."""
+        total, loss = self.grid.world.stack(torch.stack([total, self._loss.double()])).sum(0)
+        self._loss = loss.float()
+        return total
 
     def _reduced_gradients(self) -> dict[Unit, Tensor]:
         grads = super()._reduced_gradients()
@@ -204,3 +212,8 @@ class PipelineEngine(Engine):
                 if unit.kind.tie == key:
                     grad.copy_(stages.all_reduce(grad.to(self.device))())
         return grads
+
+
+def _each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Walking a tree takes longer than a small layer does."""
+    return change(value) if isinstance(value, Tensor) else tree_map_only(Tensor, change, value)

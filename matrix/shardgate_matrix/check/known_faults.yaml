@@ -425,6 +425,15 @@
   releases: 1.7.0 to 1.14.0
   fixed_in: 1.15.0
   links: [https://github.com/huggingface/accelerate/issues/4071]
+- what: Under FSDP1 the outermost weights are saved as flat shards, and the model cannot be loaded.
+  package: accelerate
+  versions: "==0.34.*"
+  checks: [saved-weights]
+  causes: [unreadable, partial]
+  wrappers: [FSDP1]
+  releases: 0.34.2
+  fixed_in: 1.0.0
+  links: [https://github.com/huggingface/accelerate/pull/3096]
 - what: "`gather_for_metrics` loses a sample with `drop_last`."
   package: accelerate
   versions: "<0.24"
