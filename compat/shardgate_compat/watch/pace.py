@@ -15,8 +15,8 @@ _SHARE, _BYTES_A_SECOND = 0.005, 500_000
 #: That would leave a short job with its first steps alone. So early on, as long as this much has not been
 #: spent, a span also begins each time the count of steps has grown by half or so.
 _EARLY_STEPS, _EARLY_SECONDS, _EARLY_BYTES, _FINEST = 1024, 4.0, 256_000_000, 8
-#: Until this much has been spent, one begins each time it has grown by a quarter.
-_FINEST_SECONDS = 1.0
+#: Up to this step, each time that it has grown by a quarter.
+_FINEST_STEPS = 256
 
 
 class Pace:
@@ -41,9 +41,8 @@ class Pace:
         seconds = period * (time.monotonic() - self._since[0]) / (step - self._since[1])
         if self._seconds <= _SHARE * seconds and self._bytes <= _BYTES_A_SECOND * seconds:
             return True
-        if step > _EARLY_STEPS or step >= _FINEST * period:
-            return False
-        if 2 * step > _FINEST * period and self._spent_seconds + self._seconds > _FINEST_SECONDS:
+        finest = _FINEST if step <= _FINEST_STEPS else _FINEST // 2
+        if step > _EARLY_STEPS or step >= finest * period:
             return False
         # The spans between two powers of two must leave something for those to come.
         reserve = 1 if period == step else _FINEST

@@ -43,6 +43,6 @@ def test_a_rank_keeps_its_first_span_and_its_latest(tmp_path):
     assert kept == [1, *range(1, 1600, 16)[-32:]]
 
 
-def test_early_spans_thin_out_once_they_have_cost_a_second(monkeypatch):
+def test_early_spans_thin_out(monkeypatch):
     found = spans(monkeypatch, 1100, step_seconds=0.01, cost=0.12)
-    assert found[5:] == [96, 112, 128, 192, 256, 384, 512, 768, 1024]
+    assert found[5:] == [96, 112, 128, 160, 192, 224, 256, 384, 512, 768, 1024]
