@@ -57,7 +57,7 @@ def _multiply_first(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_weighted_sum(value: Any) -> bool:
-    return type(value) is dist.ReduceOp and value == dist.ReduceOp.PREMUL_SUM
+    return bool(type(value).__name__ == "ReduceOp" and value == dist.ReduceOp.PREMUL_SUM)
 
 
 class _SumOfRanks(torch.autograd.Function):
