@@ -194,10 +194,7 @@ class Engine(nn.Module):
         for unit, grad in grads.items():
             holders = unit.kind.copies * self.grid.data.size // unit.owners.size
             total += squared_norm(grad).to(self.device) / holders
-        return math.sqrt(self._sum_over_world(total))
-
-    def _sum_over_world(self, total: Tensor) -> Tensor:
-        return self.grid.world.stack(total).sum()
+        return math.sqrt(self.grid.world.stack(total).sum())
 
     def _sum_over_pieces(self, pieces: list[Tensor], sums: Tensor) -> Tensor:
         slots = {piece: slot for slot, piece in self.pieces.items()}

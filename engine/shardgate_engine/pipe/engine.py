@@ -54,7 +54,6 @@ class PipelineEngine(Engine):
         self._program = self._program_of(self.schedule)
         self._wire = wire.Wire(grid.pipe, grid.device)
         self._data: Iterator[Any] | None = None
-        self._loss = torch.zeros(())  # this rank's share, and after the update the mean
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Collective: one update from a whole batch. Every rank gets the mean loss."""
@@ -66,12 +65,12 @@ class PipelineEngine(Engine):
         self.lockstep.phase = Phase.IN_BACKWARD
         with self.timers("train_batch").running():
             batch = self._run(self._program, _Batch(self._data))
-            self._loss = self._share_of_loss(batch)
+            loss = self._mean_loss(batch)
             with self.timers("step").running():
                 self.lockstep.unreduced = True
                 self._update({})
             self.micro_steps += self.schedule.micro_batches
-            return self._loss
+            return loss()
 
     @torch.no_grad()
     def eval_batch(
@@ -88,9 +87,7 @@ class PipelineEngine(Engine):
         with self.timers("eval_batch").running():
             batch = _Batch(data_iter, compute_loss, keep_outputs=return_logits or not compute_loss)
             self._run(self._program_of(schedule), batch)
-            result: Any = batch.outputs or None
-            if compute_loss:
-                result = self.grid.world.stack(self._share_of_loss(batch)).sum()
+            result = self._mean_loss(batch)() if compute_loss else batch.outputs or None
         return (result, batch.outputs[-1] if batch.outputs else None) if return_logits else result
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
@@ -193,17 +190,12 @@ class PipelineEngine(Engine):
             batch.labels[micro_batch] = labels
         return self._cast(inputs)
 
-    def _share_of_loss(self, batch: _Batch) -> Tensor:
-        """Those of all ranks add up to the mean."""
-        if not batch.losses:
-            return torch.zeros((), dtype=torch.float32, device=self.device)
-        return torch.stack(batch.losses).float().mean() / (self.world_size // self.grid.pipe.size)
-
-    def _sum_over_world(self, total: Tensor) -> Tensor:
-        """The loss travels with the gradient's norm, which saves an exchange."""
-        total, loss = self.grid.world.stack(torch.stack([total, self._loss.double()])).sum(0)
-        self._loss = loss.float()
-        return total
+    def _mean_loss(self, batch: _Batch) -> Wait:
+        losses = torch.zeros(self.world_size, dtype=torch.float32, device=self.device)
+        if batch.losses:
+            losses[self.global_rank] = torch.stack(batch.losses).float().mean()
+        gathered = self.grid.world.all_gather(losses)
+        return lambda: gathered().view(self.grid.pipe.size, -1)[-1].mean()
 
     def _reduced_gradients(self) -> dict[Unit, Tensor]:
         grads = super()._reduced_gradients()
