@@ -80,10 +80,11 @@ def _suspects(failed: Recording) -> list[str]:
     changes = dict.fromkeys(event.change for event in failed.of(Undoable))
     named = _named_in_failure(failed)
     cleared: set[str] = set()
-    if failed.steps and not _SHAPES.search(failed.failure):
-        cleared = {NARROW, *_OF_A_STEP}
-    elif not _SHAPES.search(failed.failure) and "AssertionError" not in failed.failure:
-        cleared = {NARROW}
+    if not _SHAPES.search(failed.failure):
+        if failed.steps:
+            cleared = {NARROW, *_OF_A_STEP}
+        elif "AssertionError" not in failed.failure:
+            cleared = {NARROW}
     suspects = [change for change in reversed(changes) if change not in cleared - named]
     suspects.sort(key=lambda change: change not in named)
     if not failed.steps or failed.of(Stopped):  # Real samples so often exceed the shortest length.

@@ -14,8 +14,8 @@ from shardgate_matrix.common.layout import table, wrapped
 from shardgate_matrix.common.terminal import Line
 
 _NEW_FROM_OLD = re.compile(r"(\S+), from (.+)")
-#: What follows these in a detail is its reason, which --verbose shows.
 _MOST_CHANGES = 16
+#: What follows these in a detail is its reason, which --verbose shows.
 _REASON = re.compile(r": |, (?:so|because|for|as|and) ")
 
 

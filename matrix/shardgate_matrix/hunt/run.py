@@ -123,7 +123,7 @@ def trigger_of(failure: Failure) -> str:
 def _narrowed(request: Request) -> Request:
     """With the checks that a hunt runs. The options keep only those that the user named."""
     hunted = tuple(HUNTED.values())
-    if "all" in [word.strip() for value in request.options.only for word in value.split(",")]:
+    if "all" in request.options.named_checks:
         request = dataclasses.replace(
             request, checks=(), options=dataclasses.replace(request.options, only=())
         )

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from shardgate_compat.patches import around
 
-_REDUCTIONS = ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single")
-
 
 def fit_collectives() -> None:
     def gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -24,9 +22,8 @@ def fit_collectives() -> None:
     for name in ("all_gather_into_tensor", "all_gather_single"):
         around(dist, name)(gather)
 
-    for name in _REDUCTIONS:
-        if hasattr(dist, name):
-            around(dist, name)(_multiply_first)
+    for name in ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single"):
+        around(dist, name)(_multiply_first)
 
     @around(dist.Work, "get_future")
     def get_future(original: Any, work: Any) -> Any:

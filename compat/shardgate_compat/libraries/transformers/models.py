@@ -52,11 +52,12 @@ def _fit_configs(harness: Harness, configuration: Any) -> None:
         is_narrow = process.may_change(NARROW)
         widths = "narrow" if is_narrow else "its real widths"
         process.changed(str(name), f"a miniature with random weights: one layer of each kind, {widths}")
-        keep = INTERFACE if is_narrow else INTERFACE | WIDTHS
-        small = shrink(saved, keep | {Role.DROPOUT})
         if not is_narrow and process.spec.fit.caps >= roles.MODEL:
             # The script may copy the weights into a model of its own, whose sizes are capped.
             small = harness.caps.config(copy.deepcopy(saved))
+        else:
+            keep = INTERFACE if is_narrow else INTERFACE | WIDTHS
+            small = shrink(saved, keep | {Role.DROPOUT})
         tracing.note_config(harness, saved, small)
         return small | {_MARK: True}, rest
 
