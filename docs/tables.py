@@ -10,14 +10,21 @@ from shardgate_matrix.check.known import KnownFault, known_faults
 
 
 def checks() -> list[str]:
-    rows = ["| Check | What must hold | Command | Watch | Config |", "| --- | --- | --- | --- | --- |"]
-    for name in COMMAND_CHECKS | CHECKS:
-        summary = COMMAND_CHECKS.get(name) or CHECKS[name].summary
-        command = "yes" if name in COMMAND_CHECKS else ""
+    rows = ["| Check | What must hold | Watch | Config |", "| --- | --- | --- | --- |"]
+    for name, summary in COMMAND_CHECKS.items():
         watch = "yes" if name in WATCHED_CHECKS else ""
-        rows.append(f"| `{name}` | {summary} | {command} | {watch} | {_for_a_config(name)} |")
-    where = "[in comparisons](drift.md)"
-    return [*rows, f"| `{DRIFT}` | Two runs compute the same thing. | {where} | | {where} |"]
+        rows.append(f"| `{name}` | {summary} | {watch} | {_for_a_config(name)} |")
+    summary = "Two runs compute the same thing. Only [comparisons](drift.md) run it."
+    return [*rows, f"| `{DRIFT}` | {summary} | | yes |"]
+
+
+def config_checks() -> list[str]:
+    rows = ["| Check | What must hold | Subjects |", "| --- | --- | --- |"]
+    for name, entry in CHECKS.items():
+        if name not in COMMAND_CHECKS:
+            default = "" if entry.usual is on_request else f" Runs by default {entry.usual.__doc__}."
+            rows.append(f"| `{name}` | {entry.summary}{default} | {', '.join(entry.subjects) or 'all'} |")
+    return rows
 
 
 def _for_a_config(name: str) -> str:
@@ -54,12 +61,12 @@ def _by_package() -> list[KnownFault]:
 
 
 def _row(fault: KnownFault, remedy: str) -> str:
-    links = "".join(f" [#{link.rpartition('/')[2]}]({link})" for link in fault.links)
+    links = "".join(f" [Report]({link})." for link in fault.links)
     return f"| {fault.package} | {fault.what}{links} | `{fault.checks[0]}` | {fault.releases} | {remedy} |"
 
 
 TABLES = {
-    "reference/checks.md": (checks,),
+    "reference/checks.md": (checks, config_checks),
     "faults.md": (open_faults, fixed_faults),
     "reference/scaling.md": (shims,),
 }

@@ -107,7 +107,9 @@
   releases: 5.27.1
   fix: Divide `router_aux_loss_coef` by the accumulation count times the number of ranks.
   links: [https://github.com/huggingface/transformers/issues/48690]
-- what: Trainer's gradients and loss are too large by the accumulation count times the ranks, for a head that takes `**kwargs` and returns a plain mean, such as BERT's, T5's and [many more](classes.md).
+- what: >-
+    Trainer's gradients and loss are too large by the accumulation count times the ranks, for BERT, T5 and
+    [many other models](classes.md).
   package: transformers
   versions: ">=5.0.0,!=5.5.3"
   checks: *gradient
@@ -119,7 +121,7 @@
     "*trocr*", "*whisper*", "*xlm*", "*xlnet*",
   ]
   releases: from 5.0.0; 4.57.6 is right, and 5.5.3 is right on one rank
-  fix: If the model's forward returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
+  fix: If the model's forward takes `**kwargs` and returns a plain mean, set `model.accepts_loss_kwargs = False` before building the Trainer.
   links: [https://github.com/huggingface/transformers/issues/47688]
 - what: Trainer's accumulation is a mean of means for [some vision-language models](classes.md), such as Qwen3-VL and GLM-4V.
   package: transformers
@@ -198,8 +200,8 @@
   releases: 1.20.0
   fix: With AdamW, multiply `max_grad_norm` by the accumulation count.
 - what: >-
-    GOLD and IW-OPD divide by the data set's labels, counted again for each micro-batch, and not by the tokens
-    that they train on. Without generation, gradients and loss are too small by the accumulation count times the ranks.
+    GOLD and IW-OPD divide by the wrong token count. Without generation, gradients and loss are too small by the
+    accumulation count times the ranks.
   package: trl
   versions: ">=1.20.0"
   checks: *gradient
@@ -219,8 +221,8 @@
   settings: [accumulation]
   releases: 1.20.0
 - what: >-
-    GRPO, RLOO and their kin go back to the first epoch's order when they resume in a later one. Inside an epoch,
-    that repeats some prompts and skips others.
+    GRPO, RLOO and similar trainers resume a later epoch in the first epoch's order, which can repeat some prompts
+    and skip others.
   package: trl
   versions: ">=1.20.0"
   checks: [resume]
