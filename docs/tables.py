@@ -1,9 +1,8 @@
-"""Writes the tables of checks, faults and shims into the docs, from the code: python docs/tables.py"""
+"""Writes the tables of checks and faults into the docs, from the code: python docs/tables.py"""
 
 import re
 from pathlib import Path
 
-from shardgate_compat.libraries import SHIMS
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, DRIFT, always, on_request
 from shardgate_compat.watch.folder import CHECKS as WATCHED_CHECKS
 from shardgate_matrix.check.known import KnownFault, known_faults
@@ -35,14 +34,6 @@ def _for_a_config(name: str) -> str:
     return f"{when} ({', '.join(entry.subjects)})" if entry.subjects else f"{when}"
 
 
-def shims() -> list[str]:
-    return [
-        "| Shim | What it does |",
-        "| --- | --- |",
-        *(f"| `{n}` | {s.summary} |" for n, s in SHIMS.items()),
-    ]
-
-
 def open_faults() -> list[str]:
     rows = ["| Package | What is wrong | Check | Seen in | What to do |", "| --- | --- | --- | --- | --- |"]
     return rows + [_row(fault, fault.fix) for fault in _by_package() if not fault.fixed_in]
@@ -68,7 +59,6 @@ def _row(fault: KnownFault, remedy: str) -> str:
 TABLES = {
     "reference/checks.md": (checks, config_checks),
     "faults.md": (open_faults, fixed_faults),
-    "reference/scaling.md": (shims,),
 }
 
 

@@ -579,8 +579,8 @@
   fix: Call `requires_grad_(False)` on `embed_positions` after loading.
   links: [https://github.com/huggingface/transformers/issues/25989]
 - what: >-
-    The head of BigBirdPegasus's causal model, CpmAnt and FSMT is no longer tied to the embeddings, so an older
-    checkpoint loads with a random head.
+    BigBirdPegasus's causal model, CpmAnt and FSMT no longer tie the head to the embeddings, so older checkpoints
+    load with a random head.
   package: transformers
   versions: ">=5.27.1"
   checks: [drift]
