@@ -53,6 +53,8 @@ def watch_controls(journal: Journal, patch: Patcher, models: Models, steps: Step
 
 def _watch_clipping(later: Write, patch: Patcher, models: Models, steps: Steps) -> None:
     def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if steps.is_stepping:
+            return original(*args, **kwargs)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         has_others = False
         if "self" in given:  # FSDP1's own method

@@ -51,8 +51,8 @@ Fingerprints = dict[str, Fingerprint]
 def fingerprint(piece: Piece, dtype: torch.dtype | None = None) -> Later[Fingerprint]:
     """With a `dtype`, of what the piece would be in that."""
     part, tensor = piece
-    if dtype or tensor.dtype == torch.complex128:
-        tensor = tensor.to(dtype or torch.complex64)
+    if dtype:
+        tensor = tensor.to(dtype)
     bits = Piece(part, tensor.reshape(-1).view(_INTEGERS[tensor.element_size()]))
     columns = torch.zeros(WIDTH, dtype=torch.int64, device=tensor.device)
     for chunk, rows, blocks in blocks_of(bits, torch.int64):

@@ -64,13 +64,14 @@ def _cut(value: Tensor, offset: int, part: Part) -> Piece:
 
 def own_holding(parameter: Tensor) -> Holding:
     """Of a parameter that an optimizer steps as it is."""
+    part = piece_of(parameter).part
     return Holding(
         parameter=parameter,
         trains=parameter.requires_grad,
         owner=parameter,
-        part=piece_of(parameter).part,
+        part=part,
         leaf=parameter,
-        leaf_part=Part.whole(parameter.shape),
+        leaf_part=Part.whole(part.shape),
     )
 
 

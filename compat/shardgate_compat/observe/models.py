@@ -173,7 +173,7 @@ class Models:
         """`members` cuts each parameter's gradient out of the tensor's."""
         if self.taken is None or gradient is None:
             return
-        self.taken.dtypes.add(gradient.dtype)
+        self.taken.dtypes.add(gradient.dtype.to_real())
         sketches = self.taken.sketches
         for name, cut in members.items():
             self.reached.add(name)

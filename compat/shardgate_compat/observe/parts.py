@@ -109,10 +109,16 @@ class Piece(NamedTuple):
         return flat if math.prod(self.part.shape) <= SAMPLE else flat[sampled(self.part, flat.device)[1]]
 
 
+def real(tensor: Tensor) -> Tensor:
+    """A complex tensor counts as pairs of real numbers, which is how torch's optimizers treat it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def piece_of(tensor: Any) -> Piece:
     """Of a plain tensor, or of a DTensor."""
     if not hasattr(tensor, "placements"):
-        return Piece(Part.whole(tensor.shape), tensor.detach().to_dense())
+        dense = real(tensor.detach().to_dense())
+        return Piece(Part.whole(dense.shape), dense)
     mesh, own = tensor.device_mesh, tensor._local_tensor.detach()
     part = _placed(tuple(tensor.shape), tensor.placements, mesh.shape, tuple(mesh.get_coordinate()))
     for placement, ranks in zip(tensor.placements, mesh.shape, strict=True):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardgate_compat.observe.communicating import communicates, mean_over_ranks, own_group, reduces_gradients
@@ -21,7 +22,7 @@ from shardgate_compat.observe.events import Step
 from shardgate_compat.observe.fingerprints import Fingerprint, fingerprint, tensors_in
 from shardgate_compat.observe.holdings import Holdings
 from shardgate_compat.observe.models import Models
-from shardgate_compat.observe.parts import Piece, piece_of
+from shardgate_compat.observe.parts import Piece, piece_of, real
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.observe.sketches import Summaries, Summary
 from shardgate_compat.observe.updates import Update, Updates
@@ -96,6 +97,11 @@ class Steps:
     @property
     def recording(self) -> bool:
         return min(self.counts.values(), default=0) < RECORDED and len(self.counts) <= 2 * RECORDED
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether an optimizer has its gradient. Any pass or clipping from there on is part of its rule."""
+        return self.updates.is_busy or (self._pending is not None and self._pending.optimizer is not None)
 
     def note_gradients(self, tensors: Iterable[Tensor]) -> None:
         """The step's are compared with what they are now, to see whether the script edits them."""
@@ -309,7 +315,7 @@ def _state_of(optimizer: Any, tensor: Tensor) -> dict[str, Any]:
 
 
 def _sums_of(state: dict[str, Any]) -> list[Later[float]]:
-    tensors = (local(tensor.detach()).to_dense() for tensor in tensors_in(state))
+    tensors = (real(local(tensor.detach()).to_dense()) for tensor in tensors_in(state))
     return [number(torch.linalg.vector_norm(tensor.float(), 1)) for tensor in tensors]
 
 
@@ -321,5 +327,8 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
 
 def _only_passes_on(optimizer: Any) -> bool:
     """Whether it holds a list of optimizers, as torchtitan's does. Those have the rates and the state."""
-    held = vars(optimizer).get("optimizers")
-    return isinstance(held, (list, tuple)) and all(isinstance(inner, torch.optim.Optimizer) for inner in held)
+    for value in vars(optimizer).values():
+        held = value.values() if isinstance(value, dict) else value
+        if isinstance(value, (dict, list, tuple)) and isinstance(next(iter(held), None), Optimizer):
+            return True
+    return False

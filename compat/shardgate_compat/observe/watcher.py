@@ -47,6 +47,10 @@ from shardgate_compat.protocol.verdict import Unchecked
 _FSDP2_PARAMETER = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
 #: Of each micro-batch, to compare the ranks' samples by.
 _ROWS = 16
+_STEPS_IN_BACKWARD = (
+    "An optimizer steps inside the backward pass, before the whole gradient exists. Turn that off to check the "
+    "rest of the job."
+)
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -295,7 +299,8 @@ class Watcher:
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         # Reentrant checkpointing runs a pass inside the pass.
-        inside, loss = self.models.taken is not None, next(tensors_in(tensors))
+        inside = self.models.taken is not None or self.steps.is_stepping
+        loss = next(tensors_in(tensors))
         with contextlib.nullcontext() if inside or loss.is_meta else self._pass(loss):
             self._depth += 1
             try:
@@ -361,6 +366,8 @@ class Watcher:
         self.later(with_numbers)
 
     def _stepped(self, describe: Later[Step | None]) -> None:
+        if self.models.taken is not None:
+            self._decline(_STEPS_IN_BACKWARD)
         if sum(self.steps.counts.values()) == 1:
             for optimizer, place in self._optimizers.items():
                 self.journal.write(Optimizer(place, self.models.names_of(tensors_of(optimizer))))
@@ -377,24 +384,20 @@ class Watcher:
         self.later(without_repeats)
 
     def _watch_scalers(self) -> None:
-        def scale_of(scaler: Any) -> Later[float]:
-            """Its ``get_scale`` would wait for the GPU."""
-            return number(1.0 if getattr(scaler, "_scale", None) is None else scaler._scale)
-
         def scale(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
             scaled = original(scaler, *args, **kwargs)
-            self._forward.scale = scale_of(scaler)
+            self._forward.scale = _scale_of(scaler)
             return scaled
-
-        def update(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
-            before = scale_of(scaler)
-            original(scaler, *args, **kwargs)
-            after = scale_of(scaler)
-            self.later(lambda: Overflow() if after() < before() else None)
 
         for kind in ("torch.amp:GradScaler", "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"):
             self.patch(f"{kind}.scale")(scale)
-            self.patch(f"{kind}.update")(update)
+            self.patch(f"{kind}.update")(self._update_scaler)
+
+    def _update_scaler(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        before = _scale_of(scaler)
+        original(scaler, *args, **kwargs)
+        after = _scale_of(scaler)
+        self.later(lambda: Overflow() if after() < before() else None)
 
     def note_damping(self, gradient: Tensor, damped: Tensor) -> None:
         """An engine has scaled the gradient of the model's output."""
@@ -426,6 +429,11 @@ class Watcher:
             if is_on and engine.skipped_steps > skipped:
                 self.journal.write(Overflow())
             return value
+
+
+def _scale_of(scaler: Any) -> Later[float]:
+    """Its ``get_scale`` would wait for the GPU."""
+    return number(1.0 if getattr(scaler, "_scale", None) is None else scaler._scale)
 
 
 def _sums(top: Any) -> tuple[torch.dtype, ...]:

@@ -28,6 +28,8 @@ CHECKS = ("gradients", "clipping", "optimizer", "lr", "agreement", "ownership")
 LAST_CALL = "last-call"
 #: The subject of a judge that also writes its tallies to the shared folder.
 SHARES = "shares"
+#: The cause of a result which says that nothing was trained. A tally has one only for its latest span.
+STALLED = "stalled"
 T = TypeVar("T")
 
 

@@ -21,11 +21,21 @@ from shardgate_compat.checks.command.reduction import StepComparison, read_steps
 from shardgate_compat.checks.findings import internal_error
 from shardgate_compat.command.events import Stopped
 from shardgate_compat.command.recording import Recording
+from shardgate_compat.observe.events import Overflow, Step
 from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.protocol import BadInput, Plan, Result, Skipped, from_data
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import INTERNAL, Unchecked, Verdict
-from shardgate_compat.watch.folder import CHECKS, LAST_CALL, SHARES, Run, Tally, runs_of, write_record
+from shardgate_compat.watch.folder import (
+    CHECKS,
+    LAST_CALL,
+    SHARES,
+    STALLED,
+    Run,
+    Tally,
+    runs_of,
+    write_record,
+)
 from shardgate_compat.watch.spans import read_span
 
 _POLL_SECONDS = 0.25
@@ -76,6 +86,8 @@ def judged(run: Run, tally: Tally) -> Tally:
             recording = replace(Recording.read([*ranks, [Stopped()]]), first_step=first)
             if len(recording.ranks) == about.world and recording.steps and not tally.declined:
                 tally = _with_span(tally, WatchedCase(recording))
+            if first > 1:
+                tally = _with_progress(tally, recording, about.world)
         except FileNotFoundError:  # Its ranks have removed it for newer ones.
             continue
         except BadInput as error:
@@ -122,6 +134,18 @@ def _with_span(tally: Tally, case: WatchedCase) -> Tally:
         gaps=gaps,
     )
     return _with_results(tally, results)
+
+
+def _with_progress(tally: Tally, run: Recording, world: int) -> Tally:
+    """A job may pause, as in a warm-up. But earlier spans must not pass one that has stopped training."""
+    steps = run.of(Step)
+    if any(differing(steps[0].before, step.after) for step in steps):
+        return replace(tally, results=tuple(result for result in tally.results if result.cause != STALLED))
+    if not steps and not run.of(Overflow):
+        return tally
+    why = "no weight moves. Is the rate 0?" if steps else "the loss scaler drops every step as an overflow."
+    reason = f"By step {run.first_step} the job has stopped training: {why}"
+    return _with_results(tally, [Result("optimizer", COMMAND, "", world, "unchecked", reason, STALLED)])
 
 
 def _with_results(tally: Tally, results: list[Result]) -> Tally:

@@ -8,6 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,8 @@ class LiveWatcher(Watcher):
         #: For each tensor that was looked into, its model or None. Between spans nothing is kept alive.
         self._tops = WeakIdKeyDictionary()
         self._schedulers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        #: For each loss scaler, the count of steps at its last update.
+        self._scaled_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         #: How often the weights had been written to at the last pass, and the passes since then.
         self._version = self._repeats = 0
 
@@ -103,6 +106,16 @@ class LiveWatcher(Watcher):
     def _build_scheduler(self, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
         self._schedulers[scheduler] = users_line()
+
+    @always
+    def _update_scaler(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        """A step that it drops counts too. Otherwise no span would begin in a job that drops them all."""
+        update = partial(super()._update_scaler, original) if self._shield.is_on else original
+        update(scaler, *args, **kwargs)
+        is_first_span = self._shield.is_on and self._first == 1
+        if scaler.is_enabled() and self._scaled_at.get(scaler) == self._step and not is_first_span:
+            self._count(None)
+        self._scaled_at[scaler] = self._step
 
     @contextlib.contextmanager
     def _pass(self, loss: Tensor) -> Iterator[None]:

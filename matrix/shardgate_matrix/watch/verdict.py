@@ -11,15 +11,15 @@ from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.verdict import INTERNAL
 from shardgate_compat.protocol.wording import counted, some
-from shardgate_compat.watch.folder import CHECKS, Run, Tally
+from shardgate_compat.watch.folder import CHECKS, STALLED, Run, Tally
 from shardgate_matrix.check.acceptance import with_accepted
 from shardgate_matrix.check.findings import enforced
 from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import Request
 
-#: Other reasons not to know, such as a learning rate of 0, give way to a pass in another span.
-_LASTING = (INTERNAL, "release", "not-finite")
+#: Other reasons not to know, such as rounding, give way to a pass in another span.
+_LASTING = (INTERNAL, "release", "not-finite", STALLED)
 _NO_HOOK = (
     "No backward pass and optimizer step of torch's was seen, so nothing was watched. The job's Pythons must "
     "get the PYTHONPATH that shardgate sets, and the step must not be inside a compiled function."

@@ -217,3 +217,18 @@ for step, batch in zip(range(first, 10_000), endless(torch.utils.data.DataLoader
     (tmp_path / "job.py").write_text(job)
     results = check_command("python job.py", only=["resume"])
     assert list(results) == ["resume"] and not findings(results)
+
+
+@pytest.mark.parametrize(
+    ("method", "found"),
+    [
+        ("skips_nan", ""),
+        ("clips_in_its_step", ""),
+        ("complex_weights", ""),
+        ("sets_gradients", "unchecked gradients:"),
+    ],
+)
+def test_a_method_that_departs_from_the_plain_loop_is_no_fault(check_command, method, found):
+    checks = ["gradients", "clipping", "optimizer", "ownership"]
+    results = check_command(f"python methods.py {method}", only=checks)
+    assert findings(results) == found, alarms(results)

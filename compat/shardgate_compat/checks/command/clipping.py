@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.hand_clipping import by_hand
@@ -17,6 +17,8 @@ from shardgate_compat.protocol.verdict import Verdict, some
 
 #: How many sums a CPU keeps side by side, and the largest share of a norm that is put down to summing.
 _LANES, _MOST_DROPPED = 16, 2e-3
+#: A call with such a limit is only there to return the norm.
+_ONLY_MEASURES = 1e6
 
 
 def check(case: Case) -> Iterator[Verdict]:
@@ -61,6 +63,7 @@ def _misplaced(comparison: StepComparison) -> Verdict | None:
     window = comparison.windows[0]
     in_time = clips_in_time(window)
     early = [clip for clip in comparison.clips if not any(clip is other for other in in_time)]
+    early = [clip for clip in early if clip.limit < _ONLY_MEASURES]
     others_step = any(isinstance(event, Step) for event in window.events)
     if not early or comparison.step.engine_clip or (others_step and in_time):
         return None
@@ -94,6 +97,13 @@ def _summing_error(elements: int) -> float:
     return 2**-24 * math.sqrt(elements) + min(2**-24 * elements / _LANES, _MOST_DROPPED)
 
 
+def _ends_at_limit(comparison: StepComparison, clip: Clipped, names: Sequence[str], allowed: float) -> bool:
+    """If the script edits the gradient before it clips, only what the call leaves tells its norm."""
+    got, wanted = comparison.step.gradient, min(clip.norm or 0.0, clip.limit)
+    sizes = (joined({name: got[name].norms[order] for name in names}, order) for order in ORDERS)
+    return any(math.isclose(size, wanted, rel_tol=allowed + 1e-6 / clip.limit) for size in sizes)
+
+
 def _wrong_norm(comparison: StepComparison, clip: Clipped, by_stage: bool) -> Verdict | None:
     """`by_stage` says that other ranks hold other parameters, which the norm must cover too."""
     expected, run = comparison.expected, comparison.circumstances
@@ -119,6 +129,8 @@ def _wrong_norm(comparison: StepComparison, clip: Clipped, by_stage: bool) -> Ve
     norms = known + [norm / float(expected.weights[0, 0] * run.world) for norm in known]
     allowed = MARGIN * expected.arithmetic.roundoff + _summing_error(elements)
     if not true or any(math.isclose(clip.norm, norm, rel_tol=allowed) for norm in norms):
+        return None
+    if comparison.edit is None and _ends_at_limit(comparison, clip, names, allowed):
         return None
     ratio = clip.norm / true
     if run.loss_scale > 1 and math.isclose(ratio, run.loss_scale, rel_tol=0.02):

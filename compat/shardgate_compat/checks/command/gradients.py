@@ -17,6 +17,7 @@ from shardgate_compat.checks.command.case import Case, CommandCase
 from shardgate_compat.checks.command.float64 import against_float64
 from shardgate_compat.checks.command.reduction import EDITED, StepComparison, position, read_steps
 from shardgate_compat.checks.findings import collect, gradient_faults
+from shardgate_compat.command.recording import Window
 from shardgate_compat.command.spec import Experiment
 from shardgate_compat.observe.events import Backward
 from shardgate_compat.observe.steps import RECORDED
@@ -33,6 +34,14 @@ _NOT_WEIGHED = (
     "again with its samples regrouped, and the loss is no plain mean. Take the samples from a DataLoader, "
     "or compute the loss as a mean times 1 / the accumulation count."
 )
+_NOT_READ = (
+    "The optimizer's gradient could not be read: it is finished inside the step, or the optimizer holds none "
+    "of the model's own parameters."
+)
+_NO_BACKWARD = (
+    "The script sets the gradient itself, as from torch.autograd.grad. With no call of backward(), there is "
+    "nothing to compare it with."
+)
 _NOT_RERUN = (
     "Whether other micro-batches would give the same gradient takes a rerun. shardgate check tests it."
 )
@@ -48,7 +57,9 @@ def check(case: Case) -> Iterator[Verdict]:
         if comparison.seen is not None:
             by_optimizer.setdefault(comparison.step.optimizer, []).append(comparison)
     if case.run.steps and not any(windows[0].step.gradient for windows in case.run.steps):
-        raise Unchecked("The gradient is finished inside the optimizer's step, where it could not be read.")
+        raise Unchecked(_NOT_READ)
+    if not by_optimizer and not spoiled and any(_has_own_gradient(step[0]) for step in case.run.steps):
+        raise Unchecked(_NO_BACKWARD)
     if not by_optimizer and not spoiled:
         raise Unchecked(
             "No optimizer got a gradient other than zero from a backward pass, so nothing was trained."
@@ -61,6 +72,10 @@ def check(case: Case) -> Iterator[Verdict]:
         yield from collect(partial(_weighted, case, comparison))
     untested = case.split.failures if isinstance(case, CommandCase) else [_NOT_RERUN]
     yield Verdict("pass", notes=(*_idle(case), *untested))
+
+
+def _has_own_gradient(window: Window) -> bool:
+    return not window.passes and any(summary.sketch.any() for summary in window.step.gradient.values())
 
 
 def _reduced(case: Case, comparisons: list[StepComparison]) -> Iterator[Verdict]:

@@ -25,6 +25,11 @@ def check(case: Case) -> Iterator[Verdict]:
         if any(first.get(name, rate) != rate for rates in others for name, rate in rates.items()):
             reason = f"The ranks take step {number} at different learning rates."
             yield fault(reason, "ranks", "Step the scheduler on every rank.", windows[0].step.place)
+    rates = [min(_rates(step).values(), key=lambda rate: rate or 0, default=0) for step in rank.of(Step)]
+    for number, latest in enumerate(zip(rates, rates[1:], rates[2:], strict=False), case.run.first_step):
+        if all(rate and rate < 0 for rate in latest):
+            reason = f"The rate is below zero in step {number}, at {latest[0]:.3g}, and stays so."
+            yield fault(reason, "negative", "Stop the schedule at zero.", rank.windows[0].step.place)
     if detached := [event for event in rank.of(Scheduler) if not event.attached]:
         reason = (
             "The scheduler belongs to another optimizer than the one that steps, whose rate never changes."

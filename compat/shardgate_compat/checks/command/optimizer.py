@@ -24,9 +24,12 @@ def check(case: Case) -> Iterator[Verdict]:
             reason = "Each step is taken by a new optimizer, so its moments start from nothing every time."
             fix = "Build the optimizer once, before the loop."
             yield fault(reason, "state-lost", fix, second.place)
+    if not any(step.options for step in steps):
+        raise Unchecked("No optimizer holds a parameter of the model, so no update could be judged.")
     if not any(differing(step.before, step.after) for step in steps):
         raise Unchecked(f"No weight moved in {len(steps)} steps, so nothing was trained. Is the rate 0?")
-    judged = [step for rank in case.run.ranks for step in _comparable(rank) if step.updates]
+    is_late = case.run.first_step > 1
+    judged = [step for rank in case.run.ranks for step in _comparable(rank, is_late) if step.updates]
     left_out = [step for step in steps if step.optimizer not in {other.optimizer for other in judged}]
     if left_out and not isinstance(case, CommandCase):
         reason = f"A copy of {left_out[0].kind} cannot be stepped inside a real job. shardgate check can."
@@ -48,12 +51,16 @@ def check(case: Case) -> Iterator[Verdict]:
         yield Verdict("pass", notes=("The script changes weights between steps by its own means.",))
 
 
-def _comparable(rank: Rank) -> Iterator[Step]:
+def _comparable(rank: Rank, is_late: bool) -> Iterator[Step]:
     """Late in a run, a script may reset an optimizer's state, and the rate may sink into the rounding."""
     by_optimizer: dict[int, list[Step]] = {}
     for step in rank.of(Step):
         by_optimizer.setdefault(step.optimizer, []).append(step)
     for steps in by_optimizer.values():
+        breaks = [earlier.state_after != step.state for earlier, step in pairwise(steps[:RECORDED])]
+        if is_late and sum(breaks) == 1:
+            yield from steps[: breaks.index(True) + 1]
+            continue
         yield from steps[:RECORDED]
         for earlier, step in pairwise(steps[RECORDED - 1 :]):
             if step.state != earlier.state_after:

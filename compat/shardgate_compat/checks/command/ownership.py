@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from shardgate_compat.checks.command.case import Case
 from shardgate_compat.checks.command.verdicts import fault, warning
 from shardgate_compat.command.recording import Rank, Recording
-from shardgate_compat.observe.events import Backward, Model, Optimizer
+from shardgate_compat.observe.events import Backward, Model, Optimizer, Step
+from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.observe.layers import Ran
 from shardgate_compat.protocol.verdict import Verdict, some
 
 _DETACHED = "Look for detach(), .data, item() or a new tensor between that layer and the loss."
+_OWN_UPDATE = "The script updates it by its own means, as from a master copy, which shardgate cannot follow."
 
 
 def check(case: Case) -> Iterator[Verdict]:
@@ -24,9 +26,18 @@ def check(case: Case) -> Iterator[Verdict]:
     yield Verdict("pass")
 
 
+def _with_gradient(rank: Rank) -> set[str]:
+    """A term may be multiplied by zero until its turn comes, as a discriminator's is."""
+    names = set()
+    for backward in rank.of(Backward):
+        # A template's sketches are empty.
+        names |= {name for name, sketch in backward.gradient.items() if sketch.any() or not sketch.numel()}
+    return names
+
+
 def _of_rank(rank: Rank) -> Iterator[Verdict]:
     optimizers, steps = rank.of(Optimizer), [window.step for window in rank.windows]
-    reached = frozenset().union(*(backward.reached for backward in rank.of(Backward)))
+    reached = _with_gradient(rank)
     stepped = {name for step in steps for name in step.options}
     for optimizer in optimizers:
         if twice := [name for name, count in Counter(optimizer.holds).items() if count > 1]:
@@ -38,6 +49,9 @@ def _of_rank(rank: Rank) -> Iterator[Verdict]:
             reason = f"Gradients are computed for {some(left)}, in a model that nothing trains."
             fix = "Call requires_grad_(False) on it."
             yield Verdict("pass", reason, "unused-gradients", impact="cost", fix=fix)
+        elif moved := [name for name in differing(steps[0].before, steps[-1].after) if name in left]:
+            reason = f"No optimizer holds {some(moved)}, and yet it changes. {_OWN_UPDATE}"
+            yield Verdict("unchecked", reason, "own-update", place=steps[0].place)
         elif left:
             yield from _left_out(left, optimizers, everything=not stepped, place=steps[0].place)
 
@@ -45,6 +59,8 @@ def _of_rank(rank: Rank) -> Iterator[Verdict]:
 def _without_gradient(run: Recording) -> Iterator[Verdict]:
     """Only layers that have run count, so that an expert or a head which these batches miss does not."""
     reached = frozenset().union(*(backward.reached for backward in run.of(Backward)))
+    # A script may set gradients itself, such as those of torch.autograd.grad.
+    reached |= {name for step in run.of(Step) for name, got in step.gradient.items() if got.sketch.any()}
     layers = {name: ran for ran in run.of(Ran) for name in ran.names}
     steps = {window.step.optimizer: window.step for window in reversed(run.ranks[0].windows)}
     for step in steps.values():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.checks.command.misplaced import with_advice
-from shardgate_compat.command.recording import Recording, Window
+from shardgate_compat.command.recording import Events, Recording, Window
 from shardgate_compat.observe.events import Backward, Clipped, Step
 from shardgate_compat.observe.sketches import Summaries, sketches
 from shardgate_compat.observe.steps import RECORDED
@@ -33,6 +33,12 @@ LOCAL = Verdict(
     "local-sgd",
     impact="design",
     fix="Nothing, if that is meant.",
+)
+_ASSEMBLED = Verdict(
+    "unchecked",
+    "The script clears the gradient between backward passes, and then puts one together by a rule of its own, "
+    "as gradient surgery does. If that is meant, pass --accept gradients:unchecked.",
+    "assembled",
 )
 #: torch's hooks that send less than the gradient, on purpose.
 _LOSSY = ("powerSGD_hook", "quantization_pertensor_hook", "quantization_perchannel_hook")
@@ -68,8 +74,12 @@ class StepComparison:
 
     @property
     def clips(self) -> list[Clipped]:
-        held = self.step.options.keys()
-        return [clip for clip in self.windows[0].of(Clipped) if not clip.names or held & set(clip.names)]
+        """Not those of a gradient that was then thrown away."""
+        window, held = self.windows[0], self.step.options.keys()
+        first = self.passes[0][0]
+        start = 0 if first is window.passes[0] else position(first, window.events)
+        clips = Events(window.events[start:]).of(Clipped)
+        return [clip for clip in clips if not clip.names or held & set(clip.names)]
 
     def norms(self, flat: Tensor, order: float = 2) -> dict[str, float]:
         """Of each tensor. A sketch must be a multiple of the recorded one, whose norm is known."""
@@ -122,13 +132,20 @@ def _read(
     passes = tuple(window.passes for window in windows)
     previous = earlier.seen if earlier else None
     comparison = judge_step(_expect(run, windows, passes), previous)
-    if comparison.verdict.status != "fault":
+    # A script may give up a step whose gradient is not finite.
+    is_spoiled = not comparison.expected.gradient.isfinite().all()
+    if comparison.verdict.status != "fault" and not is_spoiled:
         return comparison
     for count in range(1, len(passes[0])):
-        if _may_be_cleared(passes[0][:count], passes[0][count:], earlier):
-            fewer = judge_step(_expect(run, windows, tuple(own[count:] for own in passes)), previous)
-            if fewer.verdict.status == "pass":
-                return fewer
+        fewer = judge_step(_expect(run, windows, tuple(own[count:] for own in passes)), previous)
+        if fewer.verdict.status != "pass" or (is_spoiled and fewer.seen is None):
+            continue
+        if is_spoiled or _may_be_cleared(passes[0][:count], passes[0][count:], earlier):
+            return fewer
+        if fewer.edit is None:
+            return replace(fewer, verdict=_ASSEMBLED)
+    if is_spoiled:
+        return comparison
     if is_local:
         alone = judge_step(_expect(run, windows[:1], passes[:1]), previous)
         return replace(alone, verdict=LOCAL) if alone.verdict.status == "pass" else alone
@@ -147,8 +164,9 @@ def _may_be_cleared(first: list[Backward], rest: list[Backward], earlier: StepCo
     if first[-1].batch and rest[0].batch and first[-1].batch[0] != rest[0].batch[0]:
         return True
     # A step may be given up, as after a spike of the loss. A whole one then follows, like the one before.
-    lines = [backward.place for backward in rest]
-    return earlier is not None and lines == [backward.place for backward in earlier.passes[0]]
+    if earlier is None or earlier.verdict is _ASSEMBLED:
+        return False
+    return [backward.place for backward in rest] == [backward.place for backward in earlier.passes[0]]
 
 
 def _compressed(run: Recording, comparison: StepComparison) -> StepComparison | None:

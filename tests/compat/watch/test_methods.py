@@ -1,0 +1,39 @@
+"""A method that departs from the plain loop on purpose is no fault, and a job that stops training no pass."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("method", "alarms"),
+    [
+        ("skips_nan", ""),
+        ("logs_the_norm", ""),
+        ("edits_and_clips", ""),
+        ("holds_two", ""),
+        ("complex_weights", ""),
+        ("idle_discriminator", ""),
+        ("resets_its_state", ""),
+        ("pauses", ""),
+        ("clips_in_its_step", "unchecked optimizer:"),
+        ("lbfgs", "unchecked optimizer:"),
+        ("surgery", "unchecked gradients:assembled, unchecked clipping:by-hand"),
+        ("master_copies", "unchecked gradients:, unchecked optimizer:, unchecked ownership:own-update"),
+        ("late_zero_rate", "unchecked optimizer:stalled"),
+        ("late_overflow", "unchecked optimizer:stalled"),
+        ("late_fused_overflow", "unchecked optimizer:stalled"),
+        ("late_negative_rate", "fault lr:negative"),
+        ("late_lost_state", "fault optimizer:values"),
+        ("late_copy", "unchecked optimizer:stalled, fault ownership:stale"),
+    ],
+)
+def test_each_method_gets_its_verdict(watch, method, alarms):
+    outcome = watch(f"methods.py {method}", world=1)
+    found = [f"{text.partition(':')[0]} {check}:{cause}" for (check, cause), text in outcome.alarms.items()]
+    assert ", ".join(found) == alarms, outcome.alarms
+    assert outcome.printed == [("", "")]
+
+
+def test_the_watching_ends_if_an_optimizer_steps_in_the_backward_pass(watch):
+    outcome = watch("methods.py steps_in_backward", world=1)
+    assert outcome.report.status == "unchecked"
+    assert "inside the backward pass" in outcome.alarms["gradients", "watch"]
