@@ -174,6 +174,29 @@ def test_every_step_under_trainer_starts_from_the_leads_weights(compare):
     assert [result.cause for result in results.every] == ["optimizer"], told(results)
 
 
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (("optimizer.step()", "optimizer.zero_grad(False); optimizer.step()"), "The earlier side was wrong"),
+        (("(loss / args", "(loss * (index > 2) / args"), "In step 1 the loss is"),
+    ],
+)
+def test_a_gradient_where_the_lead_had_zeros_is_a_change(check, tmp_path, edit, words):
+    check(LOOP, edits=[edit], side=Side(str(tmp_path), leads=True))
+    results = check(LOOP, side=Side(str(tmp_path), leads=False))
+    assert results["drift"].status == "fault", told(results)
+    assert words in results["drift"].reason
+
+
+@pytest.mark.parametrize(
+    ("edits", "changes"),
+    [([], []), ([("generator.parameters()", "generator[2].parameters()")], ["optimizer"])],
+)
+def test_the_second_optimizer_is_compared_too(compare, edits, changes):
+    results = compare("python gan.py", "python gan.py", edits)
+    assert [result.cause for result in results.every if result.status != "pass"] == changes, told(results)
+
+
 def test_independent_changes_are_each_told(compare):
     edits = [CHANGES[name][1] for name in ("shifted labels", "a norm's epsilon", "betas")]
     assert [result.cause for result in compare(LOOP, LOOP, edits).every] == ["data", "forward", "optimizer"]

@@ -46,7 +46,7 @@ class Sides:
 
 
 def compare_gradients(sides: Sides, *, clipped: bool) -> Comparison | None:
-    """With the lead's as the truth. None if that is zero."""
+    """With the lead's as the truth. None if both are zero."""
     old = _gradient(sides.before, list(sides.trained), sides.pairing.only_before, clipped)
     new, jittered = (
         _gradient(step, list(sides.trained.values()), sides.pairing.only_after, clipped)
@@ -54,10 +54,14 @@ def compare_gradients(sides: Sides, *, clipped: bool) -> Comparison | None:
     )
     layout = Layout.like(new)
     truth = torch.cat([part.flatten().double() for part in old.values()])
+    observed = layout.flatten(new)
+    rounding = layout.flatten(jittered) - observed
+    if not truth.any():
+        # No error can be taken relative to zeros, so the sides change places.
+        truth, observed = observed, truth
     if not truth.any():
         return None
-    observed = layout.flatten(new)
-    rounded = truth + layout.flatten(jittered) - observed
+    rounded = truth + rounding
     noise = measure_noise(layout, truth, rounded, truth[None], rounded[None], sides.eps / 2)
     return Comparison(layout, observed, truth, noise)
 

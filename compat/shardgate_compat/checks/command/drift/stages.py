@@ -40,7 +40,10 @@ def compare(before: Trace, after: Trace, jittered: Trace) -> Iterator[Verdict]:
     # Parameters with no partner do not get the lead's weights, so the sides part after one step.
     if pairing.only_after and not after.is_converted:
         steps = steps[:1]
-    options = list(updates.compare_options(steps[0]))
+    options: list[Verdict] = []
+    for sides in steps:
+        if sides.after.number == 1:  # The first step of each optimizer.
+            options += updates.compare_options(sides)
     yield from options
     if obstacle := _obstacle(before, after, pairing, early):
         yield obstacle

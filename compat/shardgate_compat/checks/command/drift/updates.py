@@ -67,11 +67,11 @@ def _changed_options(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
 def compare_rates(before: Rates, after: Rates, pairing: Pairing) -> Iterator[Verdict]:
     for index, ((optimizer, old), (_, new)) in enumerate(zip(before, after, strict=False)):
         pairs = {
-            own: (old[name], new[own]) for name, own in pairing.names.items() if name in old and own in new
+            own: (old[name] or 0, new[own] or 0)
+            for name, own in pairing.names.items()
+            if name in old and own in new
         }
-        moved = [
-            name for name, (was, now) in pairs.items() if not math.isclose(was or 0, now or 0, rel_tol=1e-6)
-        ]
+        moved = [name for name, (was, now) in pairs.items() if not math.isclose(was, now, rel_tol=1e-6)]
         if moved:
             number = sum(earlier == optimizer for earlier, _ in before[: index + 1])
             was, now = pairs[moved[0]]
