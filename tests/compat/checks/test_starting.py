@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import shardgate_engine
-from tests.compat.faults import before
+from tests.compat.faults import after, before
 from tests.compat.running import assert_passes, first_failure, job, results
 
 
@@ -41,11 +41,16 @@ def the_engine_drops_the_timeout():
     shardgate_engine.init_distributed = lambda dist_backend=None, timeout=None: original(dist_backend)
 
 
+def the_step_gives_nan():
+    after(shardgate_engine.Engine, "step", lambda engine, _: engine.module.weight.data.fill_(float("nan")))
+
+
 @pytest.mark.parametrize(
     ("subject", "fault", "cause"),
     [
         ("accelerate", deepspeed_makes_the_group_again, "second-group"),
         ("reference", the_engine_drops_the_timeout, "timeout"),
+        ("reference", the_step_gives_nan, "apart"),
     ],
 )
 def test_a_seeded_process_group_fault_is_named(libraries, subject, fault, cause):

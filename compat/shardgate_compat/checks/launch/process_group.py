@@ -123,7 +123,7 @@ def _decide(world: int, first: str, ranks: list[_Seen]) -> Iterator[Verdict]:
                 None if first == "torch" else "Call torch's init_process_group(timeout=...) yourself, first."
             )
             yield Verdict("fault", reason, "timeout", fix=fix)
-        if seen.size != world or abs(seen.weight + (world + 1) / 2) > 1e-4:
+        if seen.size != world or not abs(seen.weight + (world + 1) / 2) <= 1e-4:
             reason = (
                 f"The ranks did not train together: in a group of {seen.size}, rank {rank} stepped by "
                 f"{-seen.weight:g} where the mean gradient is {(world + 1) / 2:g}."
