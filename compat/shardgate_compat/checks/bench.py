@@ -25,7 +25,7 @@ from shardgate_compat.protocol.catalog import SUBJECTS, SubjectEntry
 from shardgate_compat.protocol.verdict import DROPPED, Unchecked, Verdict
 from shardgate_compat.ranks import RanksFailed
 from shardgate_compat.run.trials import record_trial
-from shardgate_compat.templates.trial import Trial, trainer_arguments
+from shardgate_compat.templates.trial import Trial, trainer_arguments, with_setup
 
 Question = Callable[[TrialCase], Iterator[Verdict]]
 T = TypeVar("T")
@@ -73,9 +73,9 @@ class Bench:
             )
         return self._truths[key]
 
-    def beside(self, **changes: Any) -> Bench:
-        """This job with some fields changed, for a check that needs a model or setup of its own."""
-        bench = Bench(dataclasses.replace(self.job, **changes), self.plan, self._launcher, self._truths)
+    def with_setup(self, **changes: Any) -> Bench:
+        """This job with some fields of its setup changed, for a check that needs a precision of its own."""
+        bench = Bench(with_setup(self.job, **changes), self.plan, self._launcher, self._truths)
         bench._planned = self._planned
         return bench
 
@@ -195,9 +195,8 @@ class Bench:
         if not given or failed.worst.kind != "raised" or blame(failed).status != "fault":
             return
         ours = {name: value for name, value in trial.job.setup.trainer.items() if name not in given}
-        job = dataclasses.replace(trial.job, setup=dataclasses.replace(trial.job.setup, trainer=ours))
         with contextlib.suppress(RanksFailed):
-            self._on_ranks(record_trial, dataclasses.replace(trial, job=job))
+            self._on_ranks(record_trial, dataclasses.replace(trial, job=with_setup(trial.job, trainer=ours)))
             names = ", ".join(f"trainer.{name}" for name in sorted(given))
             raise Unchecked(
                 f"The run fails with {names}, and works without: {failed.worst.summary.rstrip('.')}. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from shardgate_compat.checks.blame import blame
 from shardgate_compat.protocol import BadInput
@@ -13,6 +14,8 @@ from shardgate_compat.ranks import RanksFailed
 
 #: What a check answers: one verdict, or any number of them.
 Verdicts = Verdict | Iterable[Verdict]
+V = TypeVar("V", bound=Verdict)
+_WORST_FIRST = ("fault", "unchecked", "pass")
 
 
 def collect(ask: Callable[[], Verdicts]) -> list[Verdict]:
@@ -57,30 +60,25 @@ def internal_error(error: Exception) -> Verdict:
     return Verdict("unchecked", reason, INTERNAL, stacks=traceback.format_exc())
 
 
-def distinct(verdicts: Iterable[Verdict]) -> list[Verdict]:
+def distinct(verdicts: Iterable[V]) -> list[V]:
     """The first verdict with each cause: faults, then what is unchecked, then warnings.
 
     A plain pass is kept only if there is nothing else. The notes of those that go move to the first verdict.
     """
-    by_cause: dict[tuple[str, str], Verdict] = {}
+    by_cause: dict[tuple[str, str], V] = {}
     passes = []
     for verdict in verdicts:
         if verdict.status == "pass" and not verdict.impact:
             passes.append(verdict)
         else:
             by_cause.setdefault((verdict.status, verdict.cause), verdict)
-    kept = sorted(by_cause.values(), key=severity)
+    kept = sorted(by_cause.values(), key=lambda verdict: _WORST_FIRST.index(verdict.status))
     if not passes:
         return kept
     first, *others = kept or [max(passes, key=lambda verdict: verdict.error or 0.0)]
     notes = dict.fromkeys(note for verdict in (first, *passes) for note in verdict.notes)
     schedule = next((verdict.schedule for verdict in (first, *passes) if verdict.schedule), ())
     return [replace(first, notes=tuple(notes), schedule=schedule), *others]
-
-
-def severity(verdict: Verdict) -> int:
-    """Sorts the worst first."""
-    return ("fault", "unchecked", "pass").index(verdict.status)
 
 
 def gradient_faults(by_step: Iterable[Verdict]) -> Iterator[Verdict]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 from shardgate_compat.checks.bench import Bench, label
 from shardgate_compat.checks.configs import table, trials
 from shardgate_compat.checks.engine import pipeline, pipeline_clipping
 from shardgate_compat.checks.engine.scenarios import pipeline_steps
-from shardgate_compat.checks.engine.scenarios.pipeline_trial import pipeline_trial
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, pipeline_trial
 from shardgate_compat.checks.expected.case import ComparedStep
 from shardgate_compat.checks.findings import Verdicts, internal_error
 from shardgate_compat.hunt.messages import Answer, Example
@@ -58,13 +57,13 @@ def _plain(bench: Bench, example: Example) -> tuple[Trial, Result, list[Compared
 def _pipeline(bench: Bench, example: Example) -> tuple[Trial, Result, list[ComparedStep]]:
     (check,) = example.job.checks
     trial = pipeline_trial(example.job, tied=example.tied)
-    decide: Callable[..., Verdicts] = pipeline.decide
+    decide: pipeline_steps.Decide = pipeline.decide
     if check == "pipeline-clipping":
         trial = pipeline_clipping.limited(trial, 8 if example.loose else 1 / 8)
         decide = pipeline_clipping.decide
     runs: list[list[ComparedStep]] = []
 
-    def keep(steps: list[ComparedStep], losses: list[float]) -> Verdicts:
+    def keep(trial: PipelineTrial, steps: list[ComparedStep], losses: list[float]) -> Verdicts:
         runs.append(steps)
         return decide(trial, steps, losses)
 

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 from shardgate_compat.checks.engine.scenarios import pipeline_trial
-from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, layers_and_data
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, pipeline_layers
 from shardgate_compat.checks.expected.case import ComparedStep
 from shardgate_compat.hunt import standalone
 from shardgate_compat.hunt.messages import Script
@@ -202,8 +202,8 @@ def _model(trial: Trial) -> tuple[list[Any], str]:
     template, seed = trial.specimen.template, trial.job.seed
     start = f"def build():\n    torch.manual_seed({seed})\n"
     if isinstance(trial, PipelineTrial):
-        layers = f"layers_and_data({trial.stages}, 0, seed={seed}, tied={trial.tied})[0]"
-        return [layers_and_data, standalone.Layers], f"def build():\n    return Layers({layers})"
+        layers = f"pipeline_layers({trial.stages}, seed={seed}, tied={trial.tied})"
+        return [pipeline_layers, standalone.Layers], f"def build():\n    return Layers({layers})"
     if isinstance(template, generated.Model):
         shape = parse_shape(trial.job.model)
         given = {name: getattr(shape, name) for name in ("width", "depth", "vocabulary")} | shape.features()

@@ -35,10 +35,16 @@ def judge_gradient(
     *,
     skipped: bool = False,
 ) -> Verdict:
-    """The verdict on one step, with its figures and, for a fault, the diagnosis."""
+    """The verdict on one step, with its figures and, for a fault, the diagnosis.
+
+    `previous` is the step before, and `skipped` says that no optimizer stepped.
+    """
     if seen.excess <= 1:
         return seen.verdict()
-    found = diagnose(run, expected, seen, previous, skipped=skipped)
+    if seen.observed.any():
+        found = _explain(run, expected, seen, previous) or Diagnosis(*locate(run, seen))
+    else:
+        found = Diagnosis("no-update", f"The weights did not move{_SKIPPED if skipped else ''}.")
     return dataclasses.replace(
         seen.verdict(),
         reason=found.sentence,
@@ -48,34 +54,21 @@ def judge_gradient(
     )
 
 
-def diagnose(
-    run: Circumstances,
-    expected: Expectation,
-    seen: Comparison,
-    previous: Comparison | None = None,
-    *,
-    skipped: bool = False,
-) -> Diagnosis:
-    """The simplest explanation that leaves nothing but noise.
-
-    `previous` is the step before, and `skipped` says that no optimizer stepped.
-    """
-    if not seen.observed.any():
-        return Diagnosis("no-update", f"The weights did not move{_SKIPPED if skipped else ''}.")
-    if seen.observed.isfinite().all():
-        if seen.is_multiple:
-            sentence = f"The gradient is {describe_scale(seen.scale, run)}."
-            return Diagnosis("scale", sentence, seen.scale * expected.weights)
-        if (found := _other_weighting(run, expected, seen)) is not None:
-            return found
-        if (found := _balancing(run, expected, seen)) is not None:
-            return found
-        weights = fit_weights(expected.parts, seen.observed)
-        if seen.fits(weights @ expected.parts):
-            return _reweighted(weights.view_as(expected.weights), expected.weights)
-        if previous is not None and (found := _stale(expected, seen, previous)) is not None:
-            return found
-    return Diagnosis(*locate(run, seen))
+def _explain(
+    run: Circumstances, expected: Expectation, seen: Comparison, previous: Comparison | None
+) -> Diagnosis | None:
+    """The simplest explanation that leaves nothing but noise."""
+    if not seen.observed.isfinite().all():
+        return None
+    if seen.is_multiple:
+        sentence = f"The gradient is {describe_scale(seen.scale, run)}."
+        return Diagnosis("scale", sentence, seen.scale * expected.weights)
+    if found := _other_weighting(run, expected, seen) or _balancing(run, expected, seen):
+        return found
+    weights = fit_weights(expected.parts, seen.observed)
+    if seen.fits(weights @ expected.parts):
+        return _reweighted(weights.view_as(expected.weights), expected.weights)
+    return _stale(expected, seen, previous) if previous else None
 
 
 def describe_scale(scale: float, run: Circumstances) -> str:

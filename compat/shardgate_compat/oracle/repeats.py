@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardgate_compat.oracle.layout import Layout
-from shardgate_compat.oracle.tolerance import MARGIN, WORST_FLOOR, Comparison, measure_noise
+from shardgate_compat.oracle.tolerance import MARGIN, WORST_FLOOR, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 #: The weights before a step, and after it.
@@ -36,9 +36,6 @@ def judge_repeat(seen: Update, wanted: Update, again: Update, reordered: float =
     # The second run may agree in this step by luck. A weight can always end up one rounding away.
     eps = max(torch.finfo(weight.dtype).eps for weight in weights.values())
     rounding = float(eps / MARGIN * layout.flatten(weights).norm() / truth.norm())
-    noise = measure_noise(
-        layout, truth, repeated, truth[None], repeated[None], max(spread, rounding, reordered)
-    )
-    verdict = Comparison(layout, observed, truth, noise).verdict()
+    verdict = Comparison.of(layout, observed, truth, repeated, max(spread, rounding, reordered)).verdict()
     why = why if spread else "After a resume, three ranks or more may add up their gradients in another order"
     return replace(verdict, notes=(f"{why}. So equal bits were not demanded.",))

@@ -27,6 +27,14 @@ class Noise:
     scale: float
 
 
+def distance(one: Tensor, other: Tensor) -> float:
+    """Between two tensors that should be copies of each other, relative to the larger."""
+    one, other = one.nan_to_num().double(), other.nan_to_num().double()
+    if torch.equal(one, other):
+        return 0.0
+    return float((one - other).norm() / one.norm().maximum(other.norm()))
+
+
 def measure_noise(
     layout: Layout, truth: Tensor, rounded: Tensor, terms: Tensor, rounded_terms: Tensor, unit: float
 ) -> Noise:
@@ -61,6 +69,12 @@ class Comparison:
                 f"{percent(WORST_FLOOR)} at which a fault can be told from noise. "
                 "Try another --seed, or --precision fp32."
             )
+
+    @classmethod
+    def of(cls, layout: Layout, observed: Tensor, truth: Tensor, rounded: Tensor, unit: float) -> Comparison:
+        """For a `truth` that is not known as a sum of terms."""
+        noise = measure_noise(layout, truth, rounded, truth[None], rounded[None], unit)
+        return cls(layout, observed, truth, noise)
 
     @property
     def error(self) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardgate_compat.oracle.layout import Layout
 from shardgate_compat.oracle.locate import Circumstances, locate
-from shardgate_compat.oracle.tolerance import WORST_FLOOR, Comparison, measure_noise
+from shardgate_compat.oracle.tolerance import WORST_FLOOR, Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
 
 Weights = Mapping[str, Tensor]
@@ -46,9 +46,8 @@ def judge_update(
     # that it loses to 16 bits differs between the two: the cast itself is the same in both.
     unit = max(torch.finfo(dtype).eps / 2, least_error)
     for other in (inexact, inexact + (layout.flatten(uncast) - layout.flatten(exact)) / 2):
-        noise = measure_noise(layout, truth, other, truth[None], other[None], unit)
         try:
-            compared = Comparison(layout, seen, truth, noise)
+            compared = Comparison.of(layout, seen, truth, other, unit)
         except Unchecked:
             return Verdict("unchecked", "The optimizer's own rounding is too large to tell a fault from.")
         if compared.excess <= 1:

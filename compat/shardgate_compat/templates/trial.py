@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -148,6 +148,10 @@ def arithmetic_of(setup: Setup, backend: Backend, device: str) -> Arithmetic:
 def written_scale(config: dict[str, Any]) -> float:
     fp16 = {key: value for key, value in config.get("fp16", {}).items() if value != "auto"}
     return float(fp16.get("loss_scale") or 2.0 ** min(fp16.get("initial_scale_power", 16), 64))
+
+
+def with_setup(job: Job, **changes: Any) -> Job:
+    return replace(job, setup=replace(job.setup, **changes))
 
 
 def trainer_arguments(job: Job) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardgate_compat.checks.engine.scenarios.pipeline_trial import layers_and_data
+from shardgate_compat.checks.engine.scenarios.pipeline_trial import pipeline_layers
 from shardgate_compat.protocol.catalog import CHECKS
 from shardgate_engine import Engine
 from shardgate_engine.pipe import PipelineEngine
@@ -19,10 +19,10 @@ def test_a_pipeline_section_makes_both_checks_usual():
     assert not any(CHECKS[name].usual(job().setup) for name in BOTH)
 
 
-def test_layers_and_data_depend_on_their_arguments_alone():
+def test_the_layers_depend_on_their_arguments_alone():
     def flat(seed):
-        layers, inputs, labels = layers_and_data(2, 5, seed)
-        return torch.cat([t.flatten() for t in (*torch.nn.Sequential(*layers).parameters(), inputs, labels)])
+        model = torch.nn.Sequential(*pipeline_layers(2, seed, tied=False))
+        return torch.nn.utils.parameters_to_vector(model.parameters())
 
     assert torch.equal(flat(1), flat(1))
     assert not torch.equal(flat(1), flat(2))

@@ -8,10 +8,11 @@ from itertools import combinations
 
 from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.reduction import LOCAL
+from shardgate_compat.checks.command.verdicts import fault
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.observe.events import Exchange
 from shardgate_compat.observe.fingerprints import Fingerprints, differing
-from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
+from shardgate_compat.oracle.tolerance import distance
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
 JOINED = Verdict(
@@ -36,9 +37,7 @@ def check(case: Case) -> Iterator[Verdict]:
             reason = (
                 f"After step {number} the weights that run are not the master weights, in {some(lagging)}."
             )
-            yield Verdict(
-                "fault", reason, "master", effect=CHANGES_THE_MODEL, place=step.place, starts_at=number
-            )
+            yield replace(fault(reason, "master", fix=None, place=step.place), starts_at=number)
         for rank in range(1, len(windows)):
             yield from _against_rank_zero(case.run, number, rank)
     yield Verdict("pass", error=0.0, tolerance=0.0)
@@ -54,8 +53,9 @@ def _against_rank_zero(run: Recording, number: int, rank: int) -> Iterator[Verdi
     if number == 1 and at_start:
         yield _fault(
             f"Rank {rank} starts from other weights than rank 0, in {some(at_start)}.",
+            step.before,
+            other.before,
             cause="start",
-            gap=_gap(step.before, other.before),
             fix="Build the model from one seed on all ranks, or broadcast rank 0's weights.",
         )
     names = [name for name in differing(step.after, other.after) if name not in at_start]
@@ -68,8 +68,9 @@ def _against_rank_zero(run: Recording, number: int, rank: int) -> Iterator[Verdi
     else:
         verdict = _fault(
             f"After step {number} rank {rank} has other weights than rank 0, in {some(names)}.",
+            step.after,
+            other.after,
             cause="ranks",
-            gap=_gap(step.after, other.after),
             fix="Reduce the gradients over all ranks, and take the same step on each.",
         )
         yield replace(verdict, place=step.place, starts_at=number)
@@ -96,7 +97,7 @@ def _split_by_hand(run: Recording) -> Iterator[Verdict]:
                 f"After step {number} ranks {rank} and {other} disagree on the replicated {some(unequal)}."
             )
             fix = "Sum its gradient over the ranks that each get a part, and seed their dropout alike."
-            verdict = _fault(reason, cause="replicated", gap=_gap(mine, theirs), fix=fix)
+            verdict = _fault(reason, mine, theirs, cause="replicated", fix=fix)
             yield replace(verdict, place=windows[rank].step.place, starts_at=number)
             break
         if not names:
@@ -119,10 +120,6 @@ def _replicated(run: Recording, one: Fingerprints, other: Fingerprints) -> set[s
     return names
 
 
-def _gap(one: Fingerprints, other: Fingerprints) -> float:
-    pairs = [(one[name].sample.double(), other[name].sample.double()) for name in differing(one, other)]
-    return max(float((left - right).norm() / left.norm().maximum(right.norm())) for left, right in pairs)
-
-
-def _fault(reason: str, *, cause: str, gap: float, fix: str) -> Verdict:
-    return Verdict("fault", reason, cause, error=gap, tolerance=0.0, effect=CHANGES_THE_MODEL, fix=fix)
+def _fault(reason: str, one: Fingerprints, other: Fingerprints, *, cause: str, fix: str) -> Verdict:
+    gap = max(distance(one[name].sample, other[name].sample) for name in differing(one, other))
+    return replace(fault(reason, cause, fix), error=gap, tolerance=0.0)

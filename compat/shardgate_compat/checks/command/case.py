@@ -118,9 +118,7 @@ class CommandCase(Case):
 
     @cached_property
     def comparisons(self) -> list[StepComparison]:
-        return (
-            self._unsplit.comparisons if self._unsplit else read_steps(self.run, is_local=self.run.is_local)
-        )
+        return self._unsplit.comparisons if self._unsplit else super().comparisons
 
     @property
     def weighed(self) -> list[StepComparison]:

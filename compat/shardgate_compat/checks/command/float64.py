@@ -11,7 +11,7 @@ from shardgate_compat.observe.events import Backward
 from shardgate_compat.observe.weights import Weights
 from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.oracle.layout import Layout
-from shardgate_compat.oracle.tolerance import Comparison, measure_noise
+from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent, some
 
 #: A backward of the script's own may round a few times more than autograd's.
@@ -84,9 +84,8 @@ def _distance(verdict: Verdict) -> str:
 
 def _compare(observed: Weights, exact: Weights, plain: Weights, unit: float) -> Comparison:
     layout = Layout.like(exact)
-    truth, rounded = layout.flatten(exact), layout.flatten(plain)
-    noise = measure_noise(layout, truth, rounded, truth[None], rounded[None], unit)
+    seen, truth, rounded = map(layout.flatten, (observed, exact, plain))
     try:
-        return Comparison(layout, layout.flatten(observed), truth, noise)
+        return Comparison.of(layout, seen, truth, rounded, unit)
     except Unchecked:
         raise Unchecked("its gradient is zero, not finite or mostly rounding") from None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardgate_compat.checks.command import weighting
+from shardgate_compat.checks.command import verdicts, weighting
 from shardgate_compat.checks.command.case import Case, CommandCase
 from shardgate_compat.checks.command.float64 import against_float64
 from shardgate_compat.checks.command.reduction import EDITED, StepComparison, position, read_steps
@@ -65,11 +65,11 @@ def check(case: Case) -> Iterator[Verdict]:
 
 def _reduced(case: Case, comparisons: list[StepComparison]) -> Iterator[Verdict]:
     """Whether one optimizer got what the backward passes made."""
-    verdicts = [
+    by_step = [
         replace(comparison.verdict, starts_at=number) for number, comparison in enumerate(comparisons, 1)
     ]
-    yield from (replace(verdict, starts_at=1) for verdict in verdicts if verdict.status != "fault")
-    for fault in gradient_faults(verdicts):
+    yield from (replace(verdict, starts_at=1) for verdict in by_step if verdict.status != "fault")
+    for fault in gradient_faults(by_step):
         comparison = comparisons[fault.starts_at - 1]
         around = comparisons[max(0, fault.starts_at - 2) :][:3]
         steps = [near.seen for near in around if near.seen and near.seen.layout == comparison.expected.layout]
@@ -164,16 +164,13 @@ def _not_finite(case: Case) -> Verdict | None:
         if not any(term.labels == 0 or not math.isfinite(term.coefficient) for term in terms):
             reason = f"The weights are NaN after step {number}, and no batch without labels explains it."
             return Verdict("unchecked", f"{reason} Try a lower learning rate.", "not-finite")
-        return Verdict(
-            "fault",
+        reason = (
             f"A micro-batch of step {number} has no labels. Its loss divides by zero, and the "
-            "weights become NaN.",
-            "not-finite",
-            effect=CHANGES_THE_MODEL,
-            fix="Divide by the number of labels or by 1, whichever is larger.",
-            place=windows[0].passes[-1].place,
-            starts_at=number,
+            "weights become NaN."
         )
+        fix = "Divide by the number of labels or by 1, whichever is larger."
+        found = verdicts.fault(reason, "not-finite", fix, windows[0].passes[-1].place)
+        return replace(found, starts_at=number)
     return None
 
 

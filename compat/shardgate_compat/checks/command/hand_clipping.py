@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Iterator
 
 from shardgate_compat.checks.command.reduction import EDITED, StepComparison, joined
+from shardgate_compat.checks.command.verdicts import fault
 from shardgate_compat.observe.sketches import Summaries
-from shardgate_compat.oracle.effect import CHANGES_THE_MODEL
 from shardgate_compat.protocol.verdict import Verdict
 
 #: A limit may have been applied in 16 bits.
@@ -48,16 +48,12 @@ def _judge(steps: list[StepComparison]) -> Verdict:
             math.isclose(size_of(comparison.step.gradient), limit, rel_tol=_ALIKE) for comparison in edited
         )
         if at_limit and len(edited) > 1 and (grown := next(filter(_grew, edited), None)):
-            return Verdict(
-                "fault",
+            reason = (
                 f"The script's own clipping also scales small gradients up to its limit of {limit:.3g}: "
-                f"one grew {grown.edit:.3g} times.",
-                "scaled-up",
-                scale=grown.edit,
-                effect=CHANGES_THE_MODEL,
-                fix="Clamp the factor to at most 1, or use torch.nn.utils.clip_grad_norm_.",
-                place=grown.step.place,
+                f"one grew {grown.edit:.3g} times."
             )
+            fix = "Clamp the factor to at most 1, or use torch.nn.utils.clip_grad_norm_."
+            return fault(reason, "scaled-up", fix, grown.step.place, grown.edit)
         if at_limit and all(
             size_of(comparison.step.gradient) <= limit * (1 + _ALIKE) for comparison in steps
         ):

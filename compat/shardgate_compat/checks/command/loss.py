@@ -35,7 +35,7 @@ def check(case: CommandCase) -> Iterator[Verdict]:
     answers = [answer for answer in answers if answer.comparison.passes is comparison.passes]
     true = _differentiated(answers[0].reference) if answers else _differentiated(comparison) / factor
     size = max(abs(true), *(abs(backward.loss) for backward in comparison.all_passes))
-    allowed = _PRINTED + MARGIN * comparison.passes[0][0].eps * size
+    allowed = _PRINTED + MARGIN * comparison.eps * size
     error, seen = abs(logged[0].loss - true), logged[0].loss
     scale = seen / true if true else None
     figures = Verdict("pass", error=error / (size or 1), tolerance=allowed / (size or 1), scale=scale)

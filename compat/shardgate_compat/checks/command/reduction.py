@@ -62,6 +62,10 @@ class StepComparison:
         return self.windows[0].step
 
     @property
+    def eps(self) -> float:
+        return self.passes[0][0].eps
+
+    @property
     def all_passes(self) -> list[Backward]:
         """Rank 0's, then rank 1's."""
         return [backward for own in self.passes for backward in own]

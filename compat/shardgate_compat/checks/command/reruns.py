@@ -34,10 +34,6 @@ def without_dropout(runs: Runs, run: Recording, steps: int) -> Recording:
     return again
 
 
-def unit_of(comparison: StepComparison) -> float:
-    return comparison.passes[0][0].eps
-
-
 def weights_of(run: Recording, steps: Iterable[Step]) -> tuple[tuple[Path, ...], ...]:
     """The files of what the model ran with in each step, frozen weights included."""
     frozen = tuple(file for model in run.ranks[0].of(Model) for file in model.weights)
@@ -46,12 +42,12 @@ def weights_of(run: Recording, steps: Iterable[Step]) -> tuple[tuple[Path, ...],
 
 def jitter(experiment: Experiment, comparison: StepComparison) -> Experiment:
     """What one rounding of each weight does to the gradient is what rounding can explain."""
-    return replace(experiment, jitter=unit_of(comparison))
+    return replace(experiment, jitter=comparison.eps)
 
 
 def compare(comparison: StepComparison, observed: Tensor, truth: Tensor, jittered: Tensor) -> Comparison:
     """`jittered` is `truth` under `jitter`, and `comparison` says how large the terms of it are."""
-    mine, unit = comparison.expected, unit_of(comparison)
+    mine, unit = comparison.expected, comparison.eps
     stretch = (truth.norm() / mine.gradient.norm()).nan_to_num(posinf=0)
     terms = mine.weights.view(-1, 1) * mine.parts * stretch
     if not terms.any():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, takewhile
@@ -53,7 +53,7 @@ def check(case: CommandCase) -> Iterator[Verdict]:
         if resume.resumed.failure:
             yield _did_not_resume(case, resume.resumed)
             return
-        verdicts = list(_compare(resume))
+        verdicts = list(compare(resume))
         lost = {verdict.cause for verdict in verdicts}
         for verdict in verdicts:
             if resume.is_second:
@@ -66,11 +66,6 @@ def check(case: CommandCase) -> Iterator[Verdict]:
             yield Verdict("pass", notes=(f"It was resumed with {' '.join(typed) or 'no other arguments'}.",))
         if lost - {"", "random"}:
             return
-
-
-def compare(case: Case, resumed: Recording, repeat: Callable[[], Recording]) -> Iterator[Verdict]:
-    """For a config's templates, which resume exactly. `repeat` runs the unbroken job once more."""
-    return _compare(Resume(unbroken=case.run, resumed=resumed, repeat=repeat))
 
 
 def _may_be_meant(case: CommandCase, resume: Resume, cause: str, lost: set[str]) -> bool:
@@ -86,7 +81,7 @@ def _may_be_meant(case: CommandCase, resume: Resume, cause: str, lost: set[str])
     return cause == "random" or (cause == "data" and not resume.unbroken.of(Epoch))
 
 
-def _compare(resume: Resume) -> Iterator[Verdict]:
+def compare(resume: Resume) -> Iterator[Verdict]:
     steps, first = resume.unbroken.steps, resume.resumed.steps[0][0]
     start = _start(resume)
     later = _comparable(resume, start)
@@ -225,7 +220,7 @@ def _did_not_resume(case: Case, resumed: Recording) -> Verdict:
     is_idle = not resumed.steps and "trains nothing" in resumed.failure
     if is_idle and (begun := [found for found in resumed.of(Framework) if found.promises.resumes_data]):
         reason = "A resumed run ends without a step, where the unbroken one goes on."
-        return Verdict("fault", reason, "data", effect=CHANGES_THE_MODEL, place=begun[0].place)
+        return fault(reason, "data", fix=None, place=begun[0].place)
     if case.framework or not is_idle:
         reason = f"On resuming: {resumed.failure}"
         return Verdict("unchecked", reason, stacks=resumed.output, place=resumed.place)

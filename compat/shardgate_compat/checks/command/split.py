@@ -20,7 +20,6 @@ from shardgate_compat.checks.command.reruns import (
     compare,
     is_whole_factor,
     jitter,
-    unit_of,
     weights_of,
     without_dropout,
 )
@@ -28,6 +27,7 @@ from shardgate_compat.checks.command.weighting import IS_A_SUM, MEAN_OF_MEANS_FI
 from shardgate_compat.command.events import Dropout, Framework, LossInputs
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.command.spec import Experiment
+from shardgate_compat.models.tasks import IGNORED
 from shardgate_compat.observe.events import Epoch
 from shardgate_compat.observe.fingerprints import digest
 from shardgate_compat.oracle.diagnosis import describe_scale, fit_weights
@@ -38,7 +38,6 @@ from shardgate_compat.run.runs import Runs
 
 #: A smaller dependence on the split is not worth a warning.
 _NOTEWORTHY = 1e-3
-_IGNORED_LABEL = -100
 #: Other weights for the micro-batches explain a gradient if they fit this many times better than one factor.
 _BETTER_FIT = 4
 _NOISY = "The loss draws random numbers, so one large batch was not compared."
@@ -272,17 +271,16 @@ class Split:
                 or reference.expected.layout != comparison.expected.layout
             ):
                 continue
-            unit = unit_of(comparison)
             observed, truth = comparison.expected.gradient, reference.expected.gradient
             compared = compare(comparison, observed, truth, truth)
-            if _kind(comparison, compared, unit) in ("other", "scale") and not is_whole_factor(compared):
+            if _kind(comparison, compared) in ("other", "scale") and not is_whole_factor(compared):
                 jittered = jittered or self._reference(jitter(experiment, comparison))
                 try:
                     compared = compare(comparison, observed, truth, jittered[index].expected.gradient)
                 except Unchecked:  # As where a norm layer of the scaled model sees only two values.
                     self.failures.append("The gradient hangs too much on rounding to compare two runs by it.")
                     return []
-            answers.append(Answer(comparison, reference, compared, _kind(comparison, compared, unit)))
+            answers.append(Answer(comparison, reference, compared, _kind(comparison, compared)))
         return answers
 
     def _reference(self, experiment: Experiment) -> list[StepComparison]:
@@ -302,7 +300,7 @@ def counts_first_labels(answer: Answer) -> bool:
     first = total = 0
     for call in _loss_calls(answer.comparison):
         if "labels" in call.inputs and call.inputs["labels"].ndim == 2:
-            is_target = call.inputs["labels"] != _IGNORED_LABEL
+            is_target = call.inputs["labels"] != IGNORED
             first += int(is_target[:, 0].sum())
             total += int(is_target.sum())
     return first > 0 and math.isclose(1 - answer.compared.scale, first / total, rel_tol=0.05)
@@ -333,7 +331,7 @@ def _weights(run: Recording, comparisons: Sequence[StepComparison]) -> tuple[tup
     return weights_of(run, (comparison.step for comparison in comparisons))
 
 
-def _kind(comparison: StepComparison, compared: Comparison, unit: float) -> str:
+def _kind(comparison: StepComparison, compared: Comparison) -> str:
     parts = comparison.expected.parts
     if len(parts) > 1 and not _alike(comparison):
         # Noise has no way to line up with the micro-batches, so this shows even where rounding is coarse.
@@ -341,7 +339,7 @@ def _kind(comparison: StepComparison, compared: Comparison, unit: float) -> str:
         weights = fit_weights(parts, compared.truth)
         left = (weights @ parts - compared.truth).norm()
         plain = (compared.observed / compared.scale - compared.truth).norm()
-        uneven = weights.max() - weights.min() > (MARGIN * unit + _NOTEWORTHY) * weights.mean()
+        uneven = weights.max() - weights.min() > (MARGIN * comparison.eps + _NOTEWORTHY) * weights.mean()
         if (
             uneven
             and left < plain / _BETTER_FIT
@@ -355,7 +353,7 @@ def _kind(comparison: StepComparison, compared: Comparison, unit: float) -> str:
 
 def _alike(comparison: StepComparison) -> bool:
     parts = comparison.expected.parts
-    allowed = max(_NOTEWORTHY, MARGIN * unit_of(comparison) / 2)
+    allowed = max(_NOTEWORTHY, MARGIN * comparison.eps / 2)
     return bool(((parts - parts[0]).norm(dim=1) <= allowed * parts[0].norm()).all())
 
 

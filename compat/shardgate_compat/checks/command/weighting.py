@@ -7,7 +7,6 @@ For a sum it is also multiplied by the number of elements. A mean over the whole
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 
@@ -172,5 +171,6 @@ def _main_term(comparison: StepComparison) -> tuple[Term, float]:
 def _wrong_scale(comparison: StepComparison, factor: float, fix: str) -> Verdict:
     assert comparison.seen is not None
     reason = f"The gradient is {describe_scale(factor, comparison.circumstances)}."
-    fault = Verdict("fault", reason, "scale", abs(factor - 1), comparison.seen.tolerance, scale=factor)
-    return replace(fault, fix=fix)
+    return Verdict(
+        "fault", reason, "scale", abs(factor - 1), comparison.seen.tolerance, scale=factor, fix=fix
+    )

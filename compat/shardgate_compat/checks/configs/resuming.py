@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.command import resume
+from shardgate_compat.checks.command.resuming import Resume
 from shardgate_compat.checks.expected.case import TrialCase
 from shardgate_compat.command.recording import Recording
 from shardgate_compat.protocol import Result
@@ -42,7 +43,7 @@ def check(bench: Bench) -> Iterator[Result]:
             )
             yield Verdict("fault", reason, "data")
             return
-        for verdict in resume.compare(unbroken, resumed.run, repeat):
+        for verdict in resume.compare(Resume(unbroken=unbroken.run, resumed=resumed.run, repeat=repeat)):
             # A template draws no random numbers, and so saves no random state.
             yield Verdict("pass") if (verdict.status, verdict.cause) == ("pass", "random") else verdict
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from shardgate_compat.checks.command.case import NotApplicable
 from shardgate_compat.checks.configs import trials
 from shardgate_compat.checks.expected import gradient, loss, outline, rates, updates
 from shardgate_compat.checks.expected.case import TrialCase
-from shardgate_compat.checks.findings import severity
+from shardgate_compat.checks.findings import distinct
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.templates.trial import Trial
@@ -60,17 +60,10 @@ _DOWNSTREAM = (
 )
 
 
-def run_check(bench: Bench, name: str) -> Iterator[Result]:
+def run_check(bench: Bench, name: str) -> Iterable[Result]:
     check = CHECKS[name]
     results = (result for trial in check.trials(bench) for result in judge(bench, name, trial))
-    if not check.is_summed_up:
-        yield from results
-        return
-    by_cause: dict[tuple[str, str], Result] = {}
-    for result in results:
-        by_cause.setdefault((result.status, result.cause), result)
-    found = sorted(by_cause.values(), key=severity)
-    yield from [result for result in found if result.status != "pass"] or found
+    return distinct(results) if check.is_summed_up else results
 
 
 def judge(bench: Bench, name: str, trial: Trial) -> list[Result]:

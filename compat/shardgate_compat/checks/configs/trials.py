@@ -14,7 +14,7 @@ from shardgate_compat.oracle.optimizers import true_options
 from shardgate_compat.protocol import Adjustment, Job
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.templates.recipe import plain_recipe
-from shardgate_compat.templates.trial import Calls, IdleGroup, Trial, own_training
+from shardgate_compat.templates.trial import Calls, IdleGroup, Trial, own_training, with_setup
 
 _CALLS: dict[Calls, str] = {
     "boundaries": "called as accelerate calls it",
@@ -110,7 +110,9 @@ def short_window(bench: Bench) -> Iterator[Trial]:
     accumulate = bench.job.setup.accumulate if bench.job.setup.accumulate > 1 else 4
     shortfall = accumulate // 2
     variant = f"{accumulate - shortfall} of {accumulate} micro-batches"
-    yield plain(bench, _with(bench.job, accumulate=accumulate), variant=variant, steps=2, shortfall=shortfall)
+    yield plain(
+        bench, with_setup(bench.job, accumulate=accumulate), variant=variant, steps=2, shortfall=shortfall
+    )
 
 
 def first_label(bench: Bench) -> Iterator[Trial]:
@@ -137,12 +139,12 @@ def idle_groups(bench: Bench) -> Iterator[Trial]:
 def schedules(bench: Bench) -> Iterator[Trial]:
     setup = bench.job.setup
     bare = {key: value for key, value in setup.deepspeed.items() if key not in ("optimizer", "scheduler")}
-    job = _with(bench.job, accumulate=min(2, setup.accumulate), deepspeed=bare)
+    job = with_setup(bench.job, accumulate=min(2, setup.accumulate), deepspeed=bare)
     for name in _TRAINER_SCHEDULES if bench.subject.is_trainer else _DEEPSPEED_SCHEDULES:
         if bench.subject.is_trainer:
-            scheduled = _with(job, trainer=setup.trainer | {"lr_scheduler_type": name})
+            scheduled = with_setup(job, trainer=setup.trainer | {"lr_scheduler_type": name})
         else:
-            scheduled = _with(job, deepspeed=bare | {"scheduler": _DEEPSPEED_SCHEDULES[name]})
+            scheduled = with_setup(job, deepspeed=bare | {"scheduler": _DEEPSPEED_SCHEDULES[name]})
         yield replace(own_training(scheduled, bench.plan.directory), variant=name)
 
 
@@ -151,7 +153,7 @@ def round_robin(bench: Bench) -> Iterator[Trial]:
     stage = min(max(plain(bench).stage, 1), 2)
     for is_on, word in ((False, "without"), (True, "with")):
         zero = {"stage": stage, "round_robin_gradients": is_on}
-        job = _with(bench.job, precision="bf16", deepspeed={"zero_optimization": zero})
+        job = with_setup(bench.job, precision="bf16", deepspeed={"zero_optimization": zero})
         yield plain(bench, job, variant=f"bf16, {word} round_robin_gradients", steps=1)
 
 
@@ -164,10 +166,6 @@ def own_seeds(bench: Bench) -> Iterator[Trial]:
 def two_epochs(bench: Bench) -> Iterator[Trial]:
     one_step = plain(bench, variant="two epochs", steps=1)
     yield replace(one_step, steps=2 * math.ceil(_LEAST_SHUFFLED / one_step.size), epochs=2)
-
-
-def _with(job: Job, **setup: Any) -> Job:
-    return replace(job, setup=replace(job.setup, **setup))
 
 
 def _thresholds(trial: Trial) -> list[dict[str, int]]:

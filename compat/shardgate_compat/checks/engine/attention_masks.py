@@ -29,7 +29,7 @@ Outputs = dict[str, Tensor]
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    model, decide = language_model.MODEL, partial(_decide_logits, bench)
+    model, decide = language_model.MODEL, partial(_decide_logits, bench.job)
     yield bench.scenario("attention-masks", "under ZeRO-3", _logits, decide=decide, model=model)
     for layer in _INJECTED if engines.is_deepspeed(bench.job) else ():
         decide = partial(_decide_layer, bench.job, layer)
@@ -65,12 +65,12 @@ def _logits(job: Job) -> Outputs:
     return {form: run(attention_mask=mask).logits.cpu()[_real()] for form, mask in forms.items()}
 
 
-def _decide_logits(bench: Bench, ranks: list[Outputs]) -> Verdict:
+def _decide_logits(job: Job, ranks: list[Outputs]) -> Verdict:
     def unpadded(model: Any) -> Tensor:
-        rows = [row[real] for row, real in zip(_tokens(model, bench.job), _real(), strict=True)]
+        rows = [row[real] for row, real in zip(_tokens(model, job), _real(), strict=True)]
         return torch.cat([model(row[None].to(model.device)).logits[0] for row in rows])
 
-    first = language_model.compare_logits(bench, ranks[0]["an integer"], unpadded)
+    first = language_model.compare_logits(job, ranks[0]["an integer"], unpadded)
     seen = [
         (form, dataclasses.replace(first, observed=logits.flatten().double()))
         for outputs in ranks
@@ -125,11 +125,11 @@ def _decide_layer(job: Job, name: str, ranks: list[Outputs]) -> Verdict:
     def unpadded(dtype: torch.dtype) -> Tensor:
         rows = [row[real].to(dtype) for row, real in zip(_projections(job), _real(), strict=True)]
         heads = [functional.scaled_dot_product_attention(*row.permute(1, 2, 0, 3).unbind()) for row in rows]
-        return torch.cat([each.transpose(0, 1).flatten(1) for each in heads])
+        return torch.cat([by_head.transpose(0, 1).flatten(1) for by_head in heads])
 
-    truth, twin = unpadded(torch.float64), unpadded(torch.float32)
+    truth, rounded = unpadded(torch.float64), unpadded(torch.float32)
     seen = [
-        (form, language_model.compare(output, truth, twin, "output")) for form, output in ranks[0].items()
+        (form, language_model.compare(output, truth, rounded, "output")) for form, output in ranks[0].items()
     ]
     return _verdict(f"the output of {name} is", seen)
 

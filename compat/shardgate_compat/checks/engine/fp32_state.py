@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardgate_compat.checks.bench import Bench
-from shardgate_compat.checks.engine.scenarios import dictated, engines
+from shardgate_compat.checks.engine.scenarios import dictated
 from shardgate_compat.protocol import Result
 
 _ADAM = partial(torch.optim.AdamW, lr=2.0**-7, weight_decay=0.0)
@@ -21,7 +21,7 @@ _CANCELLING = (2048.0, 0.5, 0.5, -2048.0)
 def check(bench: Bench) -> Iterator[Result]:
     written = bench.job.setup
     precision = "bf16" if written.precision == "fp32" else written.precision
-    bench = engines.with_setup(bench, precision=precision)
+    bench = bench.with_setup(precision=precision)
     types = written.deepspeed.get("data_types", {}) if precision == written.precision else {}
     config = dictated.config_for(bench.job, data_types=types)
     gradients = dictated.exact_gradients(bench.job, 3)

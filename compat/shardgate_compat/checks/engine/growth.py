@@ -27,6 +27,7 @@ from shardgate_compat.models.specimen import loss_of
 from shardgate_compat.models.tasks import place, select
 from shardgate_compat.protocol import Adjustment, Job, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
+from shardgate_compat.protocol.wording import listed
 from shardgate_compat.templates.deepspeed_config import deepspeed_config
 from shardgate_compat.templates.trial import Trial
 
@@ -47,7 +48,7 @@ class _Seen:
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    bench = engines.with_setup(bench, accumulate=min(2, bench.job.setup.accumulate))
+    bench = bench.with_setup(accumulate=min(2, bench.job.setup.accumulate))
     trial = trials.plain(bench)
     rehearse(bench.truth, trial)
     run = partial(bench.scenario_all, "growth", decide=_decide, adjustments=(_PRINTS,))
@@ -94,7 +95,9 @@ def _watch(job: Job, engine: Any, step: Callable[[], object]) -> _Seen:
         if number in _CENSUSES:
             censuses.append(take_census(engine, engines.library_of(job).__name__))
     sizes = {key: tuple(census.get(key, 0) for census in censuses) for key in censuses[0]}
-    grown = {key: each for key, each in sizes.items() if all(a < b for a, b in itertools.pairwise(each))}
+    grown = {
+        key: counts for key, counts in sizes.items() if all(a < b for a, b in itertools.pairwise(counts))
+    }
     return _Seen(grown, engine.global_steps - engine.skipped_steps)
 
 
@@ -106,7 +109,8 @@ def _decide(ranks: list[_Seen]) -> Iterator[Verdict]:
             )
     for seen in ranks:
         for (what, unit), sizes in seen.grown.items():
-            where = engines.ranks_in_words(r for r, other in enumerate(ranks) if (what, unit) in other.grown)
+            numbers = [rank for rank, other in enumerate(ranks) if (what, unit) in other.grown]
+            where = f"{'ranks' if numbers[1:] else 'rank'} {listed(numbers)}"
             reason = (
                 f"{what} grows with the step count on {where}: "
                 f"{sizes[0]:,} {unit} after {_CENSUSES[0]} steps, "

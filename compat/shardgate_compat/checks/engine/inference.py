@@ -19,7 +19,7 @@ from shardgate_compat.protocol.verdict import Verdict, percent
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    decide = partial(_decide, bench)
+    decide = partial(_decide, bench.job)
     yield bench.scenario("inference", "uneven lengths", _generate, decide=decide, model=language_model.MODEL)
 
 
@@ -46,12 +46,12 @@ def _generate(job: Job) -> tuple[Tensor, Tensor, Tensor]:
     return prompt[0].cpu(), output.sequences[0].cpu(), torch.cat(output.scores).cpu()
 
 
-def _decide(bench: Bench, ranks: list[tuple[Tensor, Tensor, Tensor]]) -> Verdict:
-    verdicts = [_judge(bench, rank, *seen) for rank, seen in enumerate(ranks)]
+def _decide(job: Job, ranks: list[tuple[Tensor, Tensor, Tensor]]) -> Verdict:
+    verdicts = [_judge(job, rank, *seen) for rank, seen in enumerate(ranks)]
     return max(verdicts, key=lambda verdict: (verdict.status == "fault", verdict.error or 0))
 
 
-def _judge(bench: Bench, rank: int, prompt: Tensor, sequence: Tensor, scores: Tensor) -> Verdict:
+def _judge(job: Job, rank: int, prompt: Tensor, sequence: Tensor, scores: Tensor) -> Verdict:
     length, new = _lengths(rank)
     if len(sequence) != length + new or len(scores) < new or not torch.equal(sequence[:length], prompt):
         reason = f"Rank {rank} asked for {new} tokens after {prompt.tolist()}, and got {sequence.tolist()}."
@@ -62,7 +62,7 @@ def _judge(bench: Bench, rank: int, prompt: Tensor, sequence: Tensor, scores: Te
         logits: Tensor = model(sequence[None, :-1].to(model.device)).logits[0, length - 1 :]
         return logits
 
-    seen = language_model.compare_logits(bench, scores[:new], logits_of)
+    seen = language_model.compare_logits(job, scores[:new], logits_of)
     if seen.excess > 1:
         reason = f"Rank {rank}'s logits are {percent(seen.error)} from those of one process."
         return dataclasses.replace(seen.verdict(), cause="logits", reason=reason)

@@ -35,7 +35,7 @@ _SCALING = Adjustment(
 
 
 def check(bench: Bench) -> Iterator[Result]:
-    bench = engines.with_setup(bench, precision="fp16")
+    bench = bench.with_setup(precision="fp16")
     config, gradients = _config(bench.job), dictated.exact_gradients(bench.job, _STEPS)
     for step, (place, value) in _SPOILT.items():
         gradients[step][place] = value

@@ -12,10 +12,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios import engines
+from shardgate_compat.checks.engine.scenarios.dictated import DictatedModel
 from shardgate_compat.protocol import Job, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -71,15 +71,6 @@ def check(bench: Bench) -> Iterator[Result]:
         yield from bench.scenario_all("persistence", variant, _build, case, decide=decide, precision="fp32")
 
 
-class _Layer(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.weight.mean()
-
-
 def _build(job: Job, case: _Case) -> _Seen:
     zero: dict[str, Any] = {"stage": 3, "stage3_prefetch_bucket_size": 0, **case.thresholds}
     if case.offload:
@@ -89,13 +80,13 @@ def _build(job: Job, case: _Case) -> _Seen:
     library = engines.library_of(job)
     library.init_distributed()
     with _placements(job) as placement, library.zero.Init(config_dict_or_path=config):
-        model = nn.Sequential(*map(_Layer, case.sizes))
+        model = DictatedModel(case.sizes)
     parameters = list(model.parameters())
     marked, offloaded = map(list, zip(*map(placement, parameters), strict=True))
     if case.offload and job.device == "cpu":
         zero["offload_param"]["pin_memory"] = False
     engine = engines.start_engine(job, model, config, torch.optim.SGD(parameters, lr=0.1))
-    engine.backward(engine(torch.ones(1, device=engines.device_of(job))).sum())
+    engine.backward(engine(torch.ones(sum(case.sizes), device=engines.device_of(job))))
     engine.step()
     return _Seen(marked, offloaded, [p.numel() > 0 for p in parameters])
 
@@ -168,7 +159,7 @@ def _judge(job: Job, case: _Case, rank: int, seen: _Seen) -> Iterator[Verdict]:
 
 
 def _misplaced(reason: str, cause: str, case: _Case, seen: list[bool], expected: list[bool]) -> Verdict:
-    kept, meant = (sum(itertools.compress(case.sizes, each)) for each in (seen, expected))
+    kept, meant = (sum(itertools.compress(case.sizes, flags)) for flags in (seen, expected))
     cost = "memory" if kept > meant else "gathers"
     effect = f"It costs {cost}, and changes no result: {kept:,} elements persist here, and {meant:,} should."
     fix = f"{'Lower' if kept > meant else 'Raise'} {_EACH} until the parameters that you mean persist."

@@ -15,5 +15,5 @@ _OFFLOADED = Adjustment("zero_optimization.offload_param", "changed", "to the CP
 
 def check(bench: Bench) -> Iterator[Result]:
     zero = engines.zero_of(bench.job) | {"offload_param": {"device": "cpu"}}
-    for result in persistence.check(engines.with_setup(bench, deepspeed={"zero_optimization": zero})):
+    for result in persistence.check(bench.with_setup(deepspeed={"zero_optimization": zero})):
         yield dataclasses.replace(result, check="persistence-offload", adjustments=(_OFFLOADED,))

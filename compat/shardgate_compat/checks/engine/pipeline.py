@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
@@ -13,9 +12,10 @@ from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios.pipeline_steps import judge
 from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, pipeline_trial, stage_of
 from shardgate_compat.checks.expected.case import ComparedStep
+from shardgate_compat.checks.expected.gradient import judge_steps
 from shardgate_compat.checks.expected.loss import allowed_error
 from shardgate_compat.checks.expected.steps import ExpectedStep
-from shardgate_compat.oracle.diagnosis import Diagnosis, describe_scale, diagnose, fit_weights
+from shardgate_compat.oracle.diagnosis import describe_scale, fit_weights
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.verdict import Verdict
@@ -30,8 +30,7 @@ def check(bench: Bench) -> Iterator[Result]:
 
 
 def gradients(bench: Bench, *, tied: bool) -> list[Result]:
-    trial = pipeline_trial(bench.job, tied=tied)
-    return judge(bench, "pipeline", trial, partial(decide, trial))
+    return judge(bench, "pipeline", pipeline_trial(bench.job, tied=tied), decide)
 
 
 def follow(result: Result, simpler: Result) -> Result:
@@ -51,23 +50,12 @@ def by_stage(trial: PipelineTrial, seen: Comparison) -> torch.Tensor:
 
 
 def decide(trial: PipelineTrial, steps: list[ComparedStep], losses: list[float]) -> Iterator[Verdict]:
-    previous = None
-    for step in steps:
-        expected, seen = step.expected, step.seen
-        if seen.excess > 1:
-            found = _stage_scales(trial, seen) or diagnose(
-                trial.circumstances, expected, seen, previous, skipped=step.skipped
-            )
-            start = f" It starts at step {expected.number}." if previous else ""
-            yield dataclasses.replace(
-                seen.verdict(),
-                cause=found.cause,
-                reason=found.sentence + start,
-                starts_at=expected.number if previous else 1,
-            )
-            break
-        yield seen.verdict()
-        previous = seen
+    for step, verdict in zip(steps, judge_steps(trial, steps), strict=True):
+        if verdict.status == "fault" and (reason := _stage_scales(trial, step.seen)):
+            if verdict.starts_at > 1:
+                reason += f" It starts at step {verdict.starts_at}."
+            verdict = dataclasses.replace(verdict, cause="stage-scale", reason=reason)
+        yield verdict
     if wrong_loss := _wrong_loss([step.expected for step in steps], losses):
         yield wrong_loss
 
@@ -76,7 +64,7 @@ def _wrong_loss(steps: list[ExpectedStep], losses: list[float]) -> Verdict | Non
     observed = torch.tensor([losses[step.number - 1] for step in steps], dtype=torch.float64)
     allowed = allowed_error(steps, observed)
     for step, seen in zip(steps, observed.tolist(), strict=True):
-        true = statistics.fmean(each.loss for each in step.exact)
+        true = statistics.fmean(part.loss for part in step.exact)
         if not abs(seen - true) <= allowed:
             reason = (
                 f"The loss is not the mean over the batch. It reads {seen:.5g} where truth is {true:.5g}."
@@ -85,14 +73,14 @@ def _wrong_loss(steps: list[ExpectedStep], losses: list[float]) -> Verdict | Non
     return None
 
 
-def _stage_scales(trial: PipelineTrial, seen: Comparison) -> Diagnosis | None:
+def _stage_scales(trial: PipelineTrial, seen: Comparison) -> str:
     """Stages that are each right but for a factor, and not all by the same one."""
-    if not seen.observed.isfinite().all() or seen.fits(seen.scale * seen.truth):
-        return None
+    if not seen.observed.isfinite().all() or seen.is_multiple:
+        return ""
     parts = by_stage(trial, seen)
     scales = fit_weights(parts, seen.observed)
     if not seen.fits(scales @ parts):
-        return None
+        return ""
     # A stage is wrong if the fit is lost without its factor.
     without = torch.where(torch.eye(trial.stages, dtype=torch.bool), 1.0, scales) @ parts
     run = trial.circumstances
@@ -101,4 +89,4 @@ def _stage_scales(trial: PipelineTrial, seen: Comparison) -> Diagnosis | None:
         for stage, scale in enumerate(scales.tolist())
         if not seen.fits(without[stage])
     ]
-    return Diagnosis("stage-scale", " ".join(sentences)) if sentences else None
+    return " ".join(sentences)

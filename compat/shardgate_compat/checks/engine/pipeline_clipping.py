@@ -5,35 +5,30 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator
-from functools import partial
 
 from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine import pipeline
 from shardgate_compat.checks.engine.scenarios.pipeline_steps import judge
 from shardgate_compat.checks.engine.scenarios.pipeline_trial import PipelineTrial, pipeline_trial
 from shardgate_compat.checks.expected.case import ComparedStep
+from shardgate_compat.checks.expected.gradient import BITES, SPARES, judge_clipping, worst_step
 from shardgate_compat.checks.expected.steps import typical_norm
 from shardgate_compat.models.truth import Truth
 from shardgate_compat.oracle.diagnosis import fit_weights
-from shardgate_compat.oracle.locate import locate
 from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol import Adjustment, Result
 from shardgate_compat.protocol.verdict import Verdict
 
 _MOVED = Adjustment("gradient_clipping", "changed", "below and above the norm of the pipeline's gradient")
 #: The variant, whether layers are tied, and the limit as a multiple of the norm.
-_RUNS = (
-    ("limit below the norm", False, 1 / 8),
-    ("limit below the norm, tied layers", True, 1 / 8),
-    ("limit above the norm", False, 8.0),
-)
+_RUNS = ((BITES, False, 1 / 8), (f"{BITES}, tied layers", True, 1 / 8), (SPARES, False, 8.0))
 
 
 def check(bench: Bench) -> Iterator[Result]:
     unclipped: dict[bool, Result] = {}
     for variant, tied, multiple in _RUNS:
         trial = dataclasses.replace(limited(pipeline_trial(bench.job, tied=tied), multiple), variant=variant)
-        result, *others = judge(bench, "pipeline-clipping", trial, partial(decide, trial))
+        result, *others = judge(bench, "pipeline-clipping", trial, decide)
         if result.status == "fault":
             for simpler in dict.fromkeys((tied, False)):
                 unclipped[simpler] = unclipped.get(simpler) or pipeline.gradients(bench, tied=simpler)[0]
@@ -50,23 +45,18 @@ def limited(trial: PipelineTrial, multiple: float) -> PipelineTrial:
 
 
 def decide(trial: PipelineTrial, steps: list[ComparedStep], losses: list[float]) -> Verdict:
-    worst = max(steps, key=lambda step: step.seen.excess)
-    expected, seen = worst.expected, worst.seen
-    if seen.excess <= 1:
-        return seen.verdict()
-    norm, limit, left = float(expected.gradient.norm()), trial.recipe.clip, float(seen.observed.norm())
-    figures = (
-        f"A gradient of norm {norm:.3g} under a limit of {limit:.3g} came out with a norm of {left:.3g}."
-    )
-    if norm > limit and seen.fits(expected.gradient):
-        cause, reason = "not-clipped", f"It was not clipped. {figures}"
-    elif seen.fits(seen.scale * seen.truth):
-        cause, reason = "clip-factor", figures + _norm_used(trial, seen)
-    elif _each_stage_alone(trial, seen):
-        cause, reason = "clip-by-stage", f"Each stage is clipped by a factor of its own. {figures}"
-    else:
-        cause, reason = locate(trial.circumstances, seen, "clipped gradient")
-    return dataclasses.replace(seen.verdict(), cause=cause, reason=reason)
+    worst = worst_step(steps)
+    verdict = judge_clipping(trial, worst)
+    if verdict.cause == "clip-factor":
+        return dataclasses.replace(verdict, reason=verdict.reason + _norm_used(trial, worst.seen))
+    if verdict.status == "fault" and verdict.cause != "not-clipped" and _each_stage_alone(trial, worst.seen):
+        norm, left = float(worst.expected.gradient.norm()), float(worst.seen.observed.norm())
+        reason = (
+            f"Each stage is clipped by a factor of its own. A gradient of norm {norm:.3g} under a limit of "
+            f"{trial.recipe.clip:.3g} came out with a norm of {left:.3g}."
+        )
+        return dataclasses.replace(verdict, cause="clip-by-stage", reason=reason)
+    return verdict
 
 
 def _norm_used(trial: PipelineTrial, seen: Comparison) -> str:

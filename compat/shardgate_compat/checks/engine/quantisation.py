@@ -66,7 +66,7 @@ _VARIANTS = {
 
 def check(bench: Bench) -> Iterator[Result]:
     # DeepSpeed quantises nothing else.
-    half = engines.with_setup(bench, precision="fp16")
+    half = bench.with_setup(precision="fp16")
     for variant, cases in _VARIANTS.items():
         decide = partial(_decide, bench.job, cases)
         yield half.scenario("quantisation", variant, _restore, cases, decide=decide)

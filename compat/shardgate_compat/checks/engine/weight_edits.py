@@ -18,9 +18,7 @@ from shardgate_compat.protocol.verdict import Verdict
 def check(bench: Bench) -> Iterator[Result]:
     # Below stage 3 DeepSpeed gathers nothing, and so sends no edit either.
     zero = engines.zero_of(bench.job)
-    bench = engines.with_setup(
-        bench, deepspeed={"zero_optimization": zero if zero["stage"] == 3 else {"stage": 3}}
-    )
+    bench = bench.with_setup(deepspeed={"zero_optimization": zero if zero["stage"] == 3 else {"stage": 3}})
     yield bench.scenario("weight-edits", "ZeRO stage 3", _edit, decide=_decide)
 
 

@@ -23,7 +23,7 @@ from shardgate_compat.oracle.weighting import MEAN_OF_MEANS, TOKEN_MEAN
 from shardgate_compat.protocol import Impact, shapes
 from shardgate_compat.protocol.catalog import MINIATURES
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
-from shardgate_compat.templates.trial import own_training
+from shardgate_compat.templates.trial import Trial, own_training
 
 #: The variants of a run whose clipping must act, and must not.
 BITES, SPARES = "limit below the norm", "limit above the norm"
@@ -31,10 +31,10 @@ _NAMED = 5
 
 
 def unclipped(case: TrialCase) -> Iterator[Verdict]:
-    notes, worst = _notes(case), _worst(case).seen
+    notes, worst = _notes(case), worst_step(case.steps).seen
     if worst.excess > 1:
         impact, effect = _effect(case)
-        for fault in gradient_faults(_by_step(case)):
+        for fault in gradient_faults(judge_steps(case.trial, case.steps)):
             yield replace(fault, impact=impact, effect=effect, notes=notes)
     elif case.trial.subject.token_mean:
         yield _weighted_by_design(replace(worst.verdict(), notes=notes), case.steps[0].expected)
@@ -47,12 +47,15 @@ def clipped(case: TrialCase) -> Iterator[Verdict]:
     bites = any(step.expected.gradient.norm() > limit for step in case.steps)
     if trial.variant == (SPARES if bites else BITES):
         raise Unchecked(f"The gradient's norm varies too much to put a {trial.variant}.")
-    expected, seen = _worst(case).expected, _worst(case).seen
+    yield judge_clipping(trial, worst_step(case.steps))
+
+
+def judge_clipping(trial: Trial, step: ComparedStep) -> Verdict:
+    seen, limit = step.seen, trial.recipe.clip
     if seen.excess <= 1:
-        yield seen.verdict()
-        return
-    norm, left = float(expected.gradient.norm()), float(seen.observed.norm())
-    if seen.fits(expected.gradient) and norm > limit:
+        return seen.verdict()
+    norm, left = float(step.expected.gradient.norm()), float(seen.observed.norm())
+    if seen.fits(step.expected.gradient) and norm > limit:
         cause = "not-clipped"
         reason = f"The gradient was not clipped: its norm is {norm:.3g} and the limit {limit:.3g}."
     elif seen.is_multiple:
@@ -63,12 +66,13 @@ def clipped(case: TrialCase) -> Iterator[Verdict]:
     else:
         cause, reason = locate(trial.circumstances, seen, "clipped gradient")
         reason += " Every element must shrink by one factor, from the norm over all ranks."
-    yield replace(seen.verdict(), cause=cause, reason=reason)
+    return replace(seen.verdict(), cause=cause, reason=reason)
 
 
 def of_own_run(case: TrialCase) -> Iterator[Verdict]:
     """With the config's optimizer and limit, and weights that have moved further."""
-    verdicts = clipped(case) if case.trial.recipe.clip else gradient_faults(_by_step(case))
+    trial = case.trial
+    verdicts = clipped(case) if trial.recipe.clip else gradient_faults(judge_steps(trial, case.steps))
     yield from (verdict for verdict in verdicts if verdict.status == "fault")
 
 
@@ -117,18 +121,18 @@ def reported_norm(case: TrialCase) -> Iterator[Verdict]:
             yield Verdict("fault", reason, "norm", error=error, tolerance=tolerance, scale=norm / true)
 
 
-def _worst(case: TrialCase) -> ComparedStep:
-    return max(case.steps, key=lambda step: step.seen.excess)
+def worst_step(steps: list[ComparedStep]) -> ComparedStep:
+    return max(steps, key=lambda step: step.seen.excess)
 
 
-def _by_step(case: TrialCase) -> Iterator[Verdict]:
+def judge_steps(trial: Trial, steps: list[ComparedStep]) -> Iterator[Verdict]:
     previous = None
-    for step in case.steps:
+    for step in steps:
         number = step.expected.number
         verdict = judge_gradient(
-            case.trial.circumstances, step.expected, step.seen, previous, skipped=step.skipped
+            trial.circumstances, step.expected, step.seen, previous, skipped=step.skipped
         )
-        if previous:
+        if previous and verdict.status == "fault":
             verdict = replace(
                 verdict, reason=f"{verdict.reason} It starts at step {number}.", starts_at=number
             )

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from shardgate_compat.checks.expected.case import TrialCase
 from shardgate_compat.libraries.deepspeed.weights import WRONG_ACCESSOR
 from shardgate_compat.observe.events import Backward, Step
-from shardgate_compat.oracle.identity import difference
+from shardgate_compat.observe.weights import Weights
+from shardgate_compat.oracle.tolerance import distance
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, some
 
 
@@ -28,17 +29,24 @@ def start(case: TrialCase) -> Iterator[Verdict]:
             return
         # A master weight may have been made from the rounded one, so it is held to no more than that.
         masters = {name: first.master[name].to(weight.dtype) for name, weight in first.running.items()}
-        if found := difference(first.running, given) or difference(masters, given):
-            yield found.fault("start", f"Rank {rank} does not start from the weights that rank 0 built")
+        if gaps := _gaps(first.running, given) or _gaps(masters, given):
+            reason = f"Rank {rank} does not start from the weights that rank 0 built, in {some(list(gaps))}."
+            yield Verdict("fault", reason, "start", error=max(gaps.values()), tolerance=0.0)
     yield Verdict("pass", error=0.0, tolerance=0.0)
+
+
+def _gaps(weights: Weights, wanted: Weights) -> dict[str, float]:
+    """Of those that differ at all, once `wanted` is rounded to the precision of `weights`."""
+    gaps = {name: distance(weight, wanted[name].to(weight.dtype)) for name, weight in weights.items()}
+    return {name: gap for name, gap in gaps.items() if gap}
 
 
 def groups(case: TrialCase) -> Iterator[Verdict]:
     account = case.accounts[0]
     first, last = account.weights[0].running, account.weights[-1].running
     frozen = {name: first[name] for name in case.trial.circumstances.frozen}
-    if thawed := difference(frozen, last):
-        yield Verdict("fault", f"{some(thawed.names)} moved, though frozen.", "frozen-moved")
+    if thawed := _gaps(frozen, last):
+        yield Verdict("fault", f"{some(list(thawed))} moved, though frozen.", "frozen-moved")
     for step in case.run.ranks[0].of(Step)[:1]:
         for group in account.groups:
             for name in step.options.keys() & group.names:

@@ -43,7 +43,7 @@ def check(bench: Bench) -> Iterator[Result]:
     on_deepspeed = job.setup.backend == "deepspeed"
     if SUBJECTS[job.subject].follows_backend and on_deepspeed:
         firsts.append("deepspeed")
-    plain = engines.with_setup(bench, precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
+    plain = bench.with_setup(precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
     for first in firsts:
         decide = partial(_decide, job.world, first)
         yield from plain.scenario_all(

@@ -17,7 +17,7 @@ from shardgate_compat.checks.command.drift.findings import change
 from shardgate_compat.checks.command.drift.start import Pairing
 from shardgate_compat.checks.command.drift.trace import TracedStep
 from shardgate_compat.oracle.layout import Layout
-from shardgate_compat.oracle.tolerance import MARGIN, Comparison, measure_noise
+from shardgate_compat.oracle.tolerance import MARGIN, Comparison
 from shardgate_compat.protocol.verdict import TensorError, Verdict, percent, some
 
 #: Stands for the parameters that have no partner, of which only the norm can be compared.
@@ -61,9 +61,7 @@ def compare_gradients(sides: Sides, *, clipped: bool) -> Comparison | None:
         truth, observed = observed, truth
     if not truth.any():
         return None
-    rounded = truth + rounding
-    noise = measure_noise(layout, truth, rounded, truth[None], rounded[None], sides.eps / 2)
-    return Comparison(layout, observed, truth, noise)
+    return Comparison.of(layout, observed, truth, truth + rounding, sides.eps / 2)
 
 
 def _gradient(step: TracedStep, paired: list[str], unpaired: list[str], clipped: bool) -> dict[str, Tensor]:

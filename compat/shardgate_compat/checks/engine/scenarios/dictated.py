@@ -25,12 +25,10 @@ MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
 
 @dataclass(frozen=True)
 class Update:
-    """One rank's account of a step. The weights are flat."""
+    """One rank's account of a step. The weights are the master ones, and flat."""
 
     before: Tensor
     after: Tensor
-    #: What the next forward pass uses. `before` and `after` are the master weights.
-    running: Tensor
     lr: float
     next_lr: float
     #: As it reached the model in the backward pass.
@@ -101,7 +99,8 @@ class Training:
         for gradient in gradients[dist.get_rank()]:
             self.engine.backward(self.engine(gradient.to(self._device, torch.float32), idle))
             self.engine.step()
-        return Update(before, *self.weights(), lr, self._lr(), self.model.upstream * ACCUMULATE, self._primed)
+        loss_scale = self.model.upstream * ACCUMULATE
+        return Update(before, self.weights()[0], lr, self._lr(), loss_scale, self._primed)
 
     def _lr(self) -> float:
         return float(self._optimizer.param_groups[0]["lr"])
@@ -110,7 +109,7 @@ class Training:
 def train(job: Job, config: dict[str, Any], make_optimizer: MakeOptimizer, gradients: Tensor) -> list[Update]:
     """The body of a rank."""
     training = Training(job, config, make_optimizer)
-    return [training.step(each) for each in gradients]
+    return [training.step(of_step) for of_step in gradients]
 
 
 class Replay:

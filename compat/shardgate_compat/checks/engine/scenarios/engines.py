@@ -5,13 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import importlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardgate_compat.checks.bench import Bench
 from shardgate_compat.protocol import Job, Result
 from shardgate_compat.protocol.catalog import SUBJECTS
 from shardgate_compat.protocol.verdict import Unchecked
@@ -63,17 +61,7 @@ def start_engine(job: Job, model: nn.Module, config: dict[str, Any], optimizer: 
         raise Unchecked(f"The reference engine does not take this config: {error}") from None
 
 
-def with_setup(bench: Bench, **changes: Any) -> Bench:
-    """A scenario with a precision or backend of its own says so here."""
-    return bench.beside(setup=dataclasses.replace(bench.job.setup, **changes))
-
-
 def with_fix(result: Result, fix: str) -> Result:
     """`fix` is for a wrong value. Nothing is known about what would avoid a crash or a hang."""
     wrong = result.status == "fault" and result.cause not in ("crash", "hang")
     return dataclasses.replace(result, fix=fix) if wrong else result
-
-
-def ranks_in_words(ranks: Iterable[int]) -> str:
-    *others, last = map(str, ranks)
-    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"

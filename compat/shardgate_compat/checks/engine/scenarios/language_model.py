@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardgate_compat.checks.bench import Bench
 from shardgate_compat.checks.engine.scenarios import engines, rounding
 from shardgate_compat.models import load_specimen
 from shardgate_compat.models.tasks import FIRST_TOKEN
 from shardgate_compat.oracle.layout import Layout
-from shardgate_compat.oracle.tolerance import Comparison, measure_noise
+from shardgate_compat.oracle.tolerance import Comparison
 from shardgate_compat.protocol import Job
 from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.templates.trial import DTYPES
@@ -64,19 +63,16 @@ def sharded_model(job: Job) -> tuple[Any, Any]:
     return engine.module.eval(), (engine, settings)
 
 
-def compare_logits(bench: Bench, observed: Tensor, logits_of: Callable[[Any], Tensor]) -> Comparison:
+def compare_logits(job: Job, observed: Tensor, logits_of: Callable[[Any], Tensor]) -> Comparison:
     """`logits_of` computes what should have been observed, from a plain model."""
-    job = bench.job
-    dtype = DTYPES[job.setup.precision]
     with torch.no_grad():
         truth = logits_of(whole_model(job, torch.float64))
-        twin = logits_of(whole_model(job, dtype, job.device))
-    return compare(observed, truth, twin, "logits")
+        rounded = logits_of(whole_model(job, DTYPES[job.setup.precision], job.device))
+    return compare(observed, truth, rounded, "logits")
 
 
-def compare(observed: Tensor, truth: Tensor, twin: Tensor, name: str) -> Comparison:
-    """`twin` is the computation of truth in the subject's precision."""
+def compare(observed: Tensor, truth: Tensor, rounded: Tensor, name: str) -> Comparison:
+    """`rounded` is the computation of truth in the subject's precision."""
     layout = Layout((name,), (truth.shape,))
-    seen, exact, rounded = (layout.flatten({name: each}) for each in (observed, truth, twin))
-    noise = measure_noise(layout, exact, rounded, exact[None], rounded[None], rounding.roundoff(twin.dtype))
-    return Comparison(layout, seen, exact, noise)
+    seen, exact, inexact = (layout.flatten({name: tensor}) for tensor in (observed, truth, rounded))
+    return Comparison.of(layout, seen, exact, inexact, rounding.roundoff(rounded.dtype))

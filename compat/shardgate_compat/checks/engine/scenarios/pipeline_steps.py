@@ -29,8 +29,8 @@ from shardgate_compat.protocol import Adjustment, Job, Result
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 from shardgate_compat.templates.supplies import Supplies
 
-#: Takes the steps, and the loss that each returned.
-Decide = Callable[[list[ComparedStep], list[float]], Verdicts]
+#: Takes the trial, its steps, and the loss that each returned.
+Decide = Callable[[PipelineTrial, list[ComparedStep], list[float]], Verdicts]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def judge(bench: Bench, check: str, trial: PipelineTrial, decide: Decide) -> lis
     def on_ranks(ranks: list[_Stage]) -> Iterator[Verdict]:
         fields["engagement"] = _prove_pipeline(trial, ranks)
         fields["adjustments"] = trial.recipe.adjustments + ranks[0].adjustments
-        yield from collect(lambda: decide(_compared(trial, ranks), ranks[0].losses))
+        yield from collect(lambda: decide(trial, _compared(trial, ranks), ranks[0].losses))
         for step in range(1, trial.steps + 1):
             yield from _copies_differ(ranks, step)
 

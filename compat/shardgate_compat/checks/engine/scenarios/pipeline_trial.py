@@ -20,7 +20,7 @@ from shardgate_compat.protocol.verdict import Unchecked
 from shardgate_compat.templates.deepspeed_config import deepspeed_config
 from shardgate_compat.templates.recipe import plain_recipe
 from shardgate_compat.templates.supplies import Supplies
-from shardgate_compat.templates.trial import Trial
+from shardgate_compat.templates.trial import Trial, with_setup
 
 #: The gradient is read from the weights, so a step must be far larger than their rounding.
 _LR = 0.25
@@ -28,31 +28,22 @@ TIE = "ends"
 WIDTH, LAYERS_A_STAGE = 13, 3
 
 
-def layers_and_data(
-    stages: int, samples: int, seed: int = 0, tied: bool = False
-) -> tuple[list[nn.Module], Tensor, Tensor]:
-    """Three layers a stage, inputs and labels, for a mean squared error. Every precision holds the values.
+def pipeline_layers(stages: int, seed: int, tied: bool) -> list[nn.Module]:
+    """Three layers a stage, with values that every precision holds.
 
     With `tied` the first layer is also the last, as an embedding is.
     """
     generator = torch.Generator().manual_seed(seed)
-
-    def draw(*shape: int, scale: float = 1.0) -> Tensor:
-        return (scale * torch.randn(*shape, generator=generator)).bfloat16().half().float()
-
     layers: list[nn.Module] = []
     for _ in range(stages):
         middle = nn.Sequential(nn.Linear(WIDTH, 17), nn.Tanh(), nn.Linear(17, WIDTH))
         layers += [nn.Linear(WIDTH, WIDTH, bias=False), middle, nn.Linear(WIDTH, WIDTH, bias=False)]
     for parameter in nn.Sequential(*layers).parameters():
-        parameter.data = draw(*parameter.shape, scale=parameter.shape[-1] ** -0.5)
+        values = parameter.shape[-1] ** -0.5 * torch.randn(parameter.shape, generator=generator)
+        parameter.data = values.bfloat16().half().float()
     if tied:
         layers[-1] = layers[0]
-    data = torch.empty(samples, 2, WIDTH)
-    for row in data:  # One at a time, so that a shorter trial has the same first steps.
-        row.copy_(draw(2, WIDTH))
-    inputs, labels = data.unbind(1)
-    return layers, inputs, labels
+    return layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +55,9 @@ class PipelineTrial(Trial):
 
     @property
     def specimen(self) -> Specimen:
-        layers, _, _ = layers_and_data(self.stages, 0, self.job.seed, self.tied)
+        layers = pipeline_layers(self.stages, self.job.seed, self.tied)
         task = tasks.regression((WIDTH,), (WIDTH,))
         return Specimen(WithLoss(nn.Sequential(*layers), task), task, WIDTH)
-
-    def samples(self) -> tasks.Batch:
-        _, inputs, labels = layers_and_data(self.stages, self.size, self.job.seed)
-        return {"inputs": inputs, "labels": labels}
 
 
 def pipeline_trial(job: Job, *, tied: bool = False) -> PipelineTrial:
@@ -85,9 +72,9 @@ def pipeline_trial(job: Job, *, tied: bool = False) -> PipelineTrial:
     if zero.pop("round_robin_gradients", False):
         detail = "in a pipeline, whose master weights could then not be read"
         changes.append(Adjustment("zero_optimization.round_robin_gradients", "not exercised", detail))
-    setup = dataclasses.replace(job.setup, deepspeed=job.setup.deepspeed | {"zero_optimization": zero})
+    job = with_setup(job, deepspeed=job.setup.deepspeed | {"zero_optimization": zero})
     return PipelineTrial(
-        job=dataclasses.replace(job, world=replicas, setup=setup),
+        job=dataclasses.replace(job, world=replicas),
         directory=".",
         variant="tied layers" if tied else "separate layers",
         recipe=dataclasses.replace(plain_recipe(_LR), adjustments=tuple(changes)),
