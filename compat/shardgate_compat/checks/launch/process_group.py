@@ -43,7 +43,7 @@ def check(bench: Bench) -> Iterator[Result]:
     on_deepspeed = job.setup.backend == "deepspeed"
     if SUBJECTS[job.subject].follows_backend and on_deepspeed:
         firsts.append("deepspeed")
-    plain = engines.with_setup(bench, precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
+    plain = bench.with_setup(precision="fp32", backend="deepspeed" if on_deepspeed else "ddp")
     for first in firsts:
         decide = partial(_decide, job.world, first)
         yield from plain.scenario_all(
@@ -123,7 +123,7 @@ def _decide(world: int, first: str, ranks: list[_Seen]) -> Iterator[Verdict]:
                 None if first == "torch" else "Call torch's init_process_group(timeout=...) yourself, first."
             )
             yield Verdict("fault", reason, "timeout", fix=fix)
-        if seen.size != world or abs(seen.weight + (world + 1) / 2) > 1e-4:
+        if seen.size != world or not abs(seen.weight + (world + 1) / 2) <= 1e-4:
             reason = (
                 f"The ranks did not train together: in a group of {seen.size}, rank {rank} stepped by "
                 f"{-seen.weight:g} where the mean gradient is {(world + 1) / 2:g}."
