@@ -167,6 +167,14 @@ class Optimizer:
 
 
 @dataclass(frozen=True)
+class Resumed:
+    """A watched rank begins to record again."""
+
+    #: How many have ever stepped on it.
+    optimizers: int
+
+
+@dataclass(frozen=True)
 class Overflow:
     """A loss scaler has dropped the step."""
 

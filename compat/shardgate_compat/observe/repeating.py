@@ -7,7 +7,7 @@ another holds a fixed sample of every tensor, for all steps.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -54,8 +54,12 @@ class Repeater:
         self._on_whole: list[Shadow] = []
         self._on_samples: list[Shadow] = []
         self._numbers = _numbers_of(optimizer)
+        #: The parameters whose state, from earlier steps, only another rank has.
+        self.left_out: frozenset[str] = frozenset()
 
     def judge(self, seen: Seen) -> tuple[Verdict, ...]:
+        before = {name: weight for name, weight in seen.before.items() if name not in self.left_out}
+        seen = replace(seen, before=before)
         # The copies would not follow a count or a rate that it keeps outside its groups and its state.
         if not seen.whole and _numbers_of(self._optimizer) != self._numbers:
             self._on_samples = []

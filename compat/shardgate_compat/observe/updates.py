@@ -202,7 +202,10 @@ class Updates:
                 update, options, lambda own: _gathered({n: own[n] for n in update.whole & own.keys()})
             )
         is_kernel = _name_of(optimizer) in self.stand_ins or any(own.get("fused") for own in options.values())
-        return reach, Repeater(original, state, reach, flat=flat, is_kernel=is_kernel)
+        repeater = Repeater(original, state, reach, flat=flat, is_kernel=is_kernel)
+        if hasattr(optimizer, "optim") and any(state.values()):
+            repeater.left_out = frozenset(name for name, own in state.items() if not own)
+        return reach, repeater
 
     def _harmless(self, optimizer: Any) -> Any:
         """A copy of an optimizer that is not torch's own, or a hook, might send or change something."""

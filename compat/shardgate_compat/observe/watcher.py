@@ -48,8 +48,8 @@ _FSDP2_PARAMETER = "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam"
 #: Of each micro-batch, to compare the ranks' samples by.
 _ROWS = 16
 _STEPS_IN_BACKWARD = (
-    "An optimizer steps inside the backward pass, before the whole gradient exists. Turn that off to check the "
-    "rest of the job."
+    "An optimizer steps inside the backward pass, before the whole gradient exists. Turn that off to check "
+    "the rest of the job."
 )
 
 

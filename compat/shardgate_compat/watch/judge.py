@@ -21,7 +21,7 @@ from shardgate_compat.checks.command.reduction import StepComparison, read_steps
 from shardgate_compat.checks.findings import internal_error
 from shardgate_compat.command.events import Stopped
 from shardgate_compat.command.recording import Recording
-from shardgate_compat.observe.events import Overflow, Step
+from shardgate_compat.observe.events import Overflow, Resumed, Step
 from shardgate_compat.observe.fingerprints import differing
 from shardgate_compat.protocol import BadInput, Plan, Result, Skipped, from_data
 from shardgate_compat.protocol.catalog import COMMAND
@@ -44,6 +44,10 @@ _LISTED = 100
 _OWN_SPLIT = (
     "The ranks hold different weights and get different gradients. Either they split the model by means that "
     "shardgate does not know, or they are not kept together at all. shardgate check can tell which."
+)
+_OUT_OF_STEP = (
+    "Some ranks have stepped an optimizer that others have not. From there on they count their steps "
+    "differently, and so record different ones."
 )
 
 
@@ -83,6 +87,8 @@ def judged(run: Run, tally: Tally) -> Tally:
         tally = replace(tally, seen=first)
         try:
             ranks = [read_span(run.span(first) / str(rank)) for rank in range(about.world)]
+            if len({event for events in ranks for event in events if isinstance(event, Resumed)}) > 1:
+                return replace(tally, declined=_OUT_OF_STEP)
             recording = replace(Recording.read([*ranks, [Stopped()]]), first_step=first)
             if len(recording.ranks) == about.world and recording.steps and not tally.declined:
                 tally = _with_span(tally, WatchedCase(recording))

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardgate_compat.libraries import LIBRARIES
 from shardgate_compat.observe.controls import tensors_of
 from shardgate_compat.observe.copies import Later, sent
-from shardgate_compat.observe.events import Scheduler
+from shardgate_compat.observe.events import Resumed, Scheduler
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.loss_graph import walk
 from shardgate_compat.observe.places import users_line
@@ -65,6 +65,9 @@ class LiveWatcher(Watcher):
         #: For each tensor that was looked into, its model or None. Between spans nothing is kept alive.
         self._tops = WeakIdKeyDictionary()
         self._schedulers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        #: The optimizers that have stepped, and how many those were, counting any that are gone.
+        self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._ever_counted = 0
         #: For each loss scaler, the count of steps at its last update.
         self._scaled_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         #: How often the weights had been written to at the last pass, and the passes since then.
@@ -145,6 +148,9 @@ class LiveWatcher(Watcher):
         if self._shield.is_on and not self._step and not self.models.found:
             return  # DeepSpeed may step once during set-up.
         self._step += 1
+        if optimizer is not None and optimizer not in self._counted:
+            self._counted.add(optimizer)
+            self._ever_counted += 1
         if self._shield.is_on:
             self._own_writer()
             if self._is_complete():
@@ -158,6 +164,7 @@ class LiveWatcher(Watcher):
         self._first, self._passes = self._step + 1, 0
         self._shield.take_seconds()
         self._shield.is_on = self.steps.is_on = True
+        self.journal.write(Resumed(self._ever_counted))
         # A scheduler that has never advanced must not look like one that does so once an epoch.
         if not any(getattr(scheduler, "last_epoch", 1) > 0 for scheduler in self._schedulers):
             for scheduler, place in self._schedulers.items():

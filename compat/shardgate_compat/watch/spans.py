@@ -32,7 +32,7 @@ _KINDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(events.Model, events.Dimension, events.Backward, events.Term, events.Step, events.Optimizer),
-        *(events.Overflow, events.Cleared, events.Clipped, events.Scheduler, Metric),
+        *(events.Overflow, events.Cleared, events.Clipped, events.Scheduler, events.Resumed, Metric),
         *(Fingerprint, Part, Summary, Patch, Verdict, TensorError),
     )
 }

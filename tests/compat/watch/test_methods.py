@@ -23,6 +23,7 @@ import pytest
         ("late_fused_overflow", "unchecked optimizer:stalled"),
         ("late_negative_rate", "fault lr:negative"),
         ("late_lost_state", "fault optimizer:values"),
+        ("late_second_step", "fault optimizer:twice"),
         ("late_copy", "unchecked optimizer:stalled, fault ownership:stale"),
     ],
 )
@@ -31,6 +32,18 @@ def test_each_method_gets_its_verdict(watch, method, alarms):
     found = [f"{text.partition(':')[0]} {check}:{cause}" for (check, cause), text in outcome.alarms.items()]
     assert ", ".join(found) == alarms, outcome.alarms
     assert outcome.printed == [("", "")]
+
+
+def test_a_rank_is_not_held_to_optimizer_state_that_another_has(watch):
+    outcome = watch("methods.py shards_its_state")
+    assert not outcome.alarms and outcome.spans == [(1, 3), (18, 19), (34, 35)]
+
+
+def test_ranks_that_count_their_steps_differently_are_not_compared(watch):
+    outcome = watch("methods.py probes_on_one_rank")
+    assert (
+        outcome.report.status == "unchecked" and "count their steps" in outcome.alarms["agreement", "watch"]
+    )
 
 
 def test_the_watching_ends_if_an_optimizer_steps_in_the_backward_pass(watch):

@@ -11,6 +11,7 @@ from shardgate_compat.checks.command.verdicts import fault
 from shardgate_compat.command.recording import Rank
 from shardgate_compat.observe.events import Step
 from shardgate_compat.observe.fingerprints import differing
+from shardgate_compat.observe.sketches import sketches
 from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
@@ -24,6 +25,11 @@ def check(case: Case) -> Iterator[Verdict]:
             reason = "Each step is taken by a new optimizer, so its moments start from nothing every time."
             fix = "Build the optimizer once, before the loop."
             yield fault(reason, "state-lost", fix, second.place)
+    for earlier, window in pairwise(case.run.ranks[0].windows):
+        if not window.passes and _has_same_gradient(earlier.step, window.step):
+            reason = "The optimizer steps twice on one gradient."
+            fix = "Step once. A loss scaler's or an engine's step calls the optimizer's."
+            yield fault(reason, "twice", fix, window.step.place)
     if not any(step.options for step in steps):
         raise Unchecked("No optimizer holds a parameter of the model, so no update could be judged.")
     if not any(differing(step.before, step.after) for step in steps):
@@ -68,6 +74,14 @@ def _comparable(rank: Rank, is_late: bool) -> Iterator[Step]:
             yield replace(
                 step, updates=tuple(update for update in step.updates if update.status != "unchecked")
             )
+
+
+def _has_same_gradient(earlier: Step, later: Step) -> bool:
+    first, second = sketches(earlier.gradient), sketches(later.gradient)
+    if earlier.optimizer != later.optimizer or first.keys() != second.keys():
+        return False
+    is_zero = not any(sketch.any() for sketch in first.values())
+    return not is_zero and all(sketch.equal(second[name]) for name, sketch in first.items())
 
 
 def _keeps_state(kind: str, options: dict[str, dict[str, object]]) -> bool:

@@ -36,8 +36,8 @@ LOCAL = Verdict(
 )
 _ASSEMBLED = Verdict(
     "unchecked",
-    "The script clears the gradient between backward passes, and then puts one together by a rule of its own, "
-    "as gradient surgery does. If that is meant, pass --accept gradients:unchecked.",
+    "The script clears the gradient between backward passes, and then puts one together by a rule of its "
+    "own, as gradient surgery does. If that is meant, pass --accept gradients:unchecked.",
     "assembled",
 )
 #: torch's hooks that send less than the gradient, on purpose.

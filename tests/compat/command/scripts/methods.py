@@ -168,6 +168,32 @@ def resets_its_state():
     train(backward)
 
 
+def _distribute():
+    global model
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(torch.distributed.get_rank())
+
+
+def shards_its_state():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    _distribute()
+    train(lambda step: loss().backward(), ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW))
+
+
+def probes_on_one_rank():
+    def backward(step):
+        if step == 5 and torch.distributed.get_rank() == 0:
+            probe = nn.Linear(4, 4)
+            probe(torch.ones(4)).sum().backward()
+            torch.optim.SGD(probe.parameters()).step()
+        loss().backward()
+
+    _distribute()
+    train(backward)
+
+
 def _scheduled(factor):
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     for _ in range(STEPS):
@@ -207,6 +233,15 @@ def late_lost_state():
         if step > LATE:
             optimizer.state.clear()
         loss().backward()
+
+    train(backward)
+
+
+def late_second_step():
+    def backward(step):
+        loss().backward()
+        if step > LATE:
+            optimizer.step()
 
     train(backward)
 
