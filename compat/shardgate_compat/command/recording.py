@@ -62,10 +62,22 @@ class Rank(Events):
             elif isinstance(event, Joined):
                 joins += 1
             elif isinstance(event, Step):
-                start = max(starts.get(event.optimizer, 0), dropped)
+                if event.optimizer not in starts:
+                    starts[event.optimizer] = self._taken_over(event, index)
+                start = max(starts[event.optimizer], dropped)
                 windows.append(Window(self.events[start:index], event, joins))
                 starts[event.optimizer] = index + 1
         return windows
+
+    def _taken_over(self, step: Step, end: int) -> int:
+        """Where a new optimizer's first window starts. Another may have trained its parameters until then."""
+        latest = start = 0
+        for index, event in enumerate(self.events[:end]):
+            if isinstance(event, Step) and not event.options.keys().isdisjoint(step.options):
+                latest = index + 1
+            elif isinstance(event, Backward):
+                start = latest
+        return start
 
     @cached_property
     def models(self) -> list[Model]:

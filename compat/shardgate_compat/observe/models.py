@@ -83,6 +83,8 @@ class Models:
         """
         if module in self._met or not any(p.requires_grad for p in module.parameters()):
             return None
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            return None
         top = module if is_top or stage is not None else _top_of(module)
         wrapping = self._wrapping_of(top)
         inner: Any = eager(top).module if wrapping.has_inner else top
@@ -235,7 +237,8 @@ def _modules_and_parents() -> tuple[list[nn.Module], dict[int, nn.Module]]:
 def _tops() -> list[nn.Module]:
     modules, parents = _modules_and_parents()
     roots = (module for module in modules if id(module) not in parents)
-    return [_wrapper_in(root) for root in roots if any(p.requires_grad for p in root.parameters())]
+    built = (root for root in roots if not any(map(nn.parameter.is_lazy, root.parameters())))
+    return [_wrapper_in(root) for root in built if any(p.requires_grad for p in root.parameters())]
 
 
 def _top_of(module: nn.Module) -> nn.Module:

@@ -207,7 +207,10 @@ class Watcher:
                 self._begin_forward(module, args, kwargs)
             is_watched = is_top and self.looks_inside
             with self._modes.calling(module) if is_watched else contextlib.nullcontext():
-                return original(module, *args, **kwargs)
+                output = original(module, *args, **kwargs)
+            if is_top and torch.is_grad_enabled():
+                self._meet(module)  # A lazy layer has its parameters only now.
+            return output
         finally:
             self._depth -= 1
 

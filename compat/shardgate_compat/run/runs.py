@@ -62,6 +62,7 @@ _UNPROTECTED = (
     "The command was not started, because this machine cannot protect your files from it: {}. "
     "To run it anyway, pass --unprotected, or for a matrix set unprotected = true in [tool.shardgate]."
 )
+_NO_MODULE = "The command calls no torch.nn.Module that has something to train. Put its parameters in one."
 _ALONE = (
     "Its launcher started {} processes, and each trained alone: they joined no process group of torch's. "
     "Take the rank and the world size from the variables that this launcher sets."
@@ -345,6 +346,8 @@ class Runs:
             return replace(recording, failure=failure, place=place)
         if not recording.steps:
             passes = recording.of(Backward)
+            if passes and not recording.ranks:
+                return replace(recording, failure=_NO_MODULE, place=passes[0].place)
             what = (
                 f"calls backward {len(passes)} times, but no optimizer steps" if passes else "trains nothing"
             )

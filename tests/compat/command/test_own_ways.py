@@ -225,10 +225,17 @@ for step, batch in zip(range(first, 10_000), endless(torch.utils.data.DataLoader
         ("skips_nan", ""),
         ("clips_in_its_step", ""),
         ("complex_weights", ""),
+        ("holds_two", ""),
+        ("two_stages", ""),
+        ("lazy_layers", ""),
         ("sets_gradients", "unchecked gradients:"),
     ],
 )
 def test_a_method_that_departs_from_the_plain_loop_is_no_fault(check_command, method, found):
-    checks = ["gradients", "clipping", "optimizer", "ownership"]
+    checks = ["gradients", "clipping", "optimizer", "ownership", "randomness"]
     results = check_command(f"python methods.py {method}", only=checks)
     assert findings(results) == found, alarms(results)
+
+
+def test_a_job_with_no_module_is_told_so(check_command):
+    assert "no torch.nn.Module" in check_command("python methods.py no_module", only=["lr"])["lr"].reason

@@ -63,8 +63,11 @@ def _noise(rank: Rank) -> dict[str, list[tuple[int, Draw]]]:
 def _by_step(rank: Rank) -> dict[str, list[tuple[int, str]]]:
     """By the line of backward: torch's state after each pass in which the model drew."""
     found: dict[str, list[tuple[int, str]]] = {}
+    seen: set[int] = set()
     for number, window in enumerate(rank.windows):
-        if window.passes and (last := window.passes[-1]).draws:
+        # Two optimizers may step on one pass.
+        if window.passes and (last := window.passes[-1]).draws and id(last) not in seen:
+            seen.add(id(last))
             found.setdefault(last.place, []).append((number, last.random))
     return found
 

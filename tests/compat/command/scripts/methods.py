@@ -12,7 +12,7 @@ torch.manual_seed(0)
 
 
 def network(outputs=4):
-    return nn.Sequential(nn.Linear(16, 80), nn.LayerNorm(80), nn.GELU(), nn.Linear(80, outputs))
+    return nn.Sequential(nn.Linear(16, 80), nn.LayerNorm(80), nn.Dropout(0.1), nn.Linear(80, outputs))
 
 
 model = network()
@@ -24,8 +24,8 @@ def loss(dtype=torch.float32):
     return nn.functional.cross_entropy(model(rows.to(dtype)).float(), rows[:, :4].argmax(1))
 
 
-def train(backward, optimizer=optimizer):
-    for step in range(STEPS):
+def train(backward, optimizer=optimizer, steps=STEPS):
+    for step in range(steps):
         optimizer.zero_grad()
         backward(step)
         optimizer.step()
@@ -150,6 +150,24 @@ def complex_weights():
         clip_grad_norm_(layer.parameters(), 0.1)
 
     train(backward, torch.optim.Adam(layer.parameters()))
+
+
+def two_stages():
+    model[:-1].requires_grad_(False)
+    train(backward := lambda step: loss().backward(), torch.optim.SGD(model[-1].parameters()), steps=4)
+    model.requires_grad_(True)
+    train(backward)
+
+
+def lazy_layers():
+    global model
+    model = nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.LazyLinear(4))
+    train(lambda step: loss().backward(), torch.optim.AdamW(model.parameters()))
+
+
+def no_module():
+    weight = torch.zeros(3, requires_grad=True)
+    train(lambda step: weight.cos().sum().backward(), torch.optim.AdamW([weight]))
 
 
 def idle_discriminator():
