@@ -17,7 +17,7 @@ from shardgate_matrix.bump.layout import NOT_SHIPPED, find_packages
 from shardgate_matrix.bump.results import CannotCompare
 from shardgate_matrix.bump.scripts import removed_entry_points
 from shardgate_matrix.bump.settings import BumpSettings
-from shardgate_matrix.bump.sources import TESTS, load
+from shardgate_matrix.bump.sources import TESTS, load, loaded_files
 from shardgate_matrix.common.git import source_files
 from shardgate_matrix.project.manifest import Manifest, read_source
 
@@ -48,17 +48,28 @@ def _in_packages(before: Manifest, now: Manifest, settings: BumpSettings) -> lis
     earlier, later = _sources(old), _sources(new)
     if earlier == later:
         return []
-    # griffe passes over a file that it cannot parse, and all that the file defines.
-    for manifest, packages, mine, other in ((before, old, earlier, later), (now, new, later, earlier)):
-        for (package, name), content in mine.items():
-            if other.get((package, name)) != content and not set(TESTS) & set(name.parts):
-                read_source(manifest.folder, os.path.relpath(packages[package] / name, manifest.folder))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return list(breaks_between(load(old), load(new)))
+            old_modules = _loaded(before, old, {name for name, _ in earlier.items() - later.items()})
+            new_modules = _loaded(now, new, {name for name, _ in later.items() - earlier.items()})
+            return list(breaks_between(old_modules, new_modules))
     except (griffe.GriffeError, ImportError, RecursionError) as error:
         raise CannotCompare(f"griffe failed: {str(error).partition(chr(10))[0]}") from None
+
+
+def _loaded(
+    manifest: Manifest, packages: dict[str, Path], changed: set[tuple[str, Path]]
+) -> griffe.ModulesCollection:
+    """griffe passes over a file that it cannot parse, and all that the file defines. Here that is an error."""
+    suspects = {packages[package] / name for package, name in changed if not set(TESTS) & set(name.parts)}
+    try:
+        modules = load(packages)
+        suspects -= loaded_files(modules)
+    finally:  # Even if griffe fails, this says better why.
+        for file in sorted(suspects):
+            read_source(manifest.folder, os.path.relpath(file, manifest.folder))
+    return modules
 
 
 def unstable_package(line: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import griffe
 
-from shardgate_matrix.bump.sources import passed_to_base, registered, set_on_instances
+from shardgate_matrix.bump.sources import ancestry, is_unedited, passed_to_base, registered, set_on_instances
 
 #: The path of an object, and what happened to it.
 Break = tuple[str, str]
@@ -59,7 +59,10 @@ def _in_object(old_member: Any, new_member: Any, seen: set[tuple[str, str]]) -> 
 
 def _in_members(old: griffe.Object, new: griffe.Object, seen: set[tuple[str, str]]) -> Iterator[Break]:
     members = new.all_members
-    attributes = set_on_instances(new) if isinstance(new, griffe.Class) else set()
+    missing = {}
+    for name in () if is_unedited(old, new) else registered(old):
+        if name not in members and not name.startswith("_"):
+            missing[name] = f"{old.path}.{name}"
     for name, member in old.all_members.items():
         target = _target(member)
         is_inherited = isinstance(member, griffe.Alias) and member.inherited
@@ -71,11 +74,11 @@ def _in_members(old: griffe.Object, new: griffe.Object, seen: set[tuple[str, str
             continue  # It took nothing but self.
         elif name in _OF_EVERY_OBJECT and old.is_class:
             continue
-        elif name not in attributes:
-            yield member.path, _REMOVED
-    for name in registered(old) - attributes - members.keys():
-        if not name.startswith("_"):
-            yield f"{old.path}.{name}", _REMOVED
+        else:
+            missing[name] = member.path
+    attributes = set_on_instances(new) if missing and isinstance(new, griffe.Class) else set()
+    for name in missing.keys() - attributes:
+        yield missing[name], _REMOVED
 
 
 def _in_bases(old: griffe.Class, new: griffe.Class) -> Iterator[Break]:
@@ -86,7 +89,7 @@ def _in_bases(old: griffe.Class, new: griffe.Class) -> Iterator[Break]:
         found = _find(new, path)
         return _named_by(found).path if found else path
 
-    ancestors = {path_now(base) for owner in (new, *new.mro()) for base in owner.bases}
+    ancestors = {path_now(base) for owner in ancestry(new) for base in owner.bases}
     names = {path.rpartition(".")[2] for path in ancestors}
     for path in map(path_now, old.bases):
         name = path.rpartition(".")[2]
@@ -111,7 +114,8 @@ def _in_function(old: griffe.Function, new: griffe.Function) -> Iterator[Break]:
     if old.labels & _ON_THE_CLASS and _is_method(new) and not new.labels & _ON_THE_CLASS:
         yield new.path, "method now needs an instance"
     old, new = _as_called(old, new), _as_called(new, old)
-    for breakage in griffe.find_breaking_changes(_holding(old), _holding(new)):
+    is_alike = _signature(old) == _signature(new)  # As nearly all are, and griffe takes long to say so.
+    for breakage in () if is_alike else griffe.find_breaking_changes(_holding(old), _holding(new)):
         if breakage.kind not in _NOT_FROM_GRIFFE:
             values = (breakage.old_value, breakage.new_value)
             name = next((f" ({value.name})" for value in values if isinstance(value, griffe.Parameter)), "")
@@ -119,6 +123,10 @@ def _in_function(old: griffe.Function, new: griffe.Function) -> Iterator[Break]:
     for parameter in old.parameters:
         if parameter.name in new.parameters and _default_differs(old, new, parameter.name):
             yield new.path, f"parameter default was changed ({parameter.name})"
+
+
+def _signature(function: griffe.Function) -> list[tuple[object, ...]]:
+    return [(parameter.name, parameter.kind, parameter.required) for parameter in function.parameters]
 
 
 def _is_method(function: griffe.Function) -> bool:
@@ -149,10 +157,12 @@ def _default_differs(old: griffe.Function, new: griffe.Function, name: str) -> b
     if before.default is None or now.default is None or is_variadic:
         return False
     texts = _spelt_out(before.default, old), _spelt_out(now.default, new)
+    if texts[0] == texts[1]:
+        return False
     first, second = map(_literal, texts)
     if first is not _NO_LITERAL and second is not _NO_LITERAL:
         return bool(first != second)
-    return texts[0] != texts[1] and str(before.default) != str(now.default)
+    return str(before.default) != str(now.default)
 
 
 def _spelt_out(expression: str | griffe.Expr, owner: griffe.Object, hops: int = 0) -> str:

@@ -37,19 +37,61 @@ def load(packages: dict[str, Path]) -> griffe.ModulesCollection:
     return loader.modules_collection
 
 
+def loaded_files(modules: griffe.ModulesCollection) -> set[Path]:
+    """Those that griffe could parse."""
+    found, waiting = set(), list(modules.members.values())
+    for module in waiting:  # It grows.
+        if not module.is_alias and module.is_module:
+            found.add(module.extra["shardgate"].get("file"))
+            waiting += module.members.values()
+    return found
+
+
+def ancestry(owner: griffe.Class) -> list[griffe.Class]:
+    """The class, and then the bases that the project defines."""
+    try:
+        return [owner, *owner.mro()]
+    except ValueError:  # Names that are bound twice can make a class seem to inherit from itself.
+        return [owner]
+
+
 def set_on_instances(owner: griffe.Class) -> set[str]:
     """The attributes that any of its methods, or those of its bases, may set."""
-    return {name for base in (owner, *owner.mro()) for name in base.extra["shardgate"].get("set", ())}
+    return {name for base in ancestry(owner) for name in _attributes_set(_nodes_in(base))}
+
+
+def is_unedited(old: griffe.Object, new: griffe.Object) -> bool:
+    """Whether it stands where it stood, in a file that is as it was."""
+    before, now = (side.module.extra["shardgate"].get("code") for side in (old, new))
+    return old.path == new.path and before == now
 
 
 def registered(owner: griffe.Object) -> set[str]:
     """The buffers, parameters and submodules that a class registers by name."""
-    return set(owner.extra["shardgate"].get("registered", ()))
+    code = owner.module.extra["shardgate"].get("code", "")
+    if not (owner.is_class and any(name in code for name in _REGISTERS)):
+        return set()
+    calls = [call for call in _nodes_in(owner) if called_name(call) in _REGISTERS]
+    return {name for call in calls for name in _own_name(call)}
 
 
 def passed_to_base(constructor: griffe.Function) -> set[str]:
     """The names that it hands to the constructor of a base class."""
-    return set(constructor.extra["shardgate"].get("passed", ()))
+    calls = [call for call in _nodes_in(constructor) if called_name(call) == "__init__"]
+    return {node.id for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)}
+
+
+def _nodes_in(definition: griffe.Object) -> list[ast.AST]:
+    """Its file is parsed again. Few are asked about, and to walk all would take longer than the rest."""
+    notes = definition.module.extra["shardgate"]
+    if "definitions" not in notes:
+        notes["definitions"] = {}
+        for node in ast.walk(ast.parse(notes["code"])):
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                notes["definitions"][node.name, node.end_lineno] = node
+    # The constructor of a dataclass is not written anywhere.
+    written = notes["definitions"].get((definition.name, definition.endlineno))
+    return list(ast.walk(written)) if written else []
 
 
 def _parents_first(file: Path) -> tuple[int, bool]:
@@ -105,19 +147,19 @@ def _mark(module: griffe.Object | griffe.Alias, own: set[str]) -> None:
 
 
 class _Notes(griffe.Extension):
-    """Keeps what only the syntax tree shows."""
+    """Keeps what only the source shows."""
+
+    def on_module_instance(self, *, mod: griffe.Module, agent: Any, **_: Any) -> None:
+        mod.extra["shardgate"].update(file=agent.filepath, code=agent.code)
+
+    def on_class_instance(self, *, cls: griffe.Class, **_: Any) -> None:
+        """In ``class Old(Old)`` the base is what the module has imported, and not the class itself."""
+        imported = cls.parent.imports.get(cls.name) if cls.parent else None
+        cls.bases = [imported if imported and str(base) == cls.name else base for base in cls.bases]
 
     def on_instance(self, *, node: Any, obj: griffe.Object, **_: Any) -> None:
         if _is_in_main_block(node) or (obj.is_attribute and _is_plumbing(node, obj)):
             obj.public = False
-        elif isinstance(node, ast.ClassDef):
-            calls = [call for call in ast.walk(node) if called_name(call) in _REGISTERS]
-            obj.extra["shardgate"]["registered"] = {name for call in calls for name in _own_name(call)}
-            obj.extra["shardgate"]["set"] = set(_attributes_set(node))
-        elif isinstance(node, ast.FunctionDef) and node.name == "__init__":
-            calls = [call for call in ast.walk(node) if called_name(call) == "__init__"]
-            names = [name for call in calls for name in ast.walk(call) if isinstance(name, ast.Name)]
-            obj.extra["shardgate"]["passed"] = {name.id for name in names}
 
 
 def _is_in_main_block(node: Any) -> bool:
@@ -133,8 +175,7 @@ def _is_plumbing(node: Any, attribute: griffe.Object) -> bool:
     return attribute.name.lower() in _LOGGERS and "module-attribute" in attribute.labels
 
 
-def _attributes_set(owner: ast.ClassDef) -> Iterator[str]:
-    nodes = list(ast.walk(owner))
+def _attributes_set(nodes: list[ast.AST]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             if ast.unparse(node.value) in ("self", "cls"):

@@ -104,6 +104,15 @@ def test_names_and_defaults_are_judged_by_what_they_stand_for(repo):
     assert set(result(report, "api").details) == set(right)
 
 
+def test_a_class_may_inherit_from_the_one_whose_name_it_takes(repo):
+    shim = "from .new import C\nclass C(C): ..."
+    circle = "class A: ...\nclass B(A): ...\nclass A(B): ..."
+    files = {"my_lib/__init__.py": "", "my_lib/old.py": METHOD, "my_lib/circle.py": circle}
+    assert problems(changed(repo, files, {"my_lib/new.py": METHOD, "my_lib/old.py": shim})) == {}
+    repo.write({"my_lib/new.py": "class C: ..."})
+    assert result(repo.check(), "api").details == ("my_lib.old.C.m: public object was removed",)
+
+
 def test_a_folder_with_no_init_is_compared(repo):
     files = [
         "ops/a.py",
