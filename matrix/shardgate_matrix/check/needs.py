@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol.catalog import LIBRARIES
-from shardgate_compat.protocol.imports import PROGRAMS, footprint
+from shardgate_compat.protocol.imports import PROGRAMS, Footprint, footprint
 
 #: These are fetched for a command that imports them, installed or not. Any other module's name may belong
 #: to a stranger's package on the index.
@@ -18,8 +18,11 @@ FRAMEWORKS = tuple(
 
 def modules_of(command: Sequence[str]) -> tuple[str, ...]:
     """The top-level modules that it imports from outside. Empty only if there is no command."""
-    names = footprint(command, ".").imports if command else ()
-    return tuple(sorted({"torch", *(name.partition(".")[0] for name in names)})) if command else ()
+    return modules_read(footprint(command, ".")) if command else ()
+
+
+def modules_read(found: Footprint) -> tuple[str, ...]:
+    return tuple(sorted({"torch", *(name.partition(".")[0] for name in found.imports)}))
 
 
 def frameworks_in(modules: Sequence[str]) -> tuple[str, ...]:

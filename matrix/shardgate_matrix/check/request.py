@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from shardgate_compat.protocol import BadInput, Device, Precision, Result, Side
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, DRIFT, LAUNCH, LORA, SUBJECTS
-from shardgate_compat.protocol.imports import footprint
+from shardgate_compat.protocol.imports import Footprint, footprint
 from shardgate_compat.protocol.secrets import masked_command, remember
 from shardgate_compat.protocol.wording import listed, shortened, suggestion
 from shardgate_matrix.cells.interpreters import version_of
 from shardgate_matrix.cells.locks import Lock, read_lock
 from shardgate_matrix.check.command import command_errors, normalised
-from shardgate_matrix.check.needs import modules_of
+from shardgate_matrix.check.needs import modules_read
 from shardgate_matrix.check.options import MAX_ACCUMULATE, MAX_DEADLINE, MAX_SEED, MAX_WORLD, Options
 from shardgate_matrix.check.waivers import Waiver
 from shardgate_matrix.config import TrainingConfig, load_config
@@ -58,7 +58,9 @@ class Request:
 def make_request(options: Options) -> Request:
     """Raises one `BadInput` that lists everything wrong with the options and the config."""
     options = normalised(options)
-    _remember_secrets(options)
+    # This parses all of the project that the command imports, which can take seconds.
+    found = footprint((*options.command, *options.resume), ".") if options.command else None
+    _remember_secrets(options, found)
     errors = list(command_errors(options))
 
     def choose(option: str, values: Sequence[str], known: Mapping[str, object]) -> tuple[str, ...]:
@@ -119,20 +121,16 @@ def make_request(options: Options) -> Request:
         tuple(name for name in (*own, DRIFT) if name in checks or ("all" in checks and name in own)),
         _PRECISIONS.get(options.precision or ""),
         _DEVICES[options.device],
-        modules=modules_of(options.command),
+        modules=modules_read(found) if found else (),
         lock=lock,
         accepted=accepted,
     )
 
 
-def _remember_secrets(options: Options) -> None:
+def _remember_secrets(options: Options, found: Footprint | None) -> None:
     """A project's declaration gives options too, so the command line is not enough."""
-    command = (*options.command, *options.resume)
-    files = [
-        *filter(None, (options.config, options.lock)),
-        *(footprint(command, ".").files if command else ()),
-    ]
-    remember([*command, *options.settings, *options.requirements], files)
+    files = [*filter(None, (options.config, options.lock)), *(found.files if found else ())]
+    remember([*options.command, *options.resume, *options.settings, *options.requirements], files)
 
 
 def _split(option: str, values: Sequence[str], errors: list[str]) -> tuple[str, ...]:

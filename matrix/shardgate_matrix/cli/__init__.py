@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import io
 import shlex
@@ -41,14 +42,18 @@ _COMMANDS = {
 _BAD_INPUT = 2
 _INTERNAL_ERROR = 70
 _INTERRUPTED = 128 + signal.SIGINT
+#: At Python's own 700, a command that reads a large project spends half its time looking for garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    previous, thresholds = signal.signal(signal.SIGTERM, _terminate), gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         return _guarded(arguments)
     finally:
+        gc.set_threshold(*thresholds)
         # A handler that the command put in its place is meant to last until the process ends.
         if signal.getsignal(signal.SIGTERM) is _terminate:
             signal.signal(signal.SIGTERM, previous)

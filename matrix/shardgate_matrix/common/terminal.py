@@ -40,7 +40,10 @@ def safe(text: str) -> str:
 
     Markdown, pages and JUnit take their text from here too.
     """
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in masked(text))
+    text = masked(text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def safe_lines(text: str) -> str:

@@ -22,9 +22,9 @@ _KINDS = (
 )
 _LLAMA = "LlamaForCausalLM"
 _CONFIG_MARK = re.compile(r"zero_optimization|train_micro_batch_size_per_gpu|distributed_type")
-_IMPORTED = re.compile(
-    r"^\s*from\s+transformers[\w.]*\s+import\s+(\([^)]*\)|.*)|\btransformers\.(\w+)", re.MULTILINE
-)
+#: Each starts with fixed text, which is found many times faster than the start of a line or of a word.
+_IMPORTED = re.compile(r"\n[ \t]*from\s+transformers[\w.]*\s+import\s+(\([^)]*\)|.*)")
+_ATTRIBUTE = re.compile(r"transformers(?<!\wtransformers)\.(\w+)")
 _MODEL_CLASS = re.compile(r"\b(?!Auto|DataCollator)[A-Z]\w*(?:[A-Za-z0-9]For[A-Z]\w+|LMHeadModel)\b")
 _HUB_ID = re.compile(r"""Model\w*\.from_pretrained\(\s*["']([\w-][\w.-]*(?:/[\w.-]+)?)["']""")
 
@@ -63,7 +63,8 @@ def models_in(code: Iterable[str]) -> list[str]:
     classes: Counter[str] = Counter()
     hub_ids: Counter[str] = Counter()
     for text in code:
-        classes.update(sorted(set(_MODEL_CLASS.findall(" ".join(map("".join, _IMPORTED.findall(text)))))))
+        imported = " ".join(_IMPORTED.findall(f"\n{text}") + _ATTRIBUTE.findall(text))
+        classes.update(sorted(set(_MODEL_CLASS.findall(imported))))
         hub_ids.update(_HUB_ID.findall(text))
     names = [name for name, _ in classes.most_common() or hub_ids.most_common()]
     names.sort(key=lambda name: not name.endswith(("LM", "LMHeadModel", "SequenceClassification")))

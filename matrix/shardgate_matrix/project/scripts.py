@@ -14,8 +14,7 @@ from shardgate_compat.protocol import BadInput
 from shardgate_matrix.project.manifest import read_source
 from shardgate_matrix.project.sources import EXAMPLE, remoteness
 
-#: Only a file with one of these is worth parsing.
-_STEPS = re.compile(r"\.(step|train|fit)\(")
+_STARTS = re.compile(r"\.(train|fit)\(")
 _TRAINS = re.compile(r"(?i)trainer\w*\.(train|fit)$")
 #: Lightning starts its own ranks, and a plain loop has one.
 _TAKES_RANKS = re.compile(
@@ -48,12 +47,13 @@ def scripts_in(texts: Mapping[Path, str]) -> list[TrainingScript]:
     found = []
     # A shell script knows the launcher and the arguments, so it stands for the scripts that it starts.
     shells = {file: _started(file, text, scripts) for file, text in texts.items() if file.suffix == ".sh"}
+    started_by_shells = set().union(*shells.values())
     for file, text in texts.items():
         if started := shells.get(file):
             # Commands run from the top, where a script that expects its own folder finds nothing.
             is_lost = file.parent != Path() and not re.search(rf"\bcd\s|/{re.escape(started[0].name)}", text)
             command, needs = "bash", is_lost or bool(_SHELL_NEEDS.search(text))
-        elif file in scripts and not any(file in some for some in shells.values()):
+        elif file in scripts and file not in started_by_shells:
             command = "torchrun --nproc-per-node 2" if _TAKES_RANKS.search(text) else "python"
             # Started by its path, a module of a package may not find the rest of it.
             in_package = file.parent != Path() and file.with_name("__init__.py") in texts
@@ -85,32 +85,32 @@ def _lacks_data(file: Path, text: str) -> bool:
 
 def _is_job(file: Path, text: str) -> bool:
     """Whether it trains when it is started. Comments and docstrings do not count."""
-    if file.name.startswith(("test_", "conftest")) or not _STEPS.search(text):
+    # Only such a file is worth parsing.
+    may_train = (".backward(" in text and ".step(" in text) or (_STARTS.search(text) and "trainer" in text.lower())
+    if file.name.startswith(("test_", "conftest")) or not may_train:
         return False
     try:
         tree = read_source(Path(), str(file)).tree
     except BadInput:
         return False
-    called = list(_calls(_reached(tree)))
+    called = list(_reached_calls(tree))
     methods = {name.rpartition(".")[2] for name in called}
     # A backward pass with no step is a benchmark or a test of a kernel.
     return {"backward", "step"} <= methods or any(map(_TRAINS.search, called))
 
 
-def _reached(tree: ast.Module) -> list[ast.AST]:
-    """The top-level statements, and the functions and classes that they name, directly or not."""
+def _reached_calls(tree: ast.Module) -> Iterator[str]:
+    """The method calls of the top level, and of the functions and classes that it names, directly or not.
+
+    Each has the last word of what it is called on.
+    """
     kinds = (ast.FunctionDef, ast.ClassDef)
     defined = {node.name: node for node in tree.body if isinstance(node, kinds)}
     reached: list[ast.AST] = [node for node in tree.body if not isinstance(node, kinds)]
-    for node in reached:  # It grows.
-        names = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-        reached += [defined.pop(name) for name in names & defined.keys()]
-    return reached
-
-
-def _calls(nodes: list[ast.AST]) -> Iterator[str]:
-    """Each method call, with the last word of what it is called on."""
-    for call in (inner for node in nodes for inner in ast.walk(node)):
-        if isinstance(call, ast.Call) and isinstance(method := call.func, ast.Attribute):
-            owner = method.value.func if isinstance(method.value, ast.Call) else method.value
-            yield f"{getattr(owner, 'id', '') or getattr(owner, 'attr', '')}.{method.attr}"
+    for statement in reached:  # It grows.
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name) and node.id in defined:
+                reached.append(defined.pop(node.id))
+            elif isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
+                owner = method.value.func if isinstance(method.value, ast.Call) else method.value
+                yield f"{getattr(owner, 'id', '') or getattr(owner, 'attr', '')}.{method.attr}"

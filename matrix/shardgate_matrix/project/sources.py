@@ -21,7 +21,7 @@ _ASIDE = {
 }
 _MAX_BYTES = 256 * 1024
 _IMPORT = re.compile(
-    r"^(?P<indent>[ \t]*)(?:from (?P<package>\w+)[\w.]* import\b|import (?P<modules>[\w., ]+)\s*(?:[#;]|$))",
+    r"\n(?P<indent>[ \t]*)(?:from (?P<package>\w+)[\w.]* import\b|import (?P<modules>[\w., ]+)\t*(?:[#;]|$))",
     re.MULTILINE,
 )
 _IMPORT_OR_SKIP = re.compile(r"""importorskip\(\s*["'](\w+)""")
@@ -46,7 +46,7 @@ def imports_in(texts: Iterable[str], *, unconditional: bool = False) -> set[str]
     """Top-level modules. Parsing a large repository would take a minute, so these are found by pattern."""
     found: set[str] = set()
     for text in texts:
-        for match in _IMPORT.finditer(text):
+        for match in _IMPORT.finditer(f"\n{text}"):
             if not (unconditional and match["indent"]):
                 found.update(re.findall(r"(?:^|,)\s*(\w+)", match["package"] or match["modules"]))
         if not unconditional:
