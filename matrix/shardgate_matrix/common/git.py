@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from shardgate_compat.stamp.git import Git, run_git
@@ -12,7 +14,20 @@ from shardgate_compat.stamp.tree import ENVIRONMENT_MARKS
 
 _NOT_SOURCE = ("__pycache__", "node_modules", "site-packages")
 _EXPORTED = (".py", ".pyi", ".toml", ".cfg", ".txt", ".in")
-_LINK = b"120000"
+_LINK_MODE = 0o120000
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file of a commit."""
+
+    path: Path
+    mode: int
+    hash: str
+
+    @property
+    def is_link(self) -> bool:
+        return self.mode == _LINK_MODE
 
 
 def ask(folder: Path, *arguments: str, none: int = 0) -> list[str]:
@@ -36,10 +51,27 @@ def is_dirty() -> bool:
         return Git(Path.cwd()).top is not None
 
 
-def content_at(commit: str, file: Path) -> bytes | None:
-    """None if the commit has no such file."""
-    rows = run_git(Path(), "--literal-pathspecs", "ls-tree", "-z", commit, "--", str(file)).split()
-    return run_git(Path(), "cat-file", "blob", rows[2].decode()) if rows else None
+def blobs_at(folder: Path, commit: str) -> list[Blob]:
+    """Those in `folder`, with paths from there. Links come last, so that nothing is written through one."""
+    blobs = []
+    for row in os.fsdecode(run_git(folder, "ls-tree", "-r", "-z", commit, "--", ".")).split("\0")[:-1]:
+        facts, _, name = row.partition("\t")
+        mode, kind, hashed = facts.split()
+        if kind == "blob" and ".." not in name.split("/"):
+            blobs.append(Blob(Path(name), int(mode, 8), hashed))
+    return sorted(blobs, key=lambda blob: blob.is_link)
+
+
+def with_contents(folder: Path, blobs: Sequence[Blob]) -> Iterator[tuple[Blob, bytes]]:
+    """``git archive`` would obey export-ignore, and a checkout would run the repository's filters and hooks."""
+    wanted = "".join(f"{blob.hash}\n" for blob in blobs)
+    output = io.BytesIO(run_git(folder, "cat-file", "--batch", given=wanted.encode()))
+    for blob in blobs:
+        size = output.readline().split()[-1]
+        if not size.isdigit():
+            raise GitFailed(f"the clone lacks the earlier version of {blob.path}")
+        yield blob, output.read(int(size))
+        output.readline()
 
 
 def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
@@ -56,27 +88,11 @@ def source_files(folder: Path, *suffixes: str) -> Iterator[Path]:
 
 
 def export(folder: Path, commit: str, target: Path) -> None:
-    """Write the sources and packaging files that `folder` held at `commit`.
-
-    ``git archive`` would obey export-ignore, and a checkout would run the repository's filters and hooks.
-    """
-    entries = []
-    for row in run_git(folder, "ls-tree", "-r", "-z", commit, "--", ".").split(b"\0")[:-1]:
-        facts, _, name = row.partition(b"\t")
-        (mode, kind, blob), path = facts.split(), Path(os.fsdecode(name))
-        if kind == b"blob" and ".." not in path.parts and (mode == _LINK or path.suffix in _EXPORTED):
-            entries.append((mode == _LINK, target / path, blob))
-    # Links come last, so that nothing is written through one.
-    entries.sort(key=lambda entry: entry[0])
-    wanted = b"".join(blob + b"\n" for *_, blob in entries)
-    output, at = run_git(folder, "cat-file", "--batch", given=wanted), 0
-    for is_link, path, _ in entries:
-        start = output.index(b"\n", at) + 1
-        size = output[at:start].split()[-1]
-        if not size.isdigit():
-            raise GitFailed(f"the clone lacks {path.relative_to(target)} of commit {commit[:12]}")
-        content, at = output[start : start + int(size)], start + int(size) + 1
-        if not is_link:
+    """Write the sources and packaging files that `folder` held at `commit`."""
+    blobs = [blob for blob in blobs_at(folder, commit) if blob.is_link or blob.path.suffix in _EXPORTED]
+    for blob, content in with_contents(folder, blobs):
+        path = target / blob.path
+        if not blob.is_link:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         elif not os.path.lexists(path) and _inside(path.parent, target):

@@ -14,7 +14,6 @@ from packaging.utils import canonicalize_name
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells.locks import PROJECT_FILES, Lock, Locked, read_project
 from shardgate_matrix.check.needs import FRAMEWORKS
-from shardgate_matrix.common.git import content_at
 from shardgate_matrix.compare.trees import Trees
 
 _LOCK_FILES = ("uv.lock", "pylock*.toml", "poetry.lock", "requirements*.txt", "requirements/*.txt")
@@ -86,7 +85,7 @@ class Changes:
     def _held_a_framework(self, path: Path) -> bool:
         if not any(fnmatch(str(path), pattern) for pattern in _LOCK_FILES):
             return False
-        content = content_at(self.trees.commit, path) or b""
+        content = self.trees.earlier_content(path)
         return any(name.encode() in content for name in FRAMEWORKS)
 
     def _changed_packaging(self) -> set[Path]:

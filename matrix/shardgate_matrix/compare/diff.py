@@ -16,7 +16,6 @@ from shardgate_matrix.check.acceptance import with_accepted
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for, not_run
-from shardgate_matrix.common.git import content_at
 from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.compare.attempts import attempt, with_lock
 from shardgate_matrix.compare.drift import following, leading
@@ -50,7 +49,7 @@ def diff_with_base(request: Request, ref: str, progress: Callable[[str], None]) 
     """The earlier side runs in a view of the checkout, so it has the data that git does not track."""
     commit = commit_of(ref)
     with scratch_folder() as scratch:
-        overlay, absent = scratch.resolve() / "overlay", []
+        overlay = scratch.resolve() / "overlay"
         locks = [request.options.lock] if request.options.lock else [Path(name) for name in _LOCKS]
         trees = Trees(commit, scratch.resolve(), [lock for lock in locks if lock.exists()])
         overlay.mkdir()
@@ -59,13 +58,13 @@ def diff_with_base(request: Request, ref: str, progress: Callable[[str], None]) 
                 raise BadInput(
                     f"--base: the submodule {os.path.relpath(path)} has changed, and cannot be compared."
                 )
-            if not trees.write_earlier(path, overlay / path.relative_to("/")):
-                absent.append(str(path))
+        trees.write_earlier(trees.edited, overlay / trees.top.relative_to("/"))
+        absent = map(str, sorted(trees.edited - trees.earlier.keys()))
         earlier = _as_lead(request, scratch)
         assert earlier.side is not None
         earlier = replace(earlier, side=replace(earlier.side, overlay=str(overlay), absent=tuple(absent)))
         for lock in locks:
-            if lock.exists() and lock.resolve() in trees.edited and content_at(commit, lock) is not None:
+            if lock.exists() and lock.resolve() in trees.edited & trees.earlier.keys():
                 python = version_of(request.options.python)
                 request = with_lock(request, read_lock(lock, python))
                 earlier = with_lock(earlier, read_lock(trees.before / os.path.relpath(lock), python))

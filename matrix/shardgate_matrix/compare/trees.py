@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +13,12 @@ from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.wording import shortened
 from shardgate_compat.stamp.git import run_git
 from shardgate_matrix.cells.locks import archive_of
-from shardgate_matrix.common.git import GitFailed, ask, content_at
+from shardgate_matrix.common.git import Blob, GitFailed, ask, blobs_at, with_contents
 
 #: Besides lock files and archives, what a resolver or a build backend reads: VERSION and README.md too.
 _PACKAGING_SUFFIXES = ("", ".cfg", ".in", ".md", ".py", ".rst", ".toml", ".txt")
 #: A larger file of those kinds is data.
 _LARGEST_BYTES = 1 << 20
-_LINK_MODE = "120000"
 
 
 def commit_of(ref: str) -> str:
@@ -55,17 +54,26 @@ class Trees:
         """Those of them that git tracks, or did at the commit."""
         return self._paths("diff", "--name-only", "--no-renames", "--no-relative", "-z", self.commit, "--")
 
-    def write_earlier(self, path: Path, target: Path) -> bool:
-        """Write what `path` was at the commit. False if it did not exist."""
-        if path not in self._modes:
-            return False
-        content = content_at(self.commit, path) or b""
-        if self._modes[path][0] == _LINK_MODE:
-            _made_room(target).symlink_to(os.fsdecode(content))
-        else:
-            _made_room(target).write_bytes(content)
-            target.chmod(int(self._modes[path][0], 8) & 0o777)
-        return True
+    @cached_property
+    def earlier(self) -> dict[Path, Blob]:
+        """The files of the commit, by their absolute paths."""
+        return {self.top / blob.path: blob for blob in blobs_at(self.top, self.commit)}
+
+    def earlier_content(self, file: Path) -> bytes:
+        """Empty if the commit has no such file."""
+        blob = self.earlier.get(_absolute(file))
+        return next(with_contents(self.top, [blob]))[1] if blob else b""
+
+    def write_earlier(self, paths: Collection[Path], copy: Path) -> None:
+        """Write those that the commit has as they were. `copy` stands for the top of the repository."""
+        blobs = [blob for path, blob in self.earlier.items() if path in paths]
+        for blob, content in with_contents(self.top, blobs):
+            target = _made_room(copy / blob.path)
+            if blob.is_link:
+                target.symlink_to(os.fsdecode(content))
+            else:
+                target.write_bytes(content)
+                target.chmod(blob.mode & 0o777)
 
     def has_changed(self, files: Iterable[Path]) -> bool:
         return any({_absolute(file), file.resolve()} & self.changed for file in files)
@@ -78,10 +86,7 @@ class Trees:
     def before(self) -> Path:
         """The working directory's place in the copy of the commit."""
         copy = self._copy("before", self._tracked - self.changed)
-        # Links come last, so that nothing is written through one.
-        for path, (_, size) in sorted(self._modes.items(), key=lambda entry: entry[1][0] == _LINK_MODE):
-            if path in self.changed and self._is_wanted(path, size):
-                self.write_earlier(path, copy / path.relative_to(self._top))
+        self.write_earlier(set(filter(self._is_wanted, self.changed)), copy)
         return self._working_directory(copy)
 
     @cached_property
@@ -95,19 +100,8 @@ class Trees:
         return text
 
     @cached_property
-    def _top(self) -> Path:
+    def top(self) -> Path:
         return Path(ask(Path(), "rev-parse", "--show-toplevel")[0])
-
-    @cached_property
-    def _modes(self) -> dict[Path, tuple[str, int]]:
-        """The mode and the size of each file of the commit."""
-        files = {}
-        for row in self._rows("ls-tree", "-r", "-z", "--long", self.commit):
-            facts, _, name = row.partition("\t")
-            mode, kind, _, size = facts.split()
-            if kind == "blob":
-                files[self._top / name] = (mode, int(size))
-        return files
 
     @cached_property
     def _tracked(self) -> set[Path]:
@@ -117,31 +111,29 @@ class Trees:
     def _inputs(self) -> set[Path]:
         return {*map(_absolute, self.inputs), *map(Path.resolve, self.inputs)}
 
-    def _rows(self, *arguments: str) -> list[str]:
-        return os.fsdecode(run_git(self._top, *arguments)).split("\0")[:-1]
-
     def _paths(self, *arguments: str) -> set[Path]:
-        return {self._top / name for name in self._rows(*arguments)}
+        return {self.top / name for name in os.fsdecode(run_git(self.top, *arguments)).split("\0")[:-1]}
 
-    def _is_wanted(self, path: Path, size: int) -> bool:
+    def _is_wanted(self, path: Path) -> bool:
         if path in self._inputs or archive_of(path):
             return True
-        return path.suffix in _PACKAGING_SUFFIXES and size <= _LARGEST_BYTES
+        is_data = path.is_file() and path.stat().st_size > _LARGEST_BYTES
+        return path.suffix in _PACKAGING_SUFFIXES and not is_data
 
     def _copy(self, name: str, paths: set[Path]) -> Path:
         copy = self.scratch / name
         # A build backend may take the project's version from its tags.
-        ask(self.scratch, "clone", "--quiet", "--shared", "--no-checkout", "--", str(self._top), name)
+        ask(self.scratch, "clone", "--quiet", "--shared", "--no-checkout", "--", str(self.top), name)
         for path in sorted(paths):
-            if not path.is_relative_to(self._top):
+            if not path.is_relative_to(self.top):
                 raise BadInput(f"--base: {path} is outside the repository, so it has no earlier version.")
-            if path.is_symlink() or (path.is_file() and self._is_wanted(path, path.stat().st_size)):
-                target = _made_room(copy / path.relative_to(self._top))
+            if path.is_symlink() or (path.is_file() and self._is_wanted(path)):
+                target = _made_room(copy / path.relative_to(self.top))
                 shutil.copyfile(path, target, follow_symlinks=False)
         return copy
 
     def _working_directory(self, copy: Path) -> Path:
-        folder = copy / Path.cwd().relative_to(self._top)
+        folder = copy / Path.cwd().relative_to(self.top)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
