@@ -105,10 +105,10 @@ def prepare_cell(
 
 
 def obstacle_to_cell(
-    requirements: Sequence[str], *, python: str | None, needs: Sequence[str], as_of: str = ""
+    requirements: Sequence[str], *, python: str | None, needs: Sequence[str], as_of: str, modules: Sequence[str]
 ) -> str:
     """Why `prepare_cell` would find no versions that fit, in the resolver's words. Empty if it would."""
-    request, cache = _request(requirements, python, needs, as_of, (), None), default_cache()
+    request, cache = _request(requirements, python, needs, as_of, modules, None), default_cache()
     if isinstance(request, Cell) or _recall(request, cache):
         return ""
     try:

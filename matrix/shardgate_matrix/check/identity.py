@@ -94,6 +94,10 @@ def cause_of(result: Verdict) -> str:
     return "unchecked" if result.status == "unchecked" else result.cause or OTHER
 
 
+def job_of(result: Result) -> tuple[str, str, int]:
+    return result.subject, result.model, result.world
+
+
 def stopped(result: Verdict) -> bool:
     """Whether it crashed or hung, which hides whatever else is wrong."""
     return result.status == "fault" and result.cause in _STOPS

@@ -18,7 +18,7 @@ from shardgate_compat.protocol import Crash, Result
 from shardgate_compat.protocol.catalog import COMMAND
 from shardgate_compat.protocol.secrets import masked_command
 from shardgate_compat.protocol.verdict import DROPPED, Verdict
-from shardgate_matrix.check.identity import OTHER, cause_of, gist, stopped
+from shardgate_matrix.check.identity import OTHER, cause_of, gist, job_of, stopped
 
 #: Other releases build other miniatures, which moves a measured figure a little.
 DRIFT = 0.1
@@ -127,9 +127,9 @@ def waivers_for(
     if not has_looked(results):
         return [None] * len(results)
     # The runs that a crash kept from starting stand or fall with that crash.
-    of_crashes = {_job(result): first_for(result) for result in results if stopped(result)}
+    of_crashes = {job_of(result): first_for(result) for result in results if stopped(result)}
     return [
-        of_crashes.get(_job(result)) if result.cause == DROPPED else first_for(result) for result in results
+        of_crashes.get(job_of(result)) if result.cause == DROPPED else first_for(result) for result in results
     ]
 
 
@@ -143,10 +143,6 @@ def has_looked(results: Sequence[Result]) -> bool:
 
 def has_factor(result: Result) -> bool:
     return result.scale is not None and 0 < result.scale < math.inf
-
-
-def _job(result: Result) -> tuple[str, str, int]:
-    return result.subject, result.model, result.world
 
 
 def _is_of(result: Result, model: str) -> bool:

@@ -32,13 +32,12 @@ def list_command(
     json_file: shared.JsonFile = None,
 ) -> int:
     """List the environments. Exit status 3 if one cannot be resolved or the index does not answer."""
-    from shardgate_matrix.cells import obstacle_to_cell
     from shardgate_matrix.check.report import EXIT_STATUS, SCHEMA
     from shardgate_matrix.matrix.cell_list import list_cells, part_of
     from shardgate_matrix.matrix.display import render_listing
     from shardgate_matrix.matrix.machine import cells_at_once, side_by_side
     from shardgate_matrix.matrix.runners import github_matrix
-    from shardgate_matrix.matrix.tasks import needs_in
+    from shardgate_matrix.matrix.tasks import obstacle_to
     from shardgate_matrix.project import open_project
 
     if github and json_file:
@@ -58,17 +57,7 @@ def list_command(
         with progress_line() as progress:
             if specs:
                 progress("Resolving the environments")
-            found = side_by_side(
-                lambda spec, _: obstacle_to_cell(
-                    [*spec.requirements, *project.requirements],
-                    python=spec.python,
-                    needs=needs_in(spec, project),
-                    as_of=spec.as_of,
-                ),
-                specs,
-                cells_at_once(1),
-                progress,
-            )
+            found = side_by_side(lambda spec, _: obstacle_to(spec, project), specs, cells_at_once(1), progress)
     obstacles = dict(zip(specs, found, strict=True))
     data = {
         "schema": SCHEMA,

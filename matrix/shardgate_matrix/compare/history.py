@@ -8,6 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from shardgate_compat.protocol import Result, Status, to_data
+from shardgate_matrix.check.identity import job_of
 from shardgate_matrix.check.report import Report, report_data, worst
 from shardgate_matrix.compare.attempts import Attempt, differences
 from shardgate_matrix.compare.boundaries import Boundary, Side, Trail
@@ -61,7 +62,8 @@ class Bisection:
         results = step.attempt.report.results if step.attempt else ()
         if self.trail is None:
             return list(results)
-        return [result for result in results if _check_of(result) == _check_of(self.trail.fault)]
+        fault = self.trail.fault
+        return [result for result in results if result.check == fault.check and job_of(result) == job_of(fault)]
 
     def verdict(self, step: Candidate) -> tuple[Side, str] | None:
         """The side that a release is on, and why. None for one that the search did not need."""
@@ -91,10 +93,6 @@ class Bisection:
         first, second = one and attempts[one], other and attempts[other]
         found = differences(first, second) if first and second else {}
         return {name: pair for name, pair in found.items() if name != self.package}
-
-
-def _check_of(result: Result) -> tuple[object, ...]:
-    return result.subject, result.model, result.world, result.check
 
 
 def bisection_data(found: Bisection) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import COMMAND, LAUNCH
 from shardgate_compat.protocol.verdict import DROPPED
 from shardgate_compat.protocol.wording import listed
-from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.check.identity import job_of, stopped
 from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.waivers import waivers_for
 from shardgate_matrix.gate.policy import Policy
@@ -155,10 +155,8 @@ def _holes(
 
 def _is_dropped(result: Result, results: Sequence[Result]) -> bool:
     """Whether a crash kept it from running. That crash blocks the release, or has a waiver."""
-    job = result.subject, result.model, result.world
-    return result.cause == DROPPED and any(
-        stopped(other) and (other.subject, other.model, other.world) == job for other in results
-    )
+    crashed = {job_of(other) for other in results if stopped(other)}
+    return result.cause == DROPPED and job_of(result) in crashed
 
 
 def _remedy(unit: EvidenceUnit, *, afresh: bool = False) -> str:

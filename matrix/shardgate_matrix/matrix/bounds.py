@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from packaging.version import Version
 from shardgate_compat.protocol import BadInput, Result
 from shardgate_compat.protocol.wording import listed
 from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
+from shardgate_matrix.cells.companions import requirements_of
 from shardgate_matrix.cells.environments import environment_of, packages_of
 from shardgate_matrix.check.identity import same_fault, stopped
 from shardgate_matrix.check.request import Request, narrowed
@@ -22,7 +24,7 @@ from shardgate_matrix.compare.boundaries import Side, narrow
 from shardgate_matrix.index.catalogue import known_releases
 from shardgate_matrix.matrix.evidence import Bound, Evidence
 from shardgate_matrix.matrix.spec import CellSpec
-from shardgate_matrix.matrix.tasks import modules_in, needs_in
+from shardgate_matrix.matrix.tasks import cell_of
 from shardgate_matrix.project import Project
 from shardgate_matrix.project.choices import is_release
 
@@ -55,7 +57,7 @@ class BoundFinder:
     def bound(self, spec: CellSpec, request: Request, crash: Result) -> Bound | None:
         """None if the search could not be finished, so that a later run takes it up again."""
         try:
-            search = _Search(self, spec, narrowed(request, [crash]), crash, self.prepare(spec))
+            search = _Search(self, spec, narrowed(request, [crash]), crash, cell_of(spec, self.project, _quiet))
         except CellUnavailable:
             return None
         for other, versions, bound in self._found:
@@ -64,16 +66,6 @@ class BoundFinder:
         if found := search.run():
             self._found.append((crash, *found))
         return found[1] if found else None
-
-    def prepare(self, spec: CellSpec) -> Cell:
-        return prepare_cell(
-            [*spec.requirements, *self.project.requirements],
-            python=spec.python,
-            needs=needs_in(spec, self.project),
-            progress=lambda _: None,
-            as_of=spec.as_of,
-            modules=modules_in(self.project),
-        )
 
 
 @dataclass(frozen=True)
@@ -91,7 +83,7 @@ class _Search:
     def run(self) -> tuple[dict[str, str], Bound] | None:
         versions, suspects = self.cell.versions, self._suspects()
         # A floor is tried for every package before any ceiling: upgrading is the better advice.
-        for upward, name in ((upward, name) for upward in (True, False) for name in suspects):
+        for upward, name in itertools.product((True, False), suspects):
             line = [versions[name], *self._releases(name, upward)]
             if edge := self._edge(name, line):
                 requirement = f"{name}>={edge[1]}" if upward else f"{name}<{edge[0]}"
@@ -158,8 +150,8 @@ class _Search:
     def _try(self, name: str, version: str) -> Side:
         pins = {**dict(self.spec.pins), name: version}
         try:
-            cell = self.finder.prepare(replace(self.spec, pins=tuple(pins.items())))
-            results = [r for r in check_in(cell, self.request, lambda _: None).results if r.subject]
+            cell = cell_of(replace(self.spec, pins=tuple(pins.items())), self.finder.project, _quiet)
+            results = [result for result in check_in(cell, self.request, _quiet).results if result.subject]
         except BadInput:
             return "unknown"
         except CellUnavailable as error:
@@ -168,24 +160,22 @@ class _Search:
             return "unknown"
         if any(same_fault(self.fault, result) for result in results):
             return "good"
-        return (
-            "bad"
-            if results and not any(stopped(r) or r.status == "unchecked" for r in results)
-            else "unknown"
-        )
+        is_hidden = any(stopped(result) or result.status == "unchecked" for result in results)
+        return "bad" if results and not is_hidden else "unknown"
 
     def _explain(self, name: str, requirement: str, crashing: str, fixed: str) -> str:
         seen = f"{requirement} would fix it: {crashing} crashes and {fixed} does not, in {self.spec.name}."
         packages = packages_of(self.cell)
         for owner in self._on_stack():
-            for line in PathDistribution(packages[owner].metadata).requires or ():
-                try:
-                    declared = Requirement(line)
-                except InvalidRequirement:
-                    continue
-                if canonicalize_name(declared.name) == name and declared.specifier.contains(crashing):
+            required = (*requirements_of(packages[owner]), *requirements_of(packages[owner], optional=True))
+            for declared in required:
+                if declared.name == name and declared.specifier.contains(crashing):
                     return f"{seen} {owner} {packages[owner].version} declares {name}{declared.specifier}."
         return f"{seen} Add that to your own requirements."
+
+
+def _quiet(_: str) -> None:
+    """The search has a line of its own for each try."""
 
 
 def _strides(last: int) -> Iterator[int]:

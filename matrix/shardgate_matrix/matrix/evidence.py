@@ -18,12 +18,12 @@ from shardgate_compat.protocol.secrets import masked_data
 from shardgate_compat.stamp import Stamp
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.check.findings import place
-from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.check.identity import job_of, stopped
 from shardgate_matrix.check.report import NotApplicable, worst
 from shardgate_matrix.check.request import CONFIG_CHECK
 from shardgate_matrix.common.files import read_text, write_atomic
 from shardgate_matrix.matrix.freshness import Declared, Rule
-from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.spec import CellSpec, device_of
 
 NOT_OF_THE_PROJECT = (
     "None of the project's code or configs ran, so this is no evidence for it. "
@@ -117,17 +117,13 @@ class Evidence(Stamp):
     @property
     def is_finished(self) -> bool:
         """Whether running it again with the same inputs could tell us no more."""
-        # A config's gap stays, and so do the runs that are dropped after a crash.
-        broken = {(r.subject, r.model, r.world) for r in self.results if stopped(r)}
-        return bool(self.results) and not any(
-            (
-                r.status == "unchecked"
-                and r.check != CONFIG_CHECK
-                and (r.subject, r.model, r.world) not in broken
-            )
-            or "No space left on device" in r.stacks
-            for r in self.results
-        )
+        broken = {job_of(result) for result in self.results if stopped(result)}
+        for result in self.results:
+            # A config's gap stays, and so do the runs that are dropped after a crash.
+            stays = result.check == CONFIG_CHECK or job_of(result) in broken
+            if (result.status == "unchecked" and not stays) or "No space left on device" in result.stacks:
+                return False
+        return bool(self.results)
 
     def objection(self, rule: Rule, spec: CellSpec, changes: Sequence[str]) -> str:
         """Why it does not count, to follow "The evidence". Empty if it does."""
@@ -138,11 +134,7 @@ class Evidence(Stamp):
         if why := rule.objection(self, Declared(profile, spec.python, spec.requirements), changes):
             return why
         devices = {self.device, *(result.device for result in self.results)}
-        return (
-            ""
-            if devices == {"cpu" if profile == "cpu" else "cuda"}
-            else f"is from other hardware than {profile}"
-        )
+        return "" if devices == {device_of(profile)} else f"is from other hardware than {profile}"
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,9 @@ from shardgate_matrix.matrix.freshness import Rule, rule_of
 from shardgate_matrix.matrix.inputs import PACKAGES, environment_digest, installed_for, runner_of
 from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, side_by_side
 from shardgate_matrix.matrix.rows import Grid, Row
-from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.spec import CellSpec, device_of
 from shardgate_matrix.matrix.suite import run_suite, suite_not_run
-from shardgate_matrix.matrix.tasks import Digests, MatrixTask, modules_in, needs_in, request_in, tasks_of
+from shardgate_matrix.matrix.tasks import Digests, MatrixTask, cell_of, request_in, tasks_of
 from shardgate_matrix.project import Project
 
 _Progress = Callable[[str], None]
@@ -96,14 +96,7 @@ class _Run:
     def cell(self, spec: CellSpec, progress: _Progress) -> Row:
         project, obstacle = self.project, ""
         try:
-            cell = prepare_cell(
-                [*spec.requirements, *project.requirements],
-                python=spec.python,
-                needs=needs_in(spec, project),
-                progress=progress,
-                as_of=spec.as_of,
-                modules=modules_in(project),
-            )
+            cell = cell_of(spec, project, progress)
         except CellUnavailable as error:
             cell, obstacle = Cell(Path(), {}), str(error)
         environment = environment_digest(cell)
@@ -145,13 +138,12 @@ class _Run:
     def with_other_faults(self, row: Row) -> Row:
         """A pass here does not clear a fault that another runner found."""
         shown = {(record.unit, record.time) for record in row.evidence}
-        faults = [
-            record
-            for task in tasks_of(self.project)
-            for record, changes in self._earlier(row.spec, task)
-            if record.status == "fault" and (record.unit, record.time) not in shown
-            if not record.objection(self.rule, row.spec, changes)
-        ]
+        faults = []
+        for task in tasks_of(self.project):
+            for record, changes in self._earlier(row.spec, task):
+                is_other_fault = record.status == "fault" and (record.unit, record.time) not in shown
+                if is_other_fault and not record.objection(self.rule, row.spec, changes):
+                    faults.append(record)
         return replace(row, evidence=(*row.evidence, *faults))
 
     def with_bounds(self, row: Row, finder: BoundFinder) -> Row:
@@ -223,7 +215,7 @@ class _Run:
             versions=cell.versions,
             environment=environment,
             python=python or spec.python,
-            device="cpu" if profile == "cpu" else "cuda",
+            device=device_of(profile),
             gpus=gpus,
             commit=self.rule.commit,
             dirty=self.rule.dirty,

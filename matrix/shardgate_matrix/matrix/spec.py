@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from shardgate_compat.protocol import Device
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.interpreters import is_version
 from shardgate_matrix.cells.sources import redact
@@ -12,6 +13,10 @@ from shardgate_matrix.project.choices import is_release, requirement
 
 #: A name is the start of a file's name.
 _LONGEST_NAME = 160
+
+
+def device_of(profile: str) -> Device:
+    return "cpu" if profile == "cpu" else "cuda"
 
 
 @dataclass(frozen=True)

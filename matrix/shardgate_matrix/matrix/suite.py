@@ -13,13 +13,14 @@ from shardgate_compat.plugin import READS_VARIABLE
 from shardgate_compat.protocol import Reads, Result, from_data
 from shardgate_compat.protocol.wording import counted, listed, shortened
 from shardgate_matrix.cells import Cell, run_python
+from shardgate_matrix.matrix.spec import device_of
 from shardgate_matrix.matrix.tasks import PYTEST
 
 _TESTS_FAILED, _INTERRUPTED, _NONE_COLLECTED = 1, 2, 5
 
 
 def suite_not_run(reason: str, profile: str) -> Result:
-    return Result(PYTEST, "", "", 0, "unchecked", reason, device="cpu" if profile == "cpu" else "cuda")
+    return Result(PYTEST, "", "", 0, "unchecked", reason, device=device_of(profile))
 
 
 def plugin_options(cell: Cell) -> list[str]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -12,6 +14,7 @@ from shardgate_compat.protocol import to_data
 from shardgate_compat.protocol.catalog import COMMAND, SUBJECTS
 from shardgate_compat.protocol.secrets import masked_command
 from shardgate_compat.stamp.tree import Tree
+from shardgate_matrix.cells import Cell, obstacle_to_cell, prepare_cell
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.sources import local_path, redact
 from shardgate_matrix.cells.wants import parse_wants
@@ -19,7 +22,7 @@ from shardgate_matrix.check.plan import needs_of
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.matrix.evidence import Evidence, Inputs
 from shardgate_matrix.matrix.inputs import changes_since, own_digest, source_digest, unread_digest
-from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.spec import CellSpec, device_of
 from shardgate_matrix.project import Project
 
 PYTEST = "pytest"
@@ -47,16 +50,30 @@ def modules_in(project: Project) -> list[str]:
     return sorted({module for request in project.requests for module in request.modules})
 
 
+def cell_of(spec: CellSpec, project: Project, progress: Callable[[str], None]) -> Cell:
+    return prepare_cell(**_asked_for(spec, project), progress=progress)
+
+
+def obstacle_to(spec: CellSpec, project: Project) -> str:
+    """Why `cell_of` would find no versions that fit. Empty if it would."""
+    return obstacle_to_cell(**_asked_for(spec, project))
+
+
+def _asked_for(spec: CellSpec, project: Project) -> dict[str, Any]:
+    return {
+        "requirements": [*spec.requirements, *project.requirements],
+        "python": spec.python,
+        "needs": needs_in(spec, project),
+        "as_of": spec.as_of,
+        "modules": modules_in(project),
+    }
+
+
 def request_in(request: Request, spec: CellSpec, project: Project, profile: str) -> Request:
     """The request that ``shardgate check`` would make for this cell."""
-    on_cpu = profile == "cpu"
-    options = replace(
-        request.options,
-        requirements=(*spec.requirements, *project.requirements),
-        python=spec.python,
-        device="cpu" if on_cpu else "cuda",
-    )
-    return replace(request, options=options, device="cpu" if on_cpu else "cuda")
+    requirements, device = (*spec.requirements, *project.requirements), device_of(profile)
+    options = replace(request.options, requirements=requirements, python=spec.python, device=device)
+    return replace(request, options=options, device=device)
 
 
 def needs_in(spec: CellSpec, project: Project) -> tuple[str, ...]:

@@ -181,6 +181,7 @@ class _Reader:
             seed=options.seed,
             deadline=options.deadline,
             strict=options.strict,
+            unprotected=options.unprotected,
         )
         for text in dict.fromkeys(texts):
             try:

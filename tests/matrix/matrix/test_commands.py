@@ -7,6 +7,8 @@ import pytest
 
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cli import main
+from shardgate_matrix.matrix.cell_list import list_cells
+from shardgate_matrix.matrix.tasks import cell_of
 from shardgate_matrix.project import open_project
 from tests.matrix.matrix.helpers import SCRIPT, declare, matrix
 
@@ -39,6 +41,20 @@ def test_the_gate_takes_a_command_and_its_waiver_until_its_code_changes(stack, c
     assert stack.ran() == ["4.51.0"]
 
 
+def test_listing_asks_no_resolver_about_an_environment_that_was_built_for_a_command(stack, monkeypatch):
+    Path("train.py").write_text(SCRIPT)
+    declare(f"""
+        pythons = {json.dumps(str(stack.python))}
+        commands = "python train.py"
+        packages = {{transformers = "4.51.0", accelerate = "1.4.0"}}
+    """)
+    with open_project() as project:
+        (spec,) = list_cells(project).cells
+        cell_of(spec, project, print)
+    monkeypatch.setattr("shardgate_matrix.cells.prepare.resolve", lambda *_: pytest.fail("It asked uv."))
+    assert matrix("list")[0] == 0
+
+
 def test_commands_and_configs_each_take_their_own_options():
     Path("train.py").touch()
     declare('commands = "train.py"\nvia = "ddp"\nonly = ["packing", "loss"]')
@@ -48,6 +64,13 @@ def test_commands_and_configs_each_take_their_own_options():
     declare('commands = ["python gone.py", "cd x && python train.py"]')
     with pytest.raises(BadInput, match=r"(?s)toml:2: .*gone.py: there is no such.*&& means"), open_project():
         pass
+
+
+def test_a_declared_command_may_run_unprotected():
+    Path("train.py").touch()
+    declare('commands = "train.py"\nunprotected = true')
+    with open_project() as project:
+        assert [request.options.unprotected for request in project.requests] == [True]
 
 
 def test_init_proposes_the_scripts_that_train():
