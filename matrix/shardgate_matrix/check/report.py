@@ -15,15 +15,17 @@ SCHEMA = 1
 EXIT_STATUS: dict[Status, int] = {"pass": 0, "fault": 1, "unchecked": 3}
 
 
-def worst(results: Iterable[Result]) -> Status:
-    """A fault outranks all else. A pass takes at least one result, and nothing but passes.
-
-    What is accepted stands in the way of nothing.
-    """
-    statuses = {result.status if result.is_blocking else "pass" for result in results}
-    if "fault" in statuses:
+def worst_status(statuses: Iterable[Status]) -> Status:
+    """A fault outranks all else. A pass takes at least one status, and nothing but passes."""
+    found = set(statuses)
+    if "fault" in found:
         return "fault"
-    return "pass" if statuses == {"pass"} else "unchecked"
+    return "pass" if found == {"pass"} else "unchecked"
+
+
+def worst(results: Iterable[Result]) -> Status:
+    """What is accepted stands in the way of nothing."""
+    return worst_status(result.status if result.is_blocking else "pass" for result in results)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Report:
     @property
     def status(self) -> Status:
         return worst(self.results)
+
+    @property
+    def gaps(self) -> list[Result]:
+        return [result for result in self.results if result.status == "unchecked" and not result.accepted]
 
     @property
     def adjustments(self) -> tuple[Adjustment, ...]:

@@ -8,10 +8,9 @@ import signal
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import BadInput, Status
 from shardgate_compat.protocol.wording import counted
 from shardgate_matrix.check.options import MAX_WORLD
-from shardgate_matrix.check.report import EXIT_STATUS
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import run_check
 from shardgate_matrix.common.terminal import say
@@ -51,12 +50,12 @@ def find_seat() -> TorchrunRank | None:
         raise BadInput("TORCHELASTIC_RUN_ID is set, but not torchrun's other variables. Unset it.") from None
 
 
-def run_quietly(request: Request, seat: TorchrunRank) -> int:
+def run_quietly(request: Request, seat: TorchrunRank) -> Status:
     """For a rank other than 0. It says one line, since it alone may know why its host could not take part."""
     report = run_check(request, lambda _: None)
     reason = next((result.reason for result in report.results if result.status == report.status), "")
     say(f"Rank {seat.rank}: {report.status.upper()}. {reason}")
-    return EXIT_STATUS[report.status]
+    return report.status
 
 
 def delay_termination() -> None:

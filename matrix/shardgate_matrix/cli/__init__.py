@@ -13,32 +13,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import BadInput, Status
 from shardgate_compat.protocol.secrets import forget, remember
 from shardgate_matrix.common.terminal import say
 
 __all__ = ["main"]
 
-#: Each command, and the module whose function ``command`` it is. That function returns the exit status.
+#: Each is a module here. Its function ``command`` returns a verdict, or else the exit status itself.
 #: A module with subcommands has instead ``COMMANDS``, their functions by name, and ``HELP``.
-_COMMANDS = {
-    "check": "shardgate_matrix.cli.check",
-    "watch": "shardgate_matrix.cli.watch",
-    "upgrade": "shardgate_matrix.cli.upgrade",
-    "diff": "shardgate_matrix.cli.diff",
-    "bisect": "shardgate_matrix.cli.bisect",
-    "hunt": "shardgate_matrix.cli.hunt",
-    "init": "shardgate_matrix.cli.init",
-    "validate": "shardgate_matrix.cli.validate",
-    "schema": "shardgate_matrix.cli.schema",
-    "matrix": "shardgate_matrix.cli.matrix",
-    "audit": "shardgate_matrix.cli.audit",
-    "bump": "shardgate_matrix.cli.bump",
-    "gate": "shardgate_matrix.cli.gate",
-    "report": "shardgate_matrix.cli.report",
-    "cache": "shardgate_matrix.cli.cache",
-}
-
+_TAKE_A_COMMAND = ("check", "watch", "upgrade", "diff", "bisect")
+_OTHERS = ("hunt", "init", "validate", "schema", "matrix", "audit", "bump", "gate", "report", "cache")
+_COMMANDS = (*_TAKE_A_COMMAND, *_OTHERS)
 _BAD_INPUT = 2
 _INTERNAL_ERROR = 70
 _INTERRUPTED = 128 + signal.SIGINT
@@ -87,7 +72,7 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     forget()
     remember(arguments)
-    chosen: list[Callable[[], int]] = []
+    chosen: list[Callable[[], Status | int]] = []
     app = typer.Typer(
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -102,8 +87,9 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     ) -> None:
         """Does your training job compute the right thing, and will it after an upgrade?"""
 
-    for name, path in _COMMANDS.items():
-        module = importlib.import_module(path)
+    # To set up a command's options takes time, so only --help and a mistyped name get all of them.
+    for name in arguments[:1] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
         if hasattr(module, "COMMANDS"):
             group = typer.Typer(help=module.HELP, no_args_is_help=True, rich_markup_mode=None)
             for inner, command in module.COMMANDS.items():
@@ -121,9 +107,14 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     if complaint.getvalue():
         say(complaint.getvalue().rstrip("\n"))
     try:
-        return chosen[0]() if chosen else status
+        outcome = chosen[0]() if chosen else status
     except SystemExit as stop:
         return _status_of(stop)
+    if isinstance(outcome, int):
+        return outcome
+    from shardgate_matrix.check.report import EXIT_STATUS
+
+    return EXIT_STATUS[outcome]
 
 
 def _status_of(stop: SystemExit) -> int:
@@ -135,14 +126,14 @@ def _with_command(arguments: Sequence[str]) -> list[str]:
     from shardgate_matrix.check.command import is_command
     from shardgate_matrix.cli.shared import COMMAND_OPTION
 
-    if "--" in arguments and arguments[0] in ("check", "watch", "upgrade", "diff", "bisect"):
+    if "--" in arguments and arguments[0] in _TAKE_A_COMMAND:
         at = arguments.index("--")
         if is_command(words := arguments[at + 1 :]) or arguments[0] == "watch":
             return [arguments[0], f"{COMMAND_OPTION}={shlex.join(words)}", *arguments[1:at]]
     return list(arguments)
 
 
-def _deferred(command: Callable[..., int], chosen: list[Callable[[], int]]) -> Callable[..., None]:
+def _deferred(command: Callable[..., Any], chosen: list[Callable[[], Any]]) -> Callable[..., None]:
     """For the parser to call. The command itself runs once the parser is done."""
 
     @functools.wraps(command)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardgate_compat.protocol import Status
 from shardgate_matrix.cli import shared
 from shardgate_matrix.common.terminal import progress_line
 
@@ -52,7 +53,7 @@ def command(
     ] = None,
     everything: Annotated[bool, Option("--all", help="List every test and every finding.")] = False,
     json_file: shared.JsonFile = None,
-) -> int:
+) -> Status:
     """Find the tests that run on no GPU configuration.
 
     Exit status: 0 no new finding, 1 a finding, 2 bad input, 3 something could not be checked.
@@ -61,7 +62,6 @@ def command(
     from shardgate_matrix.audit.outcome import audit_data
     from shardgate_matrix.audit.request import AuditOptions, open_suite
     from shardgate_matrix.audit.run import audit_suite
-    from shardgate_matrix.check.report import EXIT_STATUS
 
     files = shared.prepare_files(json=json_file)
     lists = (profiles or (), reports or (), previous or (), requirements or ())
@@ -74,4 +74,4 @@ def command(
         audit = audit_suite(scope, progress)
     render = partial(render_audit, audit, everything=everything)
     shared.publish(render, files, audit_data(audit) if json_file else {})
-    return EXIT_STATUS[audit.status]
+    return audit.status

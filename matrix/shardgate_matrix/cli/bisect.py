@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardgate_compat.protocol import Status
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
@@ -22,12 +23,11 @@ def command(
     json_file: shared.JsonFile = None,
     markdown: shared.Markdown = None,
     verbose: shared.Verbose = False,
-) -> int:
+) -> Status:
     """Find the release of a package that brought a fault in.
 
     Exit status: 1 found, 2 bad input, 3 the ends could not be confirmed, 0 (with --all) every release passed.
     """
-    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import progress_line
     from shardgate_matrix.compare.bisect import run_bisect
@@ -45,4 +45,4 @@ def command(
         bisection_data(found),
         markdown=partial(bisection_markdown, found),
     )
-    return EXIT_STATUS[found.status]
+    return found.status

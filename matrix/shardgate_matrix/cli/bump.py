@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import BadInput, Status
 from shardgate_matrix.cli import shared
 from shardgate_matrix.common.terminal import say, show, width_of
 
@@ -25,7 +25,7 @@ def check_command(
         Path | None, Option("--dist", metavar="DIR", help="Require built files here. Default: any in dist.")
     ] = None,
     json_file: shared.JsonFile = None,
-) -> int:
+) -> Status:
     """Check that a version may be released.
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
@@ -34,15 +34,14 @@ def check_command(
     from shardgate_matrix.bump.display import render_report
     from shardgate_matrix.bump.results import bump_data
     from shardgate_matrix.bump.survey import project_folder
-    from shardgate_matrix.check.report import EXIT_STATUS
 
     files = shared.prepare_files(json=json_file)
     report = check_version(project_folder(place), version, dist=dist)
     shared.publish(partial(render_report, report), files, bump_data(report))
-    return EXIT_STATUS[report.status]
+    return report.status
 
 
-def next_command(place: Place = None, json_file: shared.JsonFile = None) -> int:
+def next_command(place: Place = None, json_file: shared.JsonFile = None) -> Status:
     """Print the least release that is allowed. The reasons go to stderr.
 
     Exit status 3 if something could not be checked.
@@ -51,7 +50,6 @@ def next_command(place: Place = None, json_file: shared.JsonFile = None) -> int:
     from shardgate_matrix.bump.next import choose
     from shardgate_matrix.bump.results import BumpReport, bump_data
     from shardgate_matrix.bump.survey import project_folder, survey_project
-    from shardgate_matrix.check.report import EXIT_STATUS
 
     files = shared.prepare_files(json=json_file)
     survey = survey_project(project_folder(place))
@@ -60,7 +58,7 @@ def next_command(place: Place = None, json_file: shared.JsonFile = None) -> int:
     report = BumpReport(survey.manifest.name, version, last, survey.history.commit, choice.reasons)
     shared.publish(lambda _: [[(version, "")]] if version else [], files, bump_data(report))
     show(render_reasons(choice.reasons, width_of(sys.stderr)), sys.stderr)
-    return EXIT_STATUS[report.status]
+    return report.status
 
 
 def apply_command(
@@ -72,7 +70,7 @@ def apply_command(
     dry_run: Annotated[bool, Option("--dry-run", help="Show the changes, and write nothing.")] = False,
     force: Annotated[bool, Option("--force", help="Write VERSION even if it is not allowed.")] = False,
     place: Place = None,
-) -> int:
+) -> Status:
     """Write a version into every place that states it. Nothing is committed or tagged.
 
     Exit status: 0 done, 1 the version is not allowed, 2 bad input, 3 no version can be chosen.
@@ -83,7 +81,6 @@ def apply_command(
     from shardgate_matrix.bump.apply import find_target, plan_edits, write_edits
     from shardgate_matrix.bump.display import render_results
     from shardgate_matrix.bump.survey import project_folder, survey_project
-    from shardgate_matrix.check.report import EXIT_STATUS
 
     if dev and version is not None:
         raise BadInput("--dev chooses the version. Leave out one of the two.")
@@ -94,10 +91,10 @@ def apply_command(
     show(render_results(target.objections, width_of(sys.stderr)), sys.stderr)
     if not target.text:
         say("Nothing was written. Fix that, or name the version: `shardgate bump apply VERSION`.")
-        return EXIT_STATUS["unchecked"]
+        return "unchecked"
     if not force and any(result.status == "fault" for result in target.objections):
         say(f"Nothing was written. --force writes {target.text} all the same.")
-        return EXIT_STATUS["fault"]
+        return "fault"
     stale = [place for place in survey.stated.places if place.text != target.text]
     edits = plan_edits(survey.manifest.folder, stale, target.text)
     if not dry_run:
@@ -111,7 +108,7 @@ def apply_command(
         f"{target.text}, {target.why}. {done}",
     ]
     show(([(line, "")] for line in lines), sys.stdout)
-    return 0
+    return "pass"
 
 
 HELP = "Check, choose or write the version of a Python project."

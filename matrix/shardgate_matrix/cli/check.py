@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from shardgate_compat.protocol import Status
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
@@ -17,7 +18,7 @@ def command(
     html: shared.Html = None,
     junit: shared.Junit = None,
     verbose: shared.Verbose = False,
-) -> int:
+) -> Status:
     """Check that your training command, or a config, trains correctly.
 
     A command runs unedited for a few steps, scaled down to this machine. With a config, a miniature model is
@@ -27,7 +28,7 @@ def command(
     """
     from shardgate_matrix.check.display import render
     from shardgate_matrix.check.exports import report_html, report_junit, report_markdown
-    from shardgate_matrix.check.report import EXIT_STATUS, report_data
+    from shardgate_matrix.check.report import report_data
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.check.run import run_check
     from shardgate_matrix.check.torchrun import delay_termination, find_seat, run_quietly
@@ -52,4 +53,4 @@ def command(
         html=partial(report_html, report),
         junit=partial(report_junit, report),
     )
-    return EXIT_STATUS[report.status]
+    return report.status

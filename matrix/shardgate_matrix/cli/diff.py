@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from shardgate_compat.protocol import BadInput
+from shardgate_compat.protocol import BadInput, Status
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
@@ -41,14 +41,14 @@ def command(
     markdown: shared.Markdown = None,
     html: shared.Html = None,
     verbose: shared.Verbose = False,
-) -> int:
+) -> Status:
     """Say whether two commands, two configs, or your code before and after a change, compute the same thing.
 
     Exit status: 0 the same, 1 a change, 2 bad input, 3 they could not be compared.
     """
     from shardgate_matrix.check.command import is_config, words_of
     from shardgate_matrix.check.exports import report_html, report_markdown
-    from shardgate_matrix.check.report import EXIT_STATUS, report_data
+    from shardgate_matrix.check.report import report_data
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import progress_line
     from shardgate_matrix.compare.diff import diff_commands, diff_configs, diff_with_base
@@ -80,4 +80,4 @@ def command(
     render = partial(render_diff, report, verbose=verbose)
     as_markdown, as_html = partial(report_markdown, report), partial(report_html, report)
     shared.publish(render, files, report_data(report), markdown=as_markdown, html=as_html)
-    return EXIT_STATUS[report.status]
+    return report.status

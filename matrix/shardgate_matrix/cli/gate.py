@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from shardgate_compat.protocol import Status
 from shardgate_matrix.cli import report, shared
 from shardgate_matrix.common.terminal import show, width_of
 
@@ -19,12 +20,11 @@ def command(
     html: shared.Html = None,
     markdown: shared.Markdown = None,
     junit: shared.Junit = None,
-) -> int:
+) -> Status:
     """Say whether this may be released, from the matrix, the audit and the version check.
 
     Exit status: 0 it may, 1 a fault blocks it, 2 bad input, 3 it is blocked by what could not be checked.
     """
-    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.gate.display import render_verdict
 
     files = shared.prepare_files(json=json_file, html=html, markdown=markdown, junit=junit)
@@ -34,4 +34,4 @@ def command(
         show(render_verdict(verdict, width_of(stream)), stream)
     finally:
         report.write(verdict, files)
-    return EXIT_STATUS[verdict.status]
+    return verdict.status

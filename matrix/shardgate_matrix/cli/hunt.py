@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from shardgate_compat.protocol import Status
 from shardgate_matrix.check.options import Options
 from shardgate_matrix.cli import shared
 
@@ -27,7 +28,7 @@ def command(
     scripts: _Scripts = Path("shardgate-hunt"),
     json_file: shared.JsonFile = None,
     jobs: _Jobs = False,
-) -> int:
+) -> Status:
     """Search configs, models and world sizes, shrink what fails, and write a script for each cause.
 
     What an option names is held still, and the rest is varied. --only takes gradients, clipping, pipeline
@@ -35,7 +36,6 @@ def command(
 
     Exit status: 0 nothing found, 1 a fault, 2 bad input, 3 something could not be searched.
     """
-    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import progress_line
     from shardgate_matrix.hunt.jobs import job_request
@@ -50,4 +50,4 @@ def command(
     with progress_line() as progress:
         hunt = run_hunt(request, budget, scripts, progress, pins)
     shared.publish(partial(render_hunt, hunt), files, hunt_data(hunt))
-    return EXIT_STATUS[hunt.status]
+    return hunt.status

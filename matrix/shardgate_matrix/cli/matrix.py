@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from shardgate_compat.protocol import BadInput, to_data
+from shardgate_compat.protocol import BadInput, Status, to_data
 from shardgate_compat.protocol.wording import listed, shortened
 from shardgate_matrix.cli import shared
 from shardgate_matrix.common.terminal import emit, progress_line, say
@@ -30,9 +30,9 @@ def list_command(
     resolve: Annotated[bool, Option(help="Ask the resolver whether each environment can exist.")] = True,
     github: Annotated[bool, Option("--github", help="Print only a matrix for GitHub Actions.")] = False,
     json_file: shared.JsonFile = None,
-) -> int:
+) -> Status:
     """List the environments. Exit status 3 if one cannot be resolved or the index does not answer."""
-    from shardgate_matrix.check.report import EXIT_STATUS, SCHEMA
+    from shardgate_matrix.check.report import SCHEMA
     from shardgate_matrix.matrix.cell_list import list_cells, part_of
     from shardgate_matrix.matrix.display import render_listing
     from shardgate_matrix.matrix.machine import cells_at_once, side_by_side
@@ -49,15 +49,17 @@ def list_command(
             listing = part_of(list_cells(project, moment), cells or (), shard)
             if listing.gaps:
                 say("\n".join(listing.gaps))
-                return EXIT_STATUS["unchecked"]
+                return "unchecked"
             emit(json.dumps(github_matrix(listing, project.profiles, moment)) + "\n", sys.stdout)
-            return 0
+            return "pass"
         listing = part_of(list_cells(project, moment), cells or (), shard)
         specs = list(listing.cells) if resolve else []
         with progress_line() as progress:
             if specs:
                 progress("Resolving the environments")
-            found = side_by_side(lambda spec, _: obstacle_to(spec, project), specs, cells_at_once(1), progress)
+            found = side_by_side(
+                lambda spec, _: obstacle_to(spec, project), specs, cells_at_once(1), progress
+            )
     obstacles = dict(zip(specs, found, strict=True))
     data = {
         "schema": SCHEMA,
@@ -69,7 +71,7 @@ def list_command(
         "gaps": list(listing.gaps),
     }
     shared.publish(partial(render_listing, listing, obstacles), files, data)
-    return EXIT_STATUS["unchecked" if listing.gaps or any(found) else "pass"]
+    return "unchecked" if listing.gaps or any(found) else "pass"
 
 
 def run_command(
@@ -91,12 +93,11 @@ def run_command(
     force: Annotated[bool, Option("--force", help="Also run what has not changed.")] = False,
     bounds: Annotated[bool, Option(help="After a crash, find the version bound that fixes it.")] = True,
     json_file: shared.JsonFile = None,
-) -> int:
+) -> Status:
     """Run the checks in every environment that has changed, and leave evidence.
 
     Exit status: 0 all passed, 1 a fault, 2 bad input, 3 something could not be checked.
     """
-    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.matrix.cell_list import list_cells, part_of
     from shardgate_matrix.matrix.display import render_grid
     from shardgate_matrix.matrix.rows import grid_data
@@ -113,7 +114,7 @@ def run_command(
         raise BadInput(
             f"{grid.unsaved[0]}\nNot all of the evidence was saved. What is missing will be run again."
         )
-    return EXIT_STATUS[grid.status]
+    return grid.status
 
 
 def show_command(
@@ -122,9 +123,8 @@ def show_command(
     until: shared.Until = None,
     profile: Profile = None,
     json_file: shared.JsonFile = None,
-) -> int:
+) -> Status:
     """Show the grid that the evidence folder gives, and run nothing. The exit status is that of run."""
-    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.matrix.cell_list import list_cells, part_of
     from shardgate_matrix.matrix.display import render_grid
     from shardgate_matrix.matrix.rows import grid_data, judge_evidence
@@ -135,7 +135,7 @@ def show_command(
         profiles = _profiles(profile, project.profiles)
         grid = judge_evidence(project, part_of(list_cells(project, moment), cells or (), None), profiles)
     shared.publish(partial(render_grid, grid), files, grid_data(grid))
-    return EXIT_STATUS[grid.status]
+    return grid.status
 
 
 def _profiles(asked: str | None, declared: tuple[str, ...]) -> tuple[str, ...]:

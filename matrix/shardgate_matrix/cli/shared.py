@@ -12,7 +12,7 @@ from typing import Annotated, Any, TextIO
 
 from typer import Argument, Option
 
-from shardgate_compat.protocol import BadInput, Plan
+from shardgate_compat.protocol import BadInput, Plan, Status
 from shardgate_compat.protocol.catalog import CHECKS, COMMAND_CHECKS, LAUNCH, MINIATURES, SUBJECTS
 from shardgate_compat.protocol.wording import shortened
 from shardgate_matrix.check.command import is_script, words_of
@@ -47,41 +47,6 @@ Until = Annotated[
     str | None,
     Option("--until", metavar="TIME", help="Ignore releases after this time: 2025-06-30T12:00:00Z."),
 ]
-Via = Annotated[
-    _Many,
-    _option(
-        "--via", "SUBJECT,..", f"{', '.join(SUBJECTS)}, {LAUNCH}. Default: all that fit and are installed."
-    ),
-]
-Models = Annotated[
-    _Many,
-    _option(
-        "--model",
-        "M,..",
-        f"{', '.join(MINIATURES)}, a transformers model type or class, a hub id, a folder or module:factory.",
-    ),
-]
-Worlds = Annotated[_Many, _option("--world", "N,..", f"Numbers of ranks, up to {MAX_WORLD}. Default: 2.")]
-Accumulate = Annotated[
-    int | None,
-    _option(
-        "--accumulate", "N", f"Micro-batches a step, up to {MAX_ACCUMULATE}. Default: the config's, or 4."
-    ),
-]
-Precision = Annotated[str | None, _option("--precision", "fp32|bf16|fp16", "Default: the config's, or fp32.")]
-Settings = Annotated[
-    _Many,
-    _option(
-        "--set", "KEY=VALUE", "Change a config key by its dotted path, or a Trainer argument: trainer.NAME."
-    ),
-]
-Device = Annotated[str, _option("--device", "cpu|cuda", "Default: cpu.")]
-Only = Annotated[
-    _Many,
-    _option(
-        "--only", "CHECK,..", f"{', '.join(CHECKS | COMMAND_CHECKS)}, or all. Default: those that apply."
-    ),
-]
 Requirements = Annotated[
     _Many,
     _option("--with", "REQUIREMENT", "Check in an environment built with this, such as deepspeed==0.18.9."),
@@ -95,11 +60,6 @@ LockFile = Annotated[
 Python = Annotated[
     str | None, _option("--python", "X.Y|PATH", "Check on this Python, or in its environment.")
 ]
-Seed = Annotated[int, _option("--seed", "N", "Draws the weights and samples. Default: 0.")]
-Deadline = Annotated[
-    float | None,
-    _option("--deadline", "SECONDS", f"When a launch of ranks counts as hung. Default: {Plan.deadline:g}."),
-]
 JsonFile = Annotated[Path | None, _option("--json", "FILE", "Also write the results as JSON. - is stdout.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Write a page that needs no network.")]
 Markdown = Annotated[
@@ -107,7 +67,6 @@ Markdown = Annotated[
     Option("--markdown", metavar="FILE", help="Write Markdown for a pull request or a job summary."),
 ]
 Junit = Annotated[Path | None, Option("--junit", metavar="FILE", help="Write JUnit XML.")]
-Lora = Annotated[bool, Option("--lora", help="Wrap each --model, or llama, in LoRA. Needs peft.")]
 Strict = Annotated[bool, Option("--strict", help="Count warnings as faults.")]
 Accept = Annotated[
     _Many,
@@ -115,31 +74,71 @@ Accept = Annotated[
         "--accept", "CHECK[:CAUSE],..", "A finding that is intended, or CHECK:unchecked. It is still shown."
     ),
 ]
-Unprotected = Annotated[
-    bool, Option("--unprotected", help="Run a command although this machine cannot protect your files.")
-]
 Verbose = Annotated[bool, Option("--verbose", help="Show all that ran and was changed, and whole stacks.")]
 
 STDOUT = Path("-")
 
 #: How each field of `Options` is typed, but for the config: commands differ in how they take that.
 _CHECK_OPTIONS: dict[str, Any] = {
-    "via": Via,
-    "models": Models,
-    "lora": Lora,
-    "worlds": Worlds,
-    "accumulate": Accumulate,
-    "precision": Precision,
-    "settings": Settings,
-    "device": Device,
-    "only": Only,
+    "via": Annotated[
+        _Many,
+        _option(
+            "--via",
+            "SUBJECT,..",
+            f"{', '.join(SUBJECTS)}, {LAUNCH}. Default: all that fit and are installed.",
+        ),
+    ],
+    "models": Annotated[
+        _Many,
+        _option(
+            "--model",
+            "M,..",
+            f"{', '.join(MINIATURES)}, a transformers model type or class, a hub id, a folder "
+            "or module:factory.",
+        ),
+    ],
+    "lora": Annotated[bool, Option("--lora", help="Wrap each --model, or llama, in LoRA. Needs peft.")],
+    "worlds": Annotated[
+        _Many, _option("--world", "N,..", f"Numbers of ranks, up to {MAX_WORLD}. Default: 2.")
+    ],
+    "accumulate": Annotated[
+        int | None,
+        _option(
+            "--accumulate", "N", f"Micro-batches a step, up to {MAX_ACCUMULATE}. Default: the config's, or 4."
+        ),
+    ],
+    "precision": Annotated[
+        str | None, _option("--precision", "fp32|bf16|fp16", "Default: the config's, or fp32.")
+    ],
+    "settings": Annotated[
+        _Many,
+        _option(
+            "--set",
+            "KEY=VALUE",
+            "Change a config key by its dotted path, or a Trainer argument: trainer.NAME.",
+        ),
+    ],
+    "device": Annotated[str, _option("--device", "cpu|cuda", "Default: cpu.")],
+    "only": Annotated[
+        _Many,
+        _option(
+            "--only", "CHECK,..", f"{', '.join(CHECKS | COMMAND_CHECKS)}, or all. Default: those that apply."
+        ),
+    ],
     "requirements": Requirements,
     "lock": LockFile,
     "python": Python,
-    "seed": Seed,
-    "deadline": Deadline,
+    "seed": Annotated[int, _option("--seed", "N", "Draws the weights and samples. Default: 0.")],
+    "deadline": Annotated[
+        float | None,
+        _option(
+            "--deadline", "SECONDS", f"When a launch of ranks counts as hung. Default: {Plan.deadline:g}."
+        ),
+    ],
     "strict": Strict,
-    "unprotected": Unprotected,
+    "unprotected": Annotated[
+        bool, Option("--unprotected", help="Run a command although this machine cannot protect your files.")
+    ],
 }
 
 
@@ -158,11 +157,11 @@ _COMMAND_OPTIONS: dict[str, Any] = {
 }
 
 
-def takes_a_command(command: Callable[..., int]) -> Callable[..., int]:
+def takes_a_command(command: Callable[..., Status]) -> Callable[..., Status]:
     """As `takes_check_options`, and a script or ``-- COMMAND`` may stand in place of the config."""
 
     @functools.wraps(command)
-    def run(options: Options, **given: Any) -> int:
+    def run(options: Options, **given: Any) -> Status:
         typed, resume = given.pop("command"), given.pop("resume")
         if typed is not None:
             options = replace(options, command=words_of(typed, "The command after --"))
@@ -190,7 +189,7 @@ def require_apart(options: Options, outputs: Iterable[object]) -> None:
             raise BadInput(f"{path}: is a part of what is checked. Write the results to another file.")
 
 
-def takes_check_options(command: Callable[..., int]) -> Callable[..., int]:
+def takes_check_options(command: Callable[..., Status]) -> Callable[..., Status]:
     """Add the options of ``check`` to a command, whose first parameter receives them as `Options`.
 
     Its parameter ``config`` declares the config, and goes into the options too.
@@ -204,7 +203,7 @@ def takes_check_options(command: Callable[..., int]) -> Callable[..., int]:
         )
 
     @functools.wraps(command)
-    def run(**given: Any) -> int:
+    def run(**given: Any) -> Status:
         typed = {name: given.pop(name) for name in _CHECK_OPTIONS}
         fields: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value

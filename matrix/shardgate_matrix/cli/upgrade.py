@@ -41,7 +41,7 @@ def command(
     markdown: shared.Markdown = None,
     github: _GitHub = False,
     verbose: shared.Verbose = False,
-) -> int:
+) -> Status:
     """Compare today's versions with candidates: what a job computes, and new, fixed and old faults.
 
     Today's versions are those of this environment, or those that --with, --lock and --python describe.
@@ -49,7 +49,6 @@ def command(
 
     Exit status: 0 nothing new, 1 a change or a new fault, 2 bad input, 3 something was not checked.
     """
-    from shardgate_matrix.check.report import EXIT_STATUS
     from shardgate_matrix.check.request import make_request
     from shardgate_matrix.common.terminal import emit, progress_line
     from shardgate_matrix.compare.annotations import annotations_of
@@ -62,14 +61,14 @@ def command(
     options = shared.accepting(options, accept)
     files = shared.prepare_files(config, json=json_file, markdown=markdown)
     if base is not None:
-        return EXIT_STATUS[_review(options, base, files, github=github, verbose=verbose)]
+        return _review(options, base, files, github=github, verbose=verbose)
     with progress_line() as progress:
         upgrade = run_upgrade(make_request(options), candidates or (), progress)
     if github:
         emit("".join(annotations_of(upgrade)), shared.text_stream(files))
     render = partial(render_upgrade, upgrade, verbose=verbose)
     shared.publish(render, files, upgrade_data(upgrade), markdown=partial(upgrade_markdown, upgrade))
-    return EXIT_STATUS[upgrade.status]
+    return upgrade.status
 
 
 def _review(options: Options, base: str, files: dict[str, Path], *, github: bool, verbose: bool) -> Status:
