@@ -61,7 +61,7 @@ def _in_packages(before: Manifest, now: Manifest, settings: BumpSettings) -> lis
 def _loaded(
     manifest: Manifest, packages: dict[str, Path], changed: set[tuple[str, Path]]
 ) -> griffe.ModulesCollection:
-    """griffe passes over a file that it cannot parse, and all that the file defines. Here that is an error."""
+    """griffe passes over a file that it cannot parse, and all that it defines. Here that is an error."""
     suspects = {packages[package] / name for package, name in changed if not set(TESTS) & set(name.parts)}
     try:
         modules = load(packages)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardgate_compat.protocol import Status, to_data
-from shardgate_matrix.check.report import SCHEMA
+from shardgate_matrix.check.report import SCHEMA, worst_status
 
 Check = Literal["version", "places", "built", "step", "tag", "index", "api", "dependencies", "python"]
 
@@ -42,8 +42,7 @@ class BumpReport:
 
     @property
     def status(self) -> Status:
-        statuses = {result.status for result in self.results}
-        return "fault" if "fault" in statuses else "pass" if statuses == {"pass"} else "unchecked"
+        return worst_status(result.status for result in self.results)
 
 
 def bump_data(report: BumpReport) -> dict[str, Any]:

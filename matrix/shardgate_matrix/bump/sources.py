@@ -39,7 +39,8 @@ def load(packages: dict[str, Path]) -> griffe.ModulesCollection:
 
 def loaded_files(modules: griffe.ModulesCollection) -> set[Path]:
     """Those that griffe could parse."""
-    found, waiting = set(), list(modules.members.values())
+    found: set[Any] = set()
+    waiting: list[Any] = list(modules.members.values())
     for module in waiting:  # It grows.
         if not module.is_alias and module.is_module:
             found.add(module.extra["shardgate"].get("file"))

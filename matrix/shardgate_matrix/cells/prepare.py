@@ -49,9 +49,8 @@ class _Request:
     @property
     def locked(self) -> tuple[Want, ...]:
         named = {want.name for want in self.wants}
-        return (
-            tuple(e.want for name, e in self.lock.packages.items() if name not in named) if self.lock else ()
-        )
+        entries = self.lock.packages if self.lock else {}
+        return tuple(entry.want for name, entry in entries.items() if name not in named)
 
     @property
     def key(self) -> str:
@@ -105,7 +104,12 @@ def prepare_cell(
 
 
 def obstacle_to_cell(
-    requirements: Sequence[str], *, python: str | None, needs: Sequence[str], as_of: str, modules: Sequence[str]
+    requirements: Sequence[str],
+    *,
+    python: str | None,
+    needs: Sequence[str],
+    as_of: str,
+    modules: Sequence[str],
 ) -> str:
     """Why `prepare_cell` would find no versions that fit, in the resolver's words. Empty if it would."""
     request, cache = _request(requirements, python, needs, as_of, modules, None), default_cache()
@@ -200,12 +204,12 @@ def _recall(request: _Request, cache: Cache) -> CacheEntry | None:
 
 def _state(baseline: Environment, names: Iterable[str]) -> dict[str, str]:
     """What changes if one of these packages is installed, upgraded or installed again in `baseline`."""
-    packages = (baseline.packages[name] for name in names if name in baseline.packages)
-    records = {package.name: (package.version, package.metadata / "RECORD") for package in packages}
-    return {
-        name: f"{version} {record.stat().st_mtime_ns if record.exists() else ''}"
-        for name, (version, record) in records.items()
-    }
+    state = {}
+    for name in baseline.packages.keys() & set(names):
+        package = baseline.packages[name]
+        record = package.metadata / "RECORD"
+        state[name] = f"{package.version} {record.stat().st_mtime_ns if record.exists() else ''}"
+    return state
 
 
 def _spec_of(request: _Request) -> BuildSpec:
@@ -240,17 +244,16 @@ def _build(request: _Request, cache: Cache, progress: Callable[[str], None]) -> 
 
 def _departures(request: _Request, lock: Lock, versions: dict[str, str]) -> Iterator[str]:
     """Where the environment is not what the lock says."""
-    swapped = [
-        f"{name} {versions[name]} for {entry.version}"
-        for name, entry in lock.packages.items()
-        if name in versions and entry.want.kind != "url"
-        if not entry.want.allows(versions[name])
-        or (
-            "+" in entry.version + versions[name]
-            and entry.want.kind == "exact"
-            and entry.version != versions[name]
+    swapped = []
+    for name, entry in lock.packages.items():
+        if name not in versions or entry.want.kind == "url":
+            continue
+        version = versions[name]
+        is_other_build = (
+            entry.want.kind == "exact" and "+" in entry.version + version and entry.version != version
         )
-    ]
+        if is_other_build or not entry.want.allows(version):
+            swapped.append(f"{name} {version} for {entry.version}")
     if swapped:
         yield f"Swapped in {lock.path}: {', '.join(swapped)}."
     absent = [name for name in lock.packages if name not in versions]

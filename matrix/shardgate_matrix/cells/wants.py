@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells.sources import local_path, redact
 
-_PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 
@@ -89,7 +89,7 @@ def _local(path: Path, extras: str = "") -> Want:
         path, extras = Path(split[1]), split[2]
     path = path.resolve()
     if path.is_dir():
-        files = [path / name for name in _PROJECT_FILES if (path / name).is_file()]
+        files = [path / name for name in sorted(PROJECT_FILES) if (path / name).is_file()]
         if not files:
             raise ValueError(f"{path} has no pyproject.toml or setup.py, so it cannot be installed.")
         # Editable, so that a cached cell never runs yesterday's code.

@@ -96,7 +96,7 @@ def fine_print(report: Report, width: int, *, verbose: bool = False) -> list[lis
     # If nothing ran, the details say why.
     verbose = verbose or not report.planned.plan.jobs
     shown = details(report) if verbose else {"Notes": _notes(report, _ran(report))}
-    missed = (result for result in _gaps(report) if result.stacks)
+    missed = (result for result in report.gaps if result.stacks)
     # A script's own output is often all that says why it stopped.
     output = next((result.stacks for result in missed if verbose or result.subject == COMMAND), "")
     if report.request.options.command:
@@ -174,9 +174,11 @@ def _folded(report: Report) -> list[str]:
 
 def _more_checks(report: Report) -> list[str]:
     jobs = [job for job in report.planned.plan.jobs if not job.command]
-    rest = [
-        n for n, entry in CHECKS.items() if any(entry.covers(j.subject) and n not in j.checks for j in jobs)
-    ]
+    rest: set[str] = set()
+    for job in jobs:
+        rest.update(
+            name for name, entry in CHECKS.items() if entry.covers(job.subject) and name not in job.checks
+        )
     return [f"{counted(len(rest), 'more check')} (--only all)"] if rest and not report.request.checks else []
 
 
@@ -241,7 +243,7 @@ def _notes(report: Report, ran: Sequence[Result]) -> list[str]:
 
 def unchecked_items(report: Report) -> list[str]:
     ran = _ran(report)
-    gaps = _gaps(report)
+    gaps = report.gaps
     items = [result.reason for result in gaps if result.check == CONFIG_CHECK]
     missed = (result for result in gaps if result.check != CONFIG_CHECK)
     for reason, own in map_reduce(missed, lambda result: result.reason or "No reason was given.").items():
@@ -257,10 +259,6 @@ def unchecked_items(report: Report) -> list[str]:
     if report.status == "unchecked" and has_looked(report.results):
         items.append(f"If you can do without: {accept_option(gaps)}")
     return items
-
-
-def _gaps(report: Report) -> list[Result]:
-    return [result for result in report.results if result.status == "unchecked" and not result.accepted]
 
 
 def accepted_items(report: Report) -> list[str]:

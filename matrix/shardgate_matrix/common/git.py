@@ -63,7 +63,7 @@ def blobs_at(folder: Path, commit: str) -> list[Blob]:
 
 
 def with_contents(folder: Path, blobs: Sequence[Blob]) -> Iterator[tuple[Blob, bytes]]:
-    """``git archive`` would obey export-ignore, and a checkout would run the repository's filters and hooks."""
+    """``git archive`` would obey export-ignore, and a checkout would run filters and hooks."""
     wanted = "".join(f"{blob.hash}\n" for blob in blobs)
     output = io.BytesIO(run_git(folder, "cat-file", "--batch", given=wanted.encode()))
     for blob in blobs:

@@ -18,7 +18,7 @@ from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for, not_run
 from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.compare.attempts import attempt, with_lock
-from shardgate_matrix.compare.drift import following, leading
+from shardgate_matrix.compare.drift import following, leading, with_drift
 from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.written import compare_written
 
@@ -81,10 +81,7 @@ def _compare(
     lead: Request, other: Request, progress: Callable[[str], None], known: Sequence[Verdict] = ()
 ) -> Report:
     """Without --only, the sides are compared and not judged."""
-    checks = (*(check for check in other.checks if check != DRIFT), DRIFT)
-    if other.options.command and "all" in other.options.named_checks:
-        checks = ()  # Left to us, they are drift and all others that apply.
-    other = replace(following(other, lead), checks=checks)
+    other = following(with_drift(other) if other.options.only else replace(other, checks=(DRIFT,)), lead)
     first = attempt(lead, needs_for(lead), lambda doing: progress(f"Before: {doing}"))
     if first.refusal:
         raise BadInput(first.refusal)

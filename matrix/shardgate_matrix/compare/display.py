@@ -125,7 +125,7 @@ def upgrade_summary(upgrade: Upgrade) -> str:
     parts = [f"{counted(new, 'new fault')}, {fixed} fixed, {same} unchanged"]
     if accepted := accepted_groups(upgrade.candidate.results):
         parts.append(f"{len(accepted)} accepted")
-    if gaps := {result.reason for result in upgrade.gaps}:
+    if gaps := {result.reason for result in upgrade.candidate.gaps}:
         parts.append(f"{counted(len(gaps), 'thing')} could not be checked")
     if not upgrade.has_baseline:
         parts.append("and today's versions could not be checked")
@@ -134,12 +134,10 @@ def upgrade_summary(upgrade: Upgrade) -> str:
 
 def upgrade_lists(upgrade: Upgrade) -> dict[str, list[str]]:
     """All but the new faults, by title."""
-    before = [
-        compared.before for compared in upgrade.compared if compared.change == "new" and compared.before
-    ]
-    unseen = [
-        r for r in (before if upgrade.has_baseline else upgrade.today.results) if r.status == "unchecked"
-    ]
+    before = list(upgrade.today.results)
+    if upgrade.has_baseline:
+        before = [fault.before for fault in upgrade.compared if fault.change == "new" and fault.before]
+    unseen = [result for result in before if result.status == "unchecked"]
     return {
         "Fixed": summaries(upgrade.faults("fixed")),
         "Unchanged faults": summaries(upgrade.faults("unchanged")),

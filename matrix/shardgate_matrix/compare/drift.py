@@ -35,6 +35,13 @@ def following(request: Request, lead: Request) -> Request:
     return replace(request, side=Side(lead.side.folder, leads=False)) if lead.side else request
 
 
+def with_drift(request: Request) -> Request:
+    """It is compared whatever else --only names. Checks that are left to us include drift anyway."""
+    if not request.checks or DRIFT in request.checks:
+        return request
+    return replace(request, checks=(*request.checks, DRIFT))
+
+
 def explained(results: Iterable[Result], fixed: Sequence[Result]) -> Iterator[Result]:
     """A change that a fixed fault explains is that fix, and so a warning."""
     for result in results:

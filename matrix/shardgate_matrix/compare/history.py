@@ -63,7 +63,9 @@ class Bisection:
         if self.trail is None:
             return list(results)
         fault = self.trail.fault
-        return [result for result in results if result.check == fault.check and job_of(result) == job_of(fault)]
+        return [
+            result for result in results if result.check == fault.check and job_of(result) == job_of(fault)
+        ]
 
     def verdict(self, step: Candidate) -> tuple[Side, str] | None:
         """The side that a release is on, and why. None for one that the search did not need."""

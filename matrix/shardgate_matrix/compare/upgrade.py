@@ -65,7 +65,7 @@ class Upgrade:
     def status(self) -> Status:
         if any(compared.change == "new" and compared.result.is_blocking for compared in self.compared):
             return "fault"
-        is_whole = self.compared and not self.gaps
+        is_whole = self.compared and not self.candidate.gaps
         return "pass" if is_whole and self.has_baseline else "unchecked"
 
     def faults(self, change: Change) -> list[Result]:
@@ -74,11 +74,6 @@ class Upgrade:
             return fixed_faults(self.today.results, self.candidate.results)
         results = (compared.result for compared in self.compared if compared.change == change)
         return [result for result in results if result.status == "fault" and not result.accepted]
-
-    @property
-    def gaps(self) -> list[Result]:
-        results = self.candidate.results
-        return [result for result in results if result.status == "unchecked" and not result.accepted]
 
     @property
     def warnings(self) -> list[Result]:
@@ -94,13 +89,12 @@ class Upgrade:
     def hidden(self) -> list[Result]:
         """Today's faults whose run now has no verdict or another fault, and so are not known to be fixed."""
         later = [compared.result for compared in self.compared]
-        return [
-            compared.result
-            for compared in compare(later, self.today.results)
-            if compared.change == "new"
-            and not (compared.before and is_gone(compared.result, compared.before))
-            if compared.result not in self.faults("fixed")
-        ]
+        fixed, hidden = self.faults("fixed"), []
+        for compared in compare(later, self.today.results):
+            fault, now = compared.result, compared.before
+            if compared.change == "new" and fault not in fixed and not (now and is_gone(fault, now)):
+                hidden.append(fault)
+        return hidden
 
 
 def run_upgrade(request: Request, candidates: Sequence[str], progress: Callable[[str], None]) -> Upgrade:

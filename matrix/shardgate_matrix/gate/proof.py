@@ -132,16 +132,15 @@ def _holes(
     if demand.environment not in ("", evidence.environment):
         yield Gap("The evidence is stale, from before a change to the installed packages.", remedy)
     covers = waivers_for(results, policy.waivers, origin_of(evidence), checkout.now.date())
-    unwaived = (result for result, waiver in zip(results, covers, strict=True) if not waiver)
-    reasons = (
-        result.reason
-        for result in unwaived
-        if result.status not in ("pass", "fault") and not _is_dropped(result, results)
-    )
+    reasons = []
+    for result, waiver in zip(results, covers, strict=True):
+        if result.status not in ("pass", "fault") and not waiver and not _is_dropped(result, results):
+            reasons.append(result.reason)
     for reason in dict.fromkeys(reasons):
         yield Gap(reason or "No reason was given.", f"Fix that, or take it out of [tool.shardgate]. {remedy}")
     # A command is asked for on 0 ranks where it decides their number itself.
-    settled = {(r.check, r.subject, r.model, world) for r in results for world in (r.world, 0)}
+    settled = {(result.check, *job_of(result)) for result in results}
+    settled |= {(result.check, result.subject, result.model, 0) for result in results}
     idle = {(skip.check, skip.world) for skip in evidence.not_applicable}
     absent = {
         check

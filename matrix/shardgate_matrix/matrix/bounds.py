@@ -6,15 +6,13 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.metadata import PathDistribution
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from shardgate_compat.protocol import BadInput, Result
 from shardgate_compat.protocol.wording import listed
-from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
+from shardgate_matrix.cells import Cell, CellUnavailable
 from shardgate_matrix.cells.companions import requirements_of
 from shardgate_matrix.cells.environments import environment_of, packages_of
 from shardgate_matrix.check.identity import same_fault, stopped
@@ -57,7 +55,9 @@ class BoundFinder:
     def bound(self, spec: CellSpec, request: Request, crash: Result) -> Bound | None:
         """None if the search could not be finished, so that a later run takes it up again."""
         try:
-            search = _Search(self, spec, narrowed(request, [crash]), crash, cell_of(spec, self.project, _quiet))
+            search = _Search(
+                self, spec, narrowed(request, [crash]), crash, cell_of(spec, self.project, _quiet)
+            )
         except CellUnavailable:
             return None
         for other, versions, bound in self._found:

@@ -7,7 +7,6 @@ import hashlib
 import importlib.util
 import json
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +18,7 @@ from shardgate_compat.stamp.tree import Tree
 from shardgate_matrix.cells import Cell
 from shardgate_matrix.cells.cache import digest
 from shardgate_matrix.cells.environments import packages_of
+from shardgate_matrix.cells.locks.lines import includes_in
 from shardgate_matrix.cells.sources import local_path
 from shardgate_matrix.cells.wants import files_digest
 from shardgate_matrix.common.git import source_files
@@ -37,7 +37,6 @@ _REQUIREMENT_FILES = (
     *("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock*.toml", "environment.y*ml"),
     *("requirements/*.in", "pixi.lock", "conda-lock.yml", "uv.toml"),
 )
-_INCLUDED = re.compile(rb"^\s*(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", re.MULTILINE)
 #: These also say where a package comes from, or overrule its range.
 _REQUIREMENT_TABLES = (("uv",), ("poetry", "dependencies"), ("poetry", "source"), ("pdm", "resolution"))
 
@@ -106,7 +105,7 @@ def _requirement_files(tree: Tree) -> list[str]:
     files = [file for folder in folders for pattern in _REQUIREMENT_FILES for file in folder.glob(pattern)]
     for file in files:  # It grows.
         if file.suffix in (".txt", ".in") and file.is_file():
-            names = map(os.fsdecode, _INCLUDED.findall(file.read_bytes()))
+            names = includes_in(os.fsdecode(file.read_bytes()))
             files += {Path(os.path.normpath(file.parent / name)) for name in names}.difference(files)
     if tree.git.top:  # A lock file that git does not track is one machine's.
         git = tree.git if top == tree.root else Git(top)

@@ -11,7 +11,7 @@ from typing import Any
 from more_itertools import map_reduce
 
 from shardgate_compat.protocol import Status, to_data
-from shardgate_matrix.check.report import SCHEMA, worst
+from shardgate_matrix.check.report import SCHEMA, worst, worst_status
 from shardgate_matrix.matrix.cell_list import Listing
 from shardgate_matrix.matrix.evidence import (
     NOT_OF_THE_PROJECT,
@@ -60,10 +60,8 @@ class Grid:
 
     @property
     def status(self) -> Status:
-        statuses = {row.status for row in self.rows}
-        if "fault" in statuses:
-            return "fault"
-        return "pass" if statuses == {"pass"} and not self.gaps else "unchecked"
+        found = worst_status(row.status for row in self.rows)
+        return "unchecked" if found == "pass" and self.gaps else found
 
 
 def judge_evidence(project: Project, listing: Listing, profiles: Sequence[str]) -> Grid:

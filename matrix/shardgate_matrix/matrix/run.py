@@ -16,7 +16,7 @@ from shardgate_compat.protocol.wording import listed
 from shardgate_compat.stamp import time_now
 from shardgate_compat.stamp.installed import have_changed
 from shardgate_compat.stamp.snapshot import Snapshot
-from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
+from shardgate_matrix.cells import Cell, CellUnavailable
 from shardgate_matrix.cells.cache import default_cache, digest
 from shardgate_matrix.cells.sources import redact
 from shardgate_matrix.check.needs import FRAMEWORKS
@@ -24,6 +24,7 @@ from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.check.run import check_in, not_run
 from shardgate_matrix.check.scale import worlds_of
+from shardgate_matrix.compare.drift import with_drift
 from shardgate_matrix.matrix.bounds import BoundFinder, crashes_in
 from shardgate_matrix.matrix.cell_list import Listing
 from shardgate_matrix.matrix.copies import outdated_copy
@@ -231,9 +232,7 @@ class _Run:
     ) -> Report:
         assert task.request
         request = request_in(task.request, spec, self.project, self.profile)
-        request = replace(request, side=Side("", leads=True))
-        if request.checks:
-            request = replace(request, checks=(*request.checks, DRIFT))
+        request = with_drift(replace(request, side=Side("", leads=True)))
         try:
             if obstacle:
                 return not_run(request, obstacle)

@@ -157,9 +157,10 @@ class _Reader:
         values = self.document.get(*TABLE, name)
         if values == [] and name not in _MAY_BE_EMPTY:
             self.error((name,), "is empty. Leave it out to get the default.")
-        return tuple(
-            v for i, value in enumerate(values or ()) for v in self.read((name, str(i)), value, kind)
-        )
+        items = []
+        for index, value in enumerate(values or ()):
+            items += self.read((name, str(index)), value, kind)
+        return tuple(items)
 
     def requests(self, options: Options, configs: tuple[str, ...]) -> tuple[tuple[Request, ...], list[str]]:
         """Also the errors in the configs themselves, which name their own files."""
@@ -175,14 +176,7 @@ class _Reader:
         return tuple(requests), errors
 
     def commands(self, texts: tuple[str, ...], options: Options, only: tuple[str, ...]) -> Iterator[Request]:
-        shared = Options(
-            worlds=options.worlds,
-            only=only,
-            seed=options.seed,
-            deadline=options.deadline,
-            strict=options.strict,
-            unprotected=options.unprotected,
-        )
+        shared = replace(Options(**{name: getattr(options, name) for name in _OF_CHECKS}), only=only)
         for text in dict.fromkeys(texts):
             try:
                 words = words_of(text, shortened(text))

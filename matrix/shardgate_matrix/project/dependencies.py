@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 from shardgate_compat.protocol import BadInput
 from shardgate_compat.protocol.wording import shortened
-from shardgate_matrix.cells.locks.lines import requirements_in
+from shardgate_matrix.cells.locks.lines import includes_in, requirements_in
 from shardgate_matrix.config.document import Document
 from shardgate_matrix.project.manifest import read_manifest, strings, text_of
 from shardgate_matrix.project.poetry import poetry_lines
@@ -132,5 +132,5 @@ def requirement_lines(files: list[Path]) -> Iterator[str]:
         if not file.is_file() or len(files) > _MAX_FILES:
             raise BadInput(f"{shortened(file.name)} is missing, or includes itself")
         text = text_of(file)
-        files += (file.parent / name for name in re.findall(r"(?m)^(?:-r|--requirement)[ =]*(\S+)", text))
+        files += (file.parent / name for name in includes_in(text, constraints=False))
         yield from requirements_in(text)

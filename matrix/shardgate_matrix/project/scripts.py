@@ -86,7 +86,9 @@ def _lacks_data(file: Path, text: str) -> bool:
 def _is_job(file: Path, text: str) -> bool:
     """Whether it trains when it is started. Comments and docstrings do not count."""
     # Only such a file is worth parsing.
-    may_train = (".backward(" in text and ".step(" in text) or (_STARTS.search(text) and "trainer" in text.lower())
+    may_train = (".backward(" in text and ".step(" in text) or (
+        _STARTS.search(text) and "trainer" in text.lower()
+    )
     if file.name.startswith(("test_", "conftest")) or not may_train:
         return False
     try:

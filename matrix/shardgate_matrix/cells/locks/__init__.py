@@ -11,10 +11,11 @@ from pathlib import Path
 from shardgate_compat.protocol import BadInput
 from shardgate_matrix.cells.locks.entries import Lock, Locked, archive_of, is_for_gpus
 from shardgate_matrix.cells.locks.lines import read_requirements
-from shardgate_matrix.cells.locks.projects import PROJECT_FILES, read_project
+from shardgate_matrix.cells.locks.projects import read_project
 from shardgate_matrix.cells.locks.resolving import resolve
 from shardgate_matrix.cells.locks.tables import read_tables, read_toml
 from shardgate_matrix.cells.locks.uv_lock import read_uv_lock
+from shardgate_matrix.cells.wants import PROJECT_FILES
 
 __all__ = [
     "PROJECT_FILES",

@@ -45,13 +45,13 @@ def read_requirements(path: Path, python: str, folder: Path) -> Lock:
             raise BadInput(f"{path}: includes more than {_MAX_FILES} files.")
         text = read_text(folder / file, limit=MAX_BYTES)
         entries += entries_in(text, file, python, folder)
+        for name in includes_in(text):
+            if "://" in name:
+                entries.append(redact(name))
+            else:
+                files += {Path(os.path.normpath(file.parent / name))} - set(files)
         for _, line, _ in _statements(text):
-            included = _INCLUDE.fullmatch(line)
-            if included and "://" in included[1]:
-                entries.append(redact(included[1]))
-            elif included:
-                files += {Path(os.path.normpath(file.parent / included[1]))} - set(files)
-            elif line.startswith("-"):
+            if line.startswith("-"):
                 indexes += map(redact, _INDEX.findall(line))
     lock = lock_of(path, entries)
     is_annotated = any(entry.required_by for entry in lock.packages.values())
@@ -73,6 +73,13 @@ def entries_in(text: str, file: Path, python: str, folder: Path) -> Iterator[Loc
 def requirements_in(text: str) -> list[str]:
     """As they are written, without comments, options and hashes."""
     return [_without_options(line) for _, line, _ in _statements(text) if not line.startswith("-")]
+
+
+def includes_in(text: str, *, constraints: bool = True) -> Iterator[str]:
+    """The paths and URLs of the files that it takes in."""
+    for _, line, _ in _statements(text):
+        if (included := _INCLUDE.fullmatch(line)) and (constraints or line.lstrip("-").startswith("r")):
+            yield included[1]
 
 
 def _without_options(line: str) -> str:

@@ -11,7 +11,6 @@ from shardgate_matrix.cells.locks.lines import entry_of
 from shardgate_matrix.cells.locks.tables import read_toml, reading
 from shardgate_matrix.cells.sources import redact
 
-PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _LISTS = ("dependencies", "optional-dependencies")
 _INDEX_KEYS = ("index-url", "extra-index-url", "find-links")
 

@@ -13,7 +13,8 @@ from shardgate_matrix.cells.cell import CellUnavailable
 from shardgate_matrix.cells.installer import Installer, download_cache, pip_sources
 from shardgate_matrix.cells.locks.entries import Lock, Locked, is_for_gpus, lock_of
 from shardgate_matrix.cells.locks.lines import entries_in
-from shardgate_matrix.cells.locks.projects import PROJECT_FILES, read_project
+from shardgate_matrix.cells.locks.projects import read_project
+from shardgate_matrix.cells.wants import PROJECT_FILES
 from shardgate_matrix.common.scratch import scratch_folder
 
 
