@@ -6,7 +6,7 @@ import ast
 import functools
 
 from shardgate_compat.audit.reach import SKIP_WORDS
-from shardgate_compat.audit.source import Function, calls_in, executed, has_check, name_of, quoted
+from shardgate_compat.audit.source import Function, calls_in, executed, has_check, is_idle, name_of, quoted
 
 _JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue, ast.Yield)
 _MAYBE = (ast.BoolOp, ast.IfExp, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -31,6 +31,15 @@ def conditional_calls(node: ast.AST) -> frozenset[ast.Call]:
     return frozenset(
         call for inner in executed(node) if isinstance(inner, _MAYBE) for call in calls_in(inner)
     )
+
+
+@functools.cache
+def names_shared(node: ast.stmt) -> frozenset[str]:
+    """Those that it hands to a call or to an inner function, which may change what they stand for."""
+    if not isinstance(node, Function) and all(map(is_idle, calls_in(node))):
+        return frozenset()
+    names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
+    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Load))
 
 
 @functools.cache

@@ -72,7 +72,7 @@ class Inventory:
             if isinstance(node, _Definition) and self._is_named_test(node) and self._checks(node)
             if node.name not in _read_names(tree)
         ]
-        if tests and not self._is_elsewhere(rf"\b{re.escape(file.stem)}\b", file):
+        if tests and not self._is_elsewhere(r"\b", file.stem, file):
             patterns = " or ".join(self._config.getini("python_files"))
             reason = f"the file holds tests, and its name does not match {patterns}"
             yield Entry("", "absent", reason, str(file), tests[0].lineno)
@@ -141,7 +141,7 @@ class Inventory:
                 (file, node.name) not in self._names and not node.decorator_list and found is not _ABSENT
             )
             return "its name is bound to something else" if is_lost and not callable(found) else ""
-        if node.name in self._bases or self._is_elsewhere(rf"class \w+\([^)]*\b{node.name}\b", file):
+        if node.name in self._bases or self._is_elsewhere(r"class \w+\([^)]*\b", node.name, file):
             return ""
         if found is _ABSENT:
             return "the class is removed from its module, and no test is made from it"
@@ -164,9 +164,11 @@ class Inventory:
             if isinstance(node, Function) and is_plain and node.name not in _read_names(test):
                 yield node.name, node, "it is defined inside another test, which never calls it", ""
 
-    def _is_elsewhere(self, pattern: str, file: Path) -> bool:
-        """In another file, which this job may not collect."""
-        return any(re.search(pattern, _text(other)) for other in self._files if other != file)
+    def _is_elsewhere(self, before: str, name: str, file: Path) -> bool:
+        """Whether `name` follows the pattern `before` in another file, which this job may not collect."""
+        texts = (_text(other) for other in self._files if other != file)
+        # The plain search is many times faster, and rules out nearly all.
+        return any(name in text and re.search(rf"{before}{re.escape(name)}\b", text) for text in texts)
 
     def _checks(self, node: _Definition) -> bool:
         return any(has_check(statement) for test in self._tests_in(node) for statement in test.body)

@@ -34,6 +34,7 @@ from shardgate_compat.ranks_marker import read_marker, world_of
 
 #: A launcher sets these for its ranks.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE")
+_EMPTY_BODY = ("RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE")
 
 
 def function_of(item: Any) -> Any:
@@ -89,11 +90,9 @@ def _with_xfail(item: pytest.Item, entry: Entry) -> Entry:
 
 def _is_stand_in(function: Any, item: Any) -> bool:
     """Whether it has another name than the test, and does nothing but return a constant."""
-    steps = {step.opname for step in dis.get_instructions(function.__code__)}
-    is_empty = steps <= {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE"}
-    return (
-        is_empty and not function.__code__.co_name.startswith("test") and item.originalname.startswith("test")
-    )
+    if function.__code__.co_name.startswith("test") or not item.originalname.startswith("test"):
+        return False
+    return all(step.opname in _EMPTY_BODY for step in dis.get_instructions(function.__code__))
 
 
 class _Test:
@@ -178,11 +177,7 @@ class _Test:
                 self.walk.prepare(function, [known(launcher), known(world)], {})
             return
         node = definition(code)
-        guard = (
-            next((statement for statement in node.body if isinstance(statement, ast.If)), node)
-            if node
-            else None
-        )
+        guard = node and next((statement for statement in node.body if isinstance(statement, ast.If)), node)
         place = code.co_filename, guard.lineno if guard else code.co_firstlineno
         if not scope.later(_IS_AVAILABLE).get():
             if getattr(launcher, "requires_cuda_env", False):
@@ -245,24 +240,16 @@ class _Test:
         if reason.startswith("got empty parameter set"):
             raise Decided(entry._replace(cause="empty-parameters"))
         decorators = list(self._decorators())
-        calls = (
-            (call, scope)
-            for node, scope in decorators
-            for call in ast.walk(node)
-            if isinstance(call, ast.Call)
-        )
-        written = [
-            (c.args[0], scope, SKIPS_AT[name_of(c)])
-            for c, scope in calls
-            if name_of(c) in SKIPS_AT and c.args
-        ]
-        if stale := next((decorator[0] for decorator in written if is_outgrown(*decorator)), None):
-            raise Decided(entry._replace(reason=stale_reason(stale), cause="stale-version"))
-        conditions = [
-            (node, scope.globals.get("__file__", ""))
-            for node, scope, at in written
-            if scope.truth(node) is at
-        ]
+        conditions = []
+        for decorator, scope in decorators:
+            for call in ast.walk(decorator):
+                if not (isinstance(call, ast.Call) and name_of(call) in SKIPS_AT and call.args):
+                    continue
+                condition, skips_at = call.args[0], SKIPS_AT[name_of(call)]
+                if is_outgrown(condition, scope, skips_at):
+                    raise Decided(entry._replace(reason=stale_reason(condition), cause="stale-version"))
+                if scope.truth(condition) is skips_at:
+                    conditions.append((condition, scope.globals.get("__file__", "")))
         helpers = [
             scope.peek(node.func if isinstance(node, ast.Call) else node) for node, scope in decorators
         ]

@@ -26,6 +26,7 @@ from shardgate_compat.audit.flow import (
     is_skip_exit,
     jumps,
     mentions_skip,
+    names_shared,
     passes_on_skip,
 )
 from shardgate_compat.audit.reach import Reach, closure_of
@@ -313,9 +314,7 @@ class Walk:
         return jumps(node) or self._can_skip(node, frame.scope)
 
     def _share(self, node: ast.stmt) -> None:
-        if isinstance(node, Function) or not all(map(is_idle, calls_in(node))):
-            names = (name for name in ast.walk(node) if isinstance(name, ast.Name))
-            self._shared.update(name.id for name in names if isinstance(name.ctx, ast.Load))
+        self._shared |= names_shared(node)
 
     def _reads_results(self, guard: ast.stmt, scope: Scope) -> bool:
         """Whether it asks about what the test's own calls have made, which only running them can tell."""
