@@ -168,9 +168,8 @@ def bisection_answer(found: Bisection) -> str:
         return f"The fault is gone in {found.package} {found.last_good}, after {found.first_bad}."
     places = [found.steps[boundary.after].release.version for boundary in found.boundaries]
     answer = f"{counted(len(places), 'change')}, in {listed(places)}" if places else "no change"
-    if skipped := [
-        step.release.version for step in found.steps if worst(found.results_of(step)) == "unchecked"
-    ]:
+    unjudged = [step for step in found.steps if worst(found.results_of(step)) == "unchecked"]
+    if skipped := [step.release.version for step in unjudged]:
         answer += f". No verdict on {listed(skipped)}"
     return f"{found.status.upper()}: {answer}."
 

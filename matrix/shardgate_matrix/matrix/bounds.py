@@ -30,6 +30,8 @@ from shardgate_matrix.project.choices import is_release
 _MOST_TRIES = 24
 #: How much further each try reaches, until one fixes it.
 _STRIDE = 4
+#: A word hints at a package if they start with this many letters alike.
+_STEM = 7
 
 
 def crashes_in(evidence: Evidence) -> list[Result]:
@@ -112,7 +114,8 @@ class _Search:
         pins = dict(self.spec.pins)
         names = dict.fromkeys([*pins, *self._on_stack(), *sorted(words & self.cell.versions.keys())])
         released = (name for name in names if is_release(pins.get(name, self.cell.versions[name])))
-        return sorted(released, key=lambda name: (name == "torch", all(w[:7] != name[:7] for w in words)))
+        hints = {word[:_STEM] for word in words}
+        return sorted(released, key=lambda name: (name == "torch", name[:_STEM] not in hints))
 
     def _releases(self, name: str, upward: bool) -> list[str]:
         """The nearest first."""

@@ -90,10 +90,9 @@ def declared_inputs(project: Project) -> list[Path]:
 def unread_digest(project: Project, tree: Tree) -> str:
     """Of what every run rests on without reading it: the project's requirements, and its `inputs`."""
     names = [*_requirement_files(tree), *map(str, declared_inputs(project))]
-    groups = [
-        {name: list(map(str, ranges)) for name, ranges in group.requirements.items()}
-        for group in dependency_groups(project.document)
-    ]
+    groups = []
+    for group in dependency_groups(project.document):
+        groups.append({name: list(map(str, ranges)) for name, ranges in group.requirements.items()})
     tables = [str(project.document.get("tool", *key)) for key in _REQUIREMENT_TABLES]
     return digest([groups, tables, {name: tree.state("file", name).content for name in names}])
 

@@ -192,9 +192,8 @@ class _Run:
         if task.request:
             report = self._check(spec, task, cell, obstacle, progress)
             python, idle, reads = report.python, report.not_applicable, report.reads
-            # As the last check, drift may be the only one to say that the job failed.
-            results = tuple(r for r in report.results if r.check != DRIFT or r.cause == r.subject == COMMAND)
-            signatures = tuple(r for r in report.results if r not in results and report.versions)
+            results = tuple(itertools.filterfalse(_is_signature, report.results))
+            signatures = tuple(filter(_is_signature, report.results)) if report.versions else ()
             notes += _remarks(report, spec)
         elif obstacle:
             results = (suite_not_run(obstacle, profile),)
@@ -254,6 +253,11 @@ class _Run:
             save(self.project.evidence, evidence)
         except BadInput as error:
             self.unsaved.append(str(error))
+
+
+def _is_signature(result: Result) -> bool:
+    """As the last check, drift may be the only one to say that the job failed, and that is a verdict."""
+    return result.check == DRIFT and not result.cause == result.subject == COMMAND
 
 
 def _remarks(report: Report, spec: CellSpec) -> list[str]:
