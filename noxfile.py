@@ -17,6 +17,7 @@ SCRIPTS = {
     "benchmark_check": ("benchmarks/check_time.py", "One check beside the imports that it needs."),
     "benchmark_command": ("-m benchmarks.command", "The check of a TRL job beside one launch of it."),
     "benchmark_drift": ("-m benchmarks.drift", "upgrade with and without drift, and diff beside a check."),
+    "benchmark_everyday": ("benchmarks/everyday.py", "The commands that do not train, on two projects."),
     "benchmark_matrix": ("benchmarks/matrix.py", "A cell beside plain tox with pip and torchrun."),
     "benchmark_memory": ("-m benchmarks.memory", "The memory of a check beside that of the plain job."),
     "benchmark_pipeline": ("-m benchmarks.pipeline", "The engine's pipeline beside DeepSpeed's and torch's."),
