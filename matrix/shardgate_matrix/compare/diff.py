@@ -16,10 +16,9 @@ from shardgate_matrix.check.acceptance import with_accepted
 from shardgate_matrix.check.report import Report
 from shardgate_matrix.check.request import Request
 from shardgate_matrix.check.run import needs_for, not_run
-from shardgate_matrix.common.git import content_at
 from shardgate_matrix.common.scratch import scratch_folder
 from shardgate_matrix.compare.attempts import attempt, with_lock
-from shardgate_matrix.compare.drift import following, leading
+from shardgate_matrix.compare.drift import following, leading, with_drift
 from shardgate_matrix.compare.trees import Trees, commit_of
 from shardgate_matrix.compare.written import compare_written
 
@@ -50,7 +49,7 @@ def diff_with_base(request: Request, ref: str, progress: Callable[[str], None]) 
     """The earlier side runs in a view of the checkout, so it has the data that git does not track."""
     commit = commit_of(ref)
     with scratch_folder() as scratch:
-        overlay, absent = scratch.resolve() / "overlay", []
+        overlay = scratch.resolve() / "overlay"
         locks = [request.options.lock] if request.options.lock else [Path(name) for name in _LOCKS]
         trees = Trees(commit, scratch.resolve(), [lock for lock in locks if lock.exists()])
         overlay.mkdir()
@@ -59,13 +58,13 @@ def diff_with_base(request: Request, ref: str, progress: Callable[[str], None]) 
                 raise BadInput(
                     f"--base: the submodule {os.path.relpath(path)} has changed, and cannot be compared."
                 )
-            if not trees.write_earlier(path, overlay / path.relative_to("/")):
-                absent.append(str(path))
+        trees.write_earlier(trees.edited, overlay / trees.top.relative_to("/"))
+        absent = map(str, sorted(trees.edited - trees.earlier.keys()))
         earlier = _as_lead(request, scratch)
         assert earlier.side is not None
         earlier = replace(earlier, side=replace(earlier.side, overlay=str(overlay), absent=tuple(absent)))
         for lock in locks:
-            if lock.exists() and lock.resolve() in trees.edited and content_at(commit, lock) is not None:
+            if lock.exists() and lock.resolve() in trees.edited & trees.earlier.keys():
                 python = version_of(request.options.python)
                 request = with_lock(request, read_lock(lock, python))
                 earlier = with_lock(earlier, read_lock(trees.before / os.path.relpath(lock), python))
@@ -82,10 +81,7 @@ def _compare(
     lead: Request, other: Request, progress: Callable[[str], None], known: Sequence[Verdict] = ()
 ) -> Report:
     """Without --only, the sides are compared and not judged."""
-    checks = (*(check for check in other.checks if check != DRIFT), DRIFT)
-    if other.options.command and "all" in other.options.named_checks:
-        checks = ()  # Left to us, they are drift and all others that apply.
-    other = replace(following(other, lead), checks=checks)
+    other = following(with_drift(other) if other.options.only else replace(other, checks=(DRIFT,)), lead)
     first = attempt(lead, needs_for(lead), lambda doing: progress(f"Before: {doing}"))
     if first.refusal:
         raise BadInput(first.refusal)

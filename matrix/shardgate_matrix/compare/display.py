@@ -125,7 +125,7 @@ def upgrade_summary(upgrade: Upgrade) -> str:
     parts = [f"{counted(new, 'new fault')}, {fixed} fixed, {same} unchanged"]
     if accepted := accepted_groups(upgrade.candidate.results):
         parts.append(f"{len(accepted)} accepted")
-    if gaps := {result.reason for result in upgrade.gaps}:
+    if gaps := {result.reason for result in upgrade.candidate.gaps}:
         parts.append(f"{counted(len(gaps), 'thing')} could not be checked")
     if not upgrade.has_baseline:
         parts.append("and today's versions could not be checked")
@@ -134,12 +134,10 @@ def upgrade_summary(upgrade: Upgrade) -> str:
 
 def upgrade_lists(upgrade: Upgrade) -> dict[str, list[str]]:
     """All but the new faults, by title."""
-    before = [
-        compared.before for compared in upgrade.compared if compared.change == "new" and compared.before
-    ]
-    unseen = [
-        r for r in (before if upgrade.has_baseline else upgrade.today.results) if r.status == "unchecked"
-    ]
+    before = list(upgrade.today.results)
+    if upgrade.has_baseline:
+        before = [fault.before for fault in upgrade.compared if fault.change == "new" and fault.before]
+    unseen = [result for result in before if result.status == "unchecked"]
     return {
         "Fixed": summaries(upgrade.faults("fixed")),
         "Unchanged faults": summaries(upgrade.faults("unchanged")),
@@ -170,9 +168,8 @@ def bisection_answer(found: Bisection) -> str:
         return f"The fault is gone in {found.package} {found.last_good}, after {found.first_bad}."
     places = [found.steps[boundary.after].release.version for boundary in found.boundaries]
     answer = f"{counted(len(places), 'change')}, in {listed(places)}" if places else "no change"
-    if skipped := [
-        step.release.version for step in found.steps if worst(found.results_of(step)) == "unchecked"
-    ]:
+    unjudged = [step for step in found.steps if worst(found.results_of(step)) == "unchecked"]
+    if skipped := [step.release.version for step in unjudged]:
         answer += f". No verdict on {listed(skipped)}"
     return f"{found.status.upper()}: {answer}."
 

@@ -12,7 +12,7 @@ from shardgate_compat.protocol import Result
 from shardgate_compat.protocol.catalog import COMMAND, LAUNCH
 from shardgate_compat.protocol.verdict import DROPPED
 from shardgate_compat.protocol.wording import listed
-from shardgate_matrix.check.identity import stopped
+from shardgate_matrix.check.identity import job_of, stopped
 from shardgate_matrix.check.plan import make_plan
 from shardgate_matrix.check.waivers import waivers_for
 from shardgate_matrix.gate.policy import Policy
@@ -132,16 +132,15 @@ def _holes(
     if demand.environment not in ("", evidence.environment):
         yield Gap("The evidence is stale, from before a change to the installed packages.", remedy)
     covers = waivers_for(results, policy.waivers, origin_of(evidence), checkout.now.date())
-    unwaived = (result for result, waiver in zip(results, covers, strict=True) if not waiver)
-    reasons = (
-        result.reason
-        for result in unwaived
-        if result.status not in ("pass", "fault") and not _is_dropped(result, results)
-    )
+    reasons = []
+    for result, waiver in zip(results, covers, strict=True):
+        if result.status not in ("pass", "fault") and not waiver and not _is_dropped(result, results):
+            reasons.append(result.reason)
     for reason in dict.fromkeys(reasons):
         yield Gap(reason or "No reason was given.", f"Fix that, or take it out of [tool.shardgate]. {remedy}")
     # A command is asked for on 0 ranks where it decides their number itself.
-    settled = {(r.check, r.subject, r.model, world) for r in results for world in (r.world, 0)}
+    settled = {(result.check, *job_of(result)) for result in results}
+    settled |= {(result.check, result.subject, result.model, 0) for result in results}
     idle = {(skip.check, skip.world) for skip in evidence.not_applicable}
     absent = {
         check
@@ -155,10 +154,8 @@ def _holes(
 
 def _is_dropped(result: Result, results: Sequence[Result]) -> bool:
     """Whether a crash kept it from running. That crash blocks the release, or has a waiver."""
-    job = result.subject, result.model, result.world
-    return result.cause == DROPPED and any(
-        stopped(other) and (other.subject, other.model, other.world) == job for other in results
-    )
+    crashed = {job_of(other) for other in results if stopped(other)}
+    return result.cause == DROPPED and job_of(result) in crashed
 
 
 def _remedy(unit: EvidenceUnit, *, afresh: bool = False) -> str:

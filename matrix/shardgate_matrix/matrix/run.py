@@ -16,7 +16,7 @@ from shardgate_compat.protocol.wording import listed
 from shardgate_compat.stamp import time_now
 from shardgate_compat.stamp.installed import have_changed
 from shardgate_compat.stamp.snapshot import Snapshot
-from shardgate_matrix.cells import Cell, CellUnavailable, prepare_cell
+from shardgate_matrix.cells import Cell, CellUnavailable
 from shardgate_matrix.cells.cache import default_cache, digest
 from shardgate_matrix.cells.sources import redact
 from shardgate_matrix.check.needs import FRAMEWORKS
@@ -24,6 +24,7 @@ from shardgate_matrix.check.report import NotApplicable, Report
 from shardgate_matrix.check.request import repeat_command
 from shardgate_matrix.check.run import check_in, not_run
 from shardgate_matrix.check.scale import worlds_of
+from shardgate_matrix.compare.drift import with_drift
 from shardgate_matrix.matrix.bounds import BoundFinder, crashes_in
 from shardgate_matrix.matrix.cell_list import Listing
 from shardgate_matrix.matrix.copies import outdated_copy
@@ -42,9 +43,9 @@ from shardgate_matrix.matrix.freshness import Rule, rule_of
 from shardgate_matrix.matrix.inputs import PACKAGES, environment_digest, installed_for, runner_of
 from shardgate_matrix.matrix.machine import cells_at_once, gpus_of, mismatch, side_by_side
 from shardgate_matrix.matrix.rows import Grid, Row
-from shardgate_matrix.matrix.spec import CellSpec
+from shardgate_matrix.matrix.spec import CellSpec, device_of
 from shardgate_matrix.matrix.suite import run_suite, suite_not_run
-from shardgate_matrix.matrix.tasks import Digests, MatrixTask, modules_in, needs_in, request_in, tasks_of
+from shardgate_matrix.matrix.tasks import Digests, MatrixTask, cell_of, request_in, tasks_of
 from shardgate_matrix.project import Project
 
 _Progress = Callable[[str], None]
@@ -96,14 +97,7 @@ class _Run:
     def cell(self, spec: CellSpec, progress: _Progress) -> Row:
         project, obstacle = self.project, ""
         try:
-            cell = prepare_cell(
-                [*spec.requirements, *project.requirements],
-                python=spec.python,
-                needs=needs_in(spec, project),
-                progress=progress,
-                as_of=spec.as_of,
-                modules=modules_in(project),
-            )
+            cell = cell_of(spec, project, progress)
         except CellUnavailable as error:
             cell, obstacle = Cell(Path(), {}), str(error)
         environment = environment_digest(cell)
@@ -145,13 +139,12 @@ class _Run:
     def with_other_faults(self, row: Row) -> Row:
         """A pass here does not clear a fault that another runner found."""
         shown = {(record.unit, record.time) for record in row.evidence}
-        faults = [
-            record
-            for task in tasks_of(self.project)
-            for record, changes in self._earlier(row.spec, task)
-            if record.status == "fault" and (record.unit, record.time) not in shown
-            if not record.objection(self.rule, row.spec, changes)
-        ]
+        faults = []
+        for task in tasks_of(self.project):
+            for record, changes in self._earlier(row.spec, task):
+                is_other_fault = record.status == "fault" and (record.unit, record.time) not in shown
+                if is_other_fault and not record.objection(self.rule, row.spec, changes):
+                    faults.append(record)
         return replace(row, evidence=(*row.evidence, *faults))
 
     def with_bounds(self, row: Row, finder: BoundFinder) -> Row:
@@ -199,9 +192,8 @@ class _Run:
         if task.request:
             report = self._check(spec, task, cell, obstacle, progress)
             python, idle, reads = report.python, report.not_applicable, report.reads
-            # As the last check, drift may be the only one to say that the job failed.
-            results = tuple(r for r in report.results if r.check != DRIFT or r.cause == r.subject == COMMAND)
-            signatures = tuple(r for r in report.results if r not in results and report.versions)
+            results = tuple(itertools.filterfalse(_is_signature, report.results))
+            signatures = tuple(filter(_is_signature, report.results)) if report.versions else ()
             notes += _remarks(report, spec)
         elif obstacle:
             results = (suite_not_run(obstacle, profile),)
@@ -223,7 +215,7 @@ class _Run:
             versions=cell.versions,
             environment=environment,
             python=python or spec.python,
-            device="cpu" if profile == "cpu" else "cuda",
+            device=device_of(profile),
             gpus=gpus,
             commit=self.rule.commit,
             dirty=self.rule.dirty,
@@ -239,9 +231,7 @@ class _Run:
     ) -> Report:
         assert task.request
         request = request_in(task.request, spec, self.project, self.profile)
-        request = replace(request, side=Side("", leads=True))
-        if request.checks:
-            request = replace(request, checks=(*request.checks, DRIFT))
+        request = with_drift(replace(request, side=Side("", leads=True)))
         try:
             if obstacle:
                 return not_run(request, obstacle)
@@ -263,6 +253,11 @@ class _Run:
             save(self.project.evidence, evidence)
         except BadInput as error:
             self.unsaved.append(str(error))
+
+
+def _is_signature(result: Result) -> bool:
+    """As the last check, drift may be the only one to say that the job failed, and that is a verdict."""
+    return result.check == DRIFT and not result.cause == result.subject == COMMAND
 
 
 def _remarks(report: Report, spec: CellSpec) -> list[str]:
