@@ -105,6 +105,8 @@ class Caps:
             size.role == roles.LENGTH and value > roles.SHORT_LENGTH and self._process.may_change(roles.SHORT)
         ):
             most = roles.SHORT_LENGTH
+        elif size.role == roles.BATCH and roles.SMALL_BATCH in fit.without:
+            most *= roles.LARGER_BATCH
         elif size is roles.HEADS and value == most - 1:  # The width must stay a multiple.
             most //= 2
         capped = type(value)(most) if value > most and self._process.may_change(size.role) else value

@@ -11,6 +11,8 @@ LENGTH, IMAGE, EVALUATION = "length", "image size", "length of an evaluation"
 SAVING, EVALUATING, LOOP = "interval of saves", "interval of evaluations", "end of the loop"
 #: The change that cuts a length further, to this. It may leave a fine-tuning job nothing but its prompts.
 SHORT, SHORT_LENGTH = "shortest length", 32
+#: The change that cuts a batch to its size in `_SIZES`. Without it, a batch may be this many times as large.
+SMALL_BATCH, LARGER_BATCH = "smallest batch", 4
 RANKS = "number of ranks"
 MODEL = frozenset({DEPTH, WIDTH})
 #: These bring forward what a long job does only late.
