@@ -55,6 +55,12 @@ def without_culprit(
     if remedy:
         trial = replace(fit, without=fit.without | remedy)
         return trial, recording if len(remedy) == 1 else run(trial), _undone(remedy, failed)
+    if roles.BATCH in suspects and not failed.steps:
+        # The script may insist on more than our batch, although its real one is too large for a trial.
+        changes = frozenset({roles.SMALL_BATCH})
+        trial = replace(fit, without=fit.without | changes)
+        if not (recording := run(trial)).failure:
+            return trial, recording, _undone(changes, failed)
     if moved and not fit.without:
         changes, recording = moved
         trial, recording, undone = without_culprit(recording, replace(fit, without=changes), run)

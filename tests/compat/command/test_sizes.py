@@ -163,6 +163,12 @@ def test_a_cap_that_breaks_the_job_is_taken_back(check_job):
     assert "batch-size" not in changes(found)
 
 
+def test_a_job_that_insists_on_a_batch_and_is_too_large_with_its_own_gets_one_between(check_job):
+    insists = ("# load", "assert len(range(args.batch_size)) >= 16")
+    found = check_job(insists, arguments="--batch-size 16000 --cells 10000")["gradients"]
+    assert found.status == "pass" and changes(found)["batch-size"] == "at most 16"
+
+
 def test_a_fault_that_only_a_cap_causes_is_not_reported(check_job):
     assert not alarms(check_job(("mean() / accumulation_steps", "mean() / 8")))
     found = check_job(("mean() / accumulation_steps", "mean() / 64"))["gradients"]
