@@ -87,6 +87,7 @@ def changes(result):
         ),
         ("x = {'n_heads': 6, 'n_kv_heads': 6}", {"n_heads": 4, "n_kv_heads": 4}),
         ("x = {}.get('batch_size', 128)", 4),
+        ("x = dict(timesteps=1000, sampling_timesteps=250)", {"timesteps": 1000, "sampling_timesteps": 4}),
         (
             "class Net:\n  def __init__(self, classes, d_model): self.x = classes, d_model\n"
             "x = Net(100, 512).x",
@@ -116,7 +117,7 @@ def changes(result):
     ],
 )
 def test_a_number_is_capped_where_it_is_written(source, value, tmp_path, monkeypatch):
-    every = {roles.BATCH, roles.ACCUMULATION, roles.LENGTH, roles.IMAGE, *roles.MODEL, *roles.LATE}
+    every = {roles.BATCH, roles.ACCUMULATION, roles.LENGTH, roles.IMAGE, roles.EVALUATION}
     spec = RunSpec(
         program=Program((), "."),
         folder=tmp_path,
@@ -124,7 +125,7 @@ def test_a_number_is_capped_where_it_is_written(source, value, tmp_path, monkeyp
         device="cpu",
         seed=0,
         gpus=1,
-        fit=Fit(frozenset(every)),
+        fit=Fit(roles.MODEL | roles.LATE | every),
     )
     monkeypatch.setattr("os.putenv", __import__("os").putenv)  # A process wraps it.
     monkeypatch.setattr(builtins, CAPS, Caps(Process(spec)), raising=False)

@@ -58,7 +58,7 @@ _SIZES = (
         EVALUATION,
         EVALUATED,
         rf"(^|[._]){_EVALUATES}[._](max_|num_|loss_)?(iters|iterations|steps|batches)$"
-        r"|max_new_tokens$|generat\w+_(len|length)$|inference_steps$",
+        r"|max_new_tokens$|generat\w+_(len|length)$|(inference|sampling)_(time)?steps$",
     ),
     Size(
         ACCUMULATION,
