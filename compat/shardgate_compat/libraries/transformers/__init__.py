@@ -14,7 +14,7 @@ _DIMENSIONS = {"dp_replicate_size": "", "fsdp_size": "", "tp_size": "tensor"}
 
 
 def _fit(harness: Harness) -> None:
-    from shardgate_compat.libraries.transformers import attention, models, schedule, tracing, trainer
+    from shardgate_compat.libraries.transformers import attention, models, tracing, trainer
 
     if harness.spec.device == "cpu":
         attention.fit_flash_attention(harness.process)
@@ -23,7 +23,6 @@ def _fit(harness: Harness) -> None:
     models.fit_pretrained(harness)
     _fit_mesh(harness)
     trainer.fit_trainer(harness)
-    schedule.play_real_schedule(harness)
 
 
 def _fit_mesh(harness: Harness) -> None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
-from shardgate_compat.command.harness import Harness
 from shardgate_compat.command.player import Player
 
 _SCALED = (
@@ -15,25 +13,17 @@ _SCALED = (
 )
 
 
-def play_real_schedule(harness: Harness) -> None:
-    """Call it after the patches that scale the job, so that these see the arguments first."""
-    real: dict[str, Any] = {}
-
-    @harness.process.patch("transformers.training_args:TrainingArguments.__post_init__")
-    def settle(original: Any, args: Any) -> None:
-        real.update({key: getattr(args, key) for key in _SCALED if hasattr(args, key)})
-        original(args)
-
-    @harness.process.patch("transformers.trainer:Trainer.train")
-    def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        real.update(max_steps=trainer.args.max_steps, num_train_epochs=trainer.args.num_train_epochs)
-        harness.player.play = partial(
-            _play, harness.player, trainer, real, trainer.train_dataset, trainer.lr_scheduler
-        )
-        return original(trainer, *args, **kwargs)
+def real_arguments(args: Any) -> dict[str, Any]:
+    """Those that a schedule hangs on. Call it before they are scaled."""
+    return {key: getattr(args, key) for key in _SCALED if hasattr(args, key)}
 
 
-def _play(player: Player, trainer: Any, real: dict[str, Any], dataset: Any, given: Any) -> None:
+def ranks_per_batch(trainer: Any) -> int:
+    """How many ranks load each batch."""
+    return math.prod(getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp"))
+
+
+def play(player: Player, trainer: Any, real: dict[str, Any], dataset: Any, given: Any) -> None:
     """`given` is the scheduler that the script has handed to Trainer, if any."""
     args = trainer.args
     is_capped = any(getattr(args, key) != real[key] for key in _SCALED[:2])
@@ -47,7 +37,7 @@ def _play(player: Player, trainer: Any, real: dict[str, Any], dataset: Any, give
         else:
             player.least_share = min(1 / player.rank_factor, 1.0)
             player.may_go_on = is_capped or player.data_factor > 1
-        ranks /= math.prod(getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp"))
+        ranks /= ranks_per_batch(trainer)
         rows *= real.get("num_generations", 1) * real.get("num_iterations", 1)
         batches = math.ceil(rows / ranks / args.per_device_train_batch_size)
         steps = math.ceil(math.ceil(batches / args.gradient_accumulation_steps) * args.num_train_epochs)

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from shardgate_compat.command.events import Framework, Logged, LossInputs, Plann
 from shardgate_compat.command.harness import Harness
 from shardgate_compat.command.traced import Scaled
 from shardgate_compat.libraries.torch.data import first_rows
-from shardgate_compat.libraries.transformers import tracing
+from shardgate_compat.libraries.transformers import schedule, tracing
 from shardgate_compat.libraries.transformers.documented import (
     Scorer,
     documented_loss,
@@ -57,7 +58,7 @@ _OFF: dict[str, Any] = {
     **dict.fromkeys(("resume_from_checkpoint", "save_total_limit", "evaluation_strategy"), None),
     **{"use_vllm": False, "torch_compile": False, "report_to": "none"},
 }
-_GPU_ONLY = ("tf32", "use_liger_kernel", "activation_offloading", "dataloader_pin_memory")
+_GPU_ONLY = ("tf32", "use_liger_kernel", "activation_offloading")
 _SILENT = {
     "logging_strategy": "steps",
     "logging_steps": 1,
@@ -71,10 +72,12 @@ _EVALUATED = 8
 
 def fit_trainer(harness: Harness) -> None:
     patch = harness.process.patch
+    real: dict[str, Any] = {}
     when_imported("transformers.trainer", lambda module: _cut_data(harness, module.Trainer))
 
     @patch("transformers.training_args:TrainingArguments.__post_init__", needed_by=("loss", "resume"))
     def settle(original: Any, args: Any) -> None:
+        real.update(schedule.real_arguments(args))
         tracing.note_arguments(harness, args)
         _fit_arguments(harness, args)
         tracing.follow_step_size(harness, args)
@@ -84,6 +87,10 @@ def fit_trainer(harness: Harness) -> None:
     def train(
         original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        real.update(max_steps=trainer.args.max_steps, num_train_epochs=trainer.args.num_train_epochs)
+        harness.player.play = partial(
+            schedule.play, harness.player, trainer, real, trainer.train_dataset, trainer.lr_scheduler
+        )
         by_epochs, harness.budget.steps = trainer.args.max_steps <= 0, STEPS
         harness.held_out.read_given(trainer.train_dataset, trainer.eval_dataset)
         harness.checkpoints.keeps_files = False
@@ -117,11 +124,8 @@ def _fit_arguments(harness: Harness, args: Any) -> None:
         # A batch of generations lasts for two steps at most.
         caps["num_iterations"] = 1 if span and span > 1 else 2
         change("generation_batch_size", None)
-        for key, value in (
-            ("per_device_train_batch_size", 4),
-            ("num_generations", 4 if args.num_generations > 2 else 2),
-        ):
-            change(key, value, "capped")
+        change("per_device_train_batch_size", 4, "capped")
+        change("num_generations", 4 if args.num_generations > 2 else 2, "capped")
     if getattr(args, "sync_ref_model", False):
         caps["ref_model_sync_steps"] = 1
     for key, most in caps.items():
@@ -140,8 +144,7 @@ def _fit_arguments(harness: Harness, args: Any) -> None:
     if harness.spec.device == "cpu":
         args.use_cpu, args.ddp_backend = True, None
         for key in _GPU_ONLY:
-            if key != "dataloader_pin_memory":
-                change(key, False, "not exercised")
+            change(key, False, "not exercised")
         args.dataloader_pin_memory = False
         name = getattr(args.optim, "value", args.optim)
         if (
@@ -249,7 +252,7 @@ def _shorten(harness: Harness, trainer: Any) -> None:
         harness.tracer.note_samples(trainer.train_dataset)
     repeats = args.max_steps <= 0 and args.num_train_epochs > 1
     args.max_steps = STEPS
-    rows = args.train_batch_size * args.world_size // _sharing(trainer)
+    rows = args.train_batch_size * args.world_size // schedule.ranks_per_batch(trainer)
     if hasattr(args, "num_generations"):
         # Only a job that asks for several epochs gets two.
         if repeats and not harness.spec.alone:
@@ -263,11 +266,6 @@ def _shorten(harness: Harness, trainer: Any) -> None:
         steps = math.ceil(len(trainer.train_dataset) / rows / args.gradient_accumulation_steps)
         args.max_steps, args.num_train_epochs = -1, math.ceil(STEPS / max(steps, 1))
     harness.process.changed("steps", f"{STEPS}, on the first rows of the data", "capped")
-
-
-def _sharing(trainer: Any) -> int:
-    """How many ranks load each batch."""
-    return math.prod(getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp"))
 
 
 def _notable_settings(args: Any) -> tuple[str, ...]:
