@@ -16,7 +16,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardgate_compat.command.guard.programs import become, put_on_path
-from shardgate_compat.command.spec import GPUS_VARIABLE, WORLD, LauncherName, Program, load_spec
+from shardgate_compat.command.spec import (
+    GPUS_VARIABLE,
+    WORLD,
+    LauncherName,
+    Program,
+    added_variables,
+    load_spec,
+)
 from shardgate_compat.protocol.prefixes import RUNNERS, read_prefixes
 
 #: Names the pickled `Program` of the ``srun`` or ``mpirun`` that a process runs under.
@@ -65,13 +72,12 @@ def main(name: str, arguments: Sequence[str]) -> None:
         if "hostname" in " ".join(arguments):
             print(_HOST)
     else:
-        spec, inherited = load_spec()
-        added = {key: value for key, value in os.environ.items() if inherited.get(key) != value}
-        program = unwrap(Program((name, *arguments), str(Path.cwd()), added))
+        program = unwrap(Program((name, *arguments), str(Path.cwd()), added_variables()))
         if not program.words:
             return
         os.environ.update(program.variables)
         if program.ranks:
+            spec, _ = load_spec()
             task = spec.folder / f"task-{os.getpid()}"
             task.write_bytes(pickle.dumps(program))
             os.environ[TASK_VARIABLE] = str(task)

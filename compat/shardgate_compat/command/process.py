@@ -7,11 +7,13 @@ import os
 import random
 import signal
 import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from shardgate_compat.command.events import Handover, Resize, Stopped, TooLarge, Undoable
 from shardgate_compat.command.given import record_given
-from shardgate_compat.command.spec import RANK_PID_VARIABLE, RunSpec
+from shardgate_compat.command.spec import RANK_PID_VARIABLE, LauncherName, Program, RunSpec, added_variables
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.places import users_line
 from shardgate_compat.patches import Patcher, when_imported
@@ -77,6 +79,19 @@ class Process:
         for child in multiprocessing.active_children():
             child.terminate()
         os._exit(0)
+
+    def hand_over(
+        self,
+        words: Sequence[object],
+        ranks: int,
+        *,
+        variables: Mapping[str, str] = os.environ,
+        launcher: LauncherName = "plain",
+        directory: Path | None = None,
+    ) -> NoReturn:
+        """Steps in where a launcher would start these ranks."""
+        folder, added = str(directory or Path.cwd()), added_variables(variables)
+        self.stop(Handover(Program(tuple(map(str, words)), folder, added, ranks, launcher)))
 
     def decline(self, reason: str) -> NoReturn:
         self.stop(Stopped(reason, users_line()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -113,9 +114,15 @@ class RunSpec:
 
 
 def load_spec() -> tuple[RunSpec, dict[str, str]]:
-    """In a process that the command has started: the spec, and the environment that its rank began with."""
+    """In one of the command's processes: the spec, and the environment that its rank began with."""
     spec, inherited = pickle.loads(Path(os.environ[SPEC_VARIABLE]).read_bytes())
     return spec, inherited
+
+
+def added_variables(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Those that the command has set since its rank began."""
+    _, inherited = load_spec()
+    return {name: value for name, value in variables.items() if inherited.get(name) != value}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardgate_compat.command.harness import Harness
-    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.process import Process
     from shardgate_compat.observe.watcher import Watcher
 
 Used = Callable[[], None]
@@ -30,7 +30,7 @@ class Library:
     #: The packages whose versions a report gives, besides those of `protocol.catalog.LIBRARIES`.
     versioned: tuple[str, ...] = ()
     shims: Mapping[str, Shim] = field(default_factory=dict)
-    intercept: Callable[[Launchers], None] | None = None
+    intercept: Callable[[Process], None] | None = None
     #: These two are called once torch is imported. The first is for a live job too, and must change nothing.
     observe: Callable[[Watcher], None] | None = None
     fit: Callable[[Harness], None] | None = None

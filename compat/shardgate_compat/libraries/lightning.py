@@ -18,7 +18,7 @@ from shardgate_compat.observe.places import users_line
 
 if TYPE_CHECKING:
     from shardgate_compat.command.harness import Harness
-    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.process import Process
 
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
@@ -35,28 +35,28 @@ _PROMISES = Promises(steps_to_resume=_STEPS_AN_EPOCH)
 _DIMENSIONS = {"_data_parallel_size": "", "_tensor_parallel_size": "tensor"}
 
 
-def _intercept(launchers: Launchers) -> None:
+def _intercept(process: Process) -> None:
     # The ranks run the script from its first line. By now it may have left its folder, as under Hydra.
     started_with, started_in = dict(os.environ), Path.cwd()
 
     def launch(original: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
         if launcher.cluster_environment.creates_processes_externally or launcher.num_processes == 1:
             return original(launcher, *args, **kwargs)
-        return launchers.hand_over(
+        return process.hand_over(
             sys.orig_argv, launcher.num_processes, variables=started_with, directory=started_in
         )
 
     def count(original: Any, accelerator: Any, devices: str) -> int:
         if devices in ("auto", "-1"):
-            return launchers.gpus
+            return process.spec.gpus
         return len(devices.strip(",").split(",")) if "," in devices else int(devices)
 
     for package in (*_TRAINERS, *_FABRICS):
-        launchers.patch(f"{package}.strategies.launchers.subprocess_script:_SubprocessScriptLauncher.launch")(
+        process.patch(f"{package}.strategies.launchers.subprocess_script:_SubprocessScriptLauncher.launch")(
             launch
         )
     for package in _FABRICS:
-        launchers.patch(f"{package}.cli:_get_num_processes")(count)
+        process.patch(f"{package}.cli:_get_num_processes")(count)
 
 
 def _fit(harness: Harness) -> None:
@@ -146,21 +146,17 @@ def _fit_trainer(harness: Harness, package: str, hardware: _Hardware) -> None:
         fitted = hardware.fit(given) | {
             "accumulate_grad_batches": accumulate,
             "limit_train_batches": _STEPS_AN_EPOCH * accumulate,
-            **{
-                "max_epochs": 2,
-                "min_epochs": None,
-                "max_steps": -1,
-                "min_steps": None,
-                "val_check_interval": None,
-                # Callbacks may wait for a validation, to stop early or to name the best checkpoint.
-                "check_val_every_n_epoch": 1,
-            },
-            **{
-                f"limit_{kind}_batches": 2
-                for kind in ("val", "test", "predict")
-                if given.get(f"limit_{kind}_batches") != 0
-            },
+            "max_epochs": 2,
+            "min_epochs": None,
+            "max_steps": -1,
+            "min_steps": None,
+            "val_check_interval": None,
+            # Callbacks may wait for a validation, to stop early or to name the best checkpoint.
+            "check_val_every_n_epoch": 1,
         }
+        for key in ("limit_val_batches", "limit_test_batches", "limit_predict_batches"):
+            if given.get(key) != 0:
+                fitted[key] = 2
         if harness.tracer:
             for key in _HIDDEN:
                 harness.process.tell(Setting(f"The argument {key}", given.get(key), is_hidden=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from shardgate_compat.command import cluster, guard
 from shardgate_compat.command.events import Handover, Shim
 from shardgate_compat.command.guard import kernel, shell
 from shardgate_compat.command.guard.mirror import Use
-from shardgate_compat.command.launchers import Launchers
 from shardgate_compat.command.process import Process
 from shardgate_compat.command.programs import python_arguments, run_program
 from shardgate_compat.command.sizes.entries import Caps, cap_sizes
@@ -25,6 +23,7 @@ from shardgate_compat.command.spec import (
     UNPROTECTED,
     Program,
     RunSpec,
+    added_variables,
     load_spec,
 )
 from shardgate_compat.libraries import LIBRARIES, install_shims
@@ -69,7 +68,7 @@ def run_rank(spec: RunSpec) -> None:
     cluster.install(spec.scratch)
     shell.install(spec.view, site)
     (site / "spec").write_bytes(pickle.dumps((spec, dict(os.environ))))
-    caps = _install(process, dict(os.environ))
+    caps = _install(process)
     if python_arguments(program.words) is None and spec.device == "cpu":
         # A shell script may count these. Each Python that it starts hides them again.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(spec.gpus)))
@@ -78,16 +77,16 @@ def run_rank(spec: RunSpec) -> None:
 
 def start_child() -> None:
     """Called by ``sitecustomize`` in every interpreter that the command starts."""
-    spec, inherited = load_spec()
+    spec, _ = load_spec()
     process = Process(spec, is_child=True)
     if spec.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if spec.confinement and spec.confinement.records_reads:
         start_log(spec.scratch / LOG_NAME)
     guard.redirect(spec.view, process.changed)
-    _install(process, inherited)
+    _install(process)
     if not spec.program.ranks and sys.orig_argv[1:2] != ["-c"]:
-        _hand_over_when_it_trains(process, inherited)
+        _hand_over_when_it_trains(process)
 
 
 def _set_variables(spec: RunSpec, rank: int, world: int, site: Path) -> None:
@@ -143,7 +142,7 @@ def _confine(process: Process, site: Path) -> None:
             os._exit(1)
 
 
-def _install(process: Process, inherited: Mapping[str, str]) -> Caps:
+def _install(process: Process) -> Caps:
     spec, caps = process.spec, Caps(process)
     if spec.fit.caps:
         cap_sizes(process, caps)
@@ -153,10 +152,9 @@ def _install(process: Process, inherited: Mapping[str, str]) -> Caps:
     process.seed(next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0))
     # A task of Slurm or MPI may itself be a launcher, one to a host.
     if not spec.program.ranks or spec.program.launcher in cluster.LAUNCHERS.values():
-        launchers = Launchers(process, inherited)
         for library in LIBRARIES:
             if library.intercept:
-                library.intercept(launchers)
+                library.intercept(process)
 
     def with_torch(torch: Any) -> None:
         from shardgate_compat.command.harness import Harness
@@ -172,9 +170,9 @@ def _install(process: Process, inherited: Mapping[str, str]) -> Caps:
     return caps
 
 
-def _hand_over_when_it_trains(process: Process, inherited: Mapping[str, str]) -> None:
+def _hand_over_when_it_trains(process: Process) -> None:
     """A shell has started this Python. If it is the job, forks of the worker can run it from here on."""
-    added = {name: value for name, value in os.environ.items() if inherited.get(name) != value}
+    added = added_variables()
     # An mpirun that is called by its full path is the real one.
     ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or 1)
     if task := os.environ.get(cluster.TASK_VARIABLE):

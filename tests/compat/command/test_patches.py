@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from shardgate_compat.command.harness import Harness
-from shardgate_compat.command.launchers import Launchers
 from shardgate_compat.command.process import Process
 from shardgate_compat.command.sizes.entries import Caps
 from shardgate_compat.command.spec import Program, RunSpec
@@ -34,7 +33,7 @@ def apply_all(folder):
     harness = Harness(process, Caps(process))
     for library in LIBRARIES:
         if library.intercept:
-            library.intercept(Launchers(harness.process, {}))
+            library.intercept(process)
         if library.fit:
             library.fit(harness)
     declared = harness.process.patch.declared

@@ -12,7 +12,7 @@ from shardgate_compat.libraries.library import Library
 
 if TYPE_CHECKING:
     from shardgate_compat.command.harness import Harness
-    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.process import Process
 
 _LAUNCH = "accelerate.commands.launch"
 #: The sizes in its mesh's config, with the kind of parallelism. Data dimensions have none.
@@ -25,15 +25,15 @@ _DIMENSIONS = {
 }
 
 
-def _intercept(launchers: Launchers) -> None:
+def _intercept(process: Process) -> None:
     # Without it, a job for many GPUs would run on one rank.
-    @launchers.patch(f"{_LAUNCH}:_validate_launch_command", needed_by=("gradients", "agreement", "samples"))
+    @process.patch(f"{_LAUNCH}:_validate_launch_command", needed_by=("gradients", "agreement", "samples"))
     def validate(original: Any, arguments: Any) -> Any:
         asked = arguments.num_processes
         arguments, config, *others = original(arguments)
         # With no config, it takes all the GPUs that it counts. Here it counts none.
         if config is None and not arguments.cpu:
-            arguments.num_processes = asked or launchers.gpus
+            arguments.num_processes = asked or process.spec.gpus
             arguments.multi_gpu = arguments.num_processes > 1
         # Its launchers for several machines would log in to them.
         arguments.num_machines, arguments.machine_rank, arguments.mpirun_hostfile = 1, 0, None
@@ -41,12 +41,12 @@ def _intercept(launchers: Launchers) -> None:
         arguments.main_process_port, arguments.gpu_ids = 0, "all"
         return arguments, config, *others
 
-    @launchers.patch(f"{_LAUNCH}:simple_launcher")
+    @process.patch(f"{_LAUNCH}:simple_launcher")
     def launch(original: Any, arguments: Any) -> NoReturn:
         ranks = arguments.num_processes if arguments.cpu else 1
         arguments.num_processes = 1
         words, variables = sys.modules[_LAUNCH].prepare_simple_launcher_cmd_env(arguments)
-        launchers.hand_over(words, ranks if ranks > 1 else 0, variables=variables)
+        process.hand_over(words, ranks if ranks > 1 else 0, variables=variables)
 
 
 def _fit(harness: Harness) -> None:

@@ -13,14 +13,14 @@ from shardgate_compat.libraries.library import Library
 
 if TYPE_CHECKING:
     from shardgate_compat.command.harness import Harness
-    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.process import Process
     from shardgate_compat.observe.watcher import Watcher
 
 _RUNNER = "deepspeed.launcher.runner"
 
 
-def _intercept(launchers: Launchers) -> None:
-    @launchers.patch(f"{_RUNNER}:main")
+def _intercept(process: Process) -> None:
+    @process.patch(f"{_RUNNER}:main")
     def launch(original: Any, args: Any = None) -> NoReturn:
         given = sys.modules[_RUNNER].parse_args(args)
         words = []
@@ -29,13 +29,13 @@ def _intercept(launchers: Launchers) -> None:
         words.append(given.user_script)
         if not given.no_local_rank:
             words.append(f"--local_rank={RANK_MACRO}")
-        gpus = launchers.gpus
+        gpus = process.spec.gpus
         if given.num_gpus > 0:
             gpus = given.num_gpus
         elif ":" in given.include:  # Such as localhost:0,1
             gpus = len(given.include.partition(":")[2].split(","))
         hosts = max(given.num_nodes, given.include.count("@") + 1)
-        launchers.hand_over([*words, *given.user_args], gpus * hosts)
+        process.hand_over([*words, *given.user_args], gpus * hosts)
 
 
 def _observe(watcher: Watcher) -> None:

@@ -9,20 +9,20 @@ from shardgate_compat.libraries.torch.shims import SHIMS
 
 if TYPE_CHECKING:
     from shardgate_compat.command.harness import Harness
-    from shardgate_compat.command.launchers import Launchers
+    from shardgate_compat.command.process import Process
 
 
-def _intercept(launchers: Launchers) -> None:
-    @launchers.patch("torch.distributed.launcher.api:launch_agent")
+def _intercept(process: Process) -> None:
+    @process.patch("torch.distributed.launcher.api:launch_agent")
     def launch(original: Any, config: Any, entrypoint: Any, arguments: Any, *rest: Any, **more: Any) -> Any:
         if not isinstance(entrypoint, str):
             return original(config, entrypoint, arguments, *rest, **more)
         ranks = config.nproc_per_node * config.max_nodes
-        return launchers.hand_over([entrypoint, *arguments], ranks, launcher="torchrun")
+        return process.hand_over([entrypoint, *arguments], ranks, launcher="torchrun")
 
-    @launchers.patch("torch.distributed.run:determine_local_world_size")
+    @process.patch("torch.distributed.run:determine_local_world_size")
     def count(original: Any, asked: str) -> Any:
-        return launchers.gpus if asked in ("gpu", "auto") else original(asked)
+        return process.spec.gpus if asked in ("gpu", "auto") else original(asked)
 
 
 def _fit(harness: Harness) -> None:
