@@ -78,8 +78,7 @@ def _try(
         early = real & (real.cumsum(time) <= real.sum(time, keepdim=True) // 2)
         trials["future"] = real & ~early, early
     # Some heads look for special tokens, so those stay, and no token is brought in that the batch lacks.
-    special = [getattr(config, f"{name}_token_id", None) for name in ("eos", "image", "video")]
-    fixed = torch.isin(ids, ids.new_tensor([token for token in special if isinstance(token, int)]))
+    fixed = torch.isin(ids, ids.new_tensor(_tokens_of(config, "eos", "image", "video")))
     pool = ids[real & ~fixed].unique()
     if len(pool) < 2 or not (plain := run(ids)):
         return
@@ -92,8 +91,18 @@ def _try(
         yield from _reach(run, plain, ids, others.where(real & ~fixed, ids))
     labels = kwargs.get("labels")
     trains_all = isinstance(labels, Tensor) and labels.shape == ids.shape and bool((labels[:, 1:] >= 0).all())
-    if trains_all and real.all() and first.all() and (ids[:, 1:-2] == (special[0] or -1)).any():
+    ends_inside = torch.isin(ids[:, 1:-2], ids.new_tensor(_tokens_of(config, "eos"))).any()
+    if trains_all and real.all() and first.all() and ends_inside:
         yield Leak("unmarked")
+
+
+def _tokens_of(config: Any, *kinds: str) -> list[int]:
+    """A config may have several of one kind, as Llama 3 has to end a text."""
+    tokens: list[object] = []
+    for kind in kinds:
+        given = getattr(config, f"{kind}_token_id", None)
+        tokens += given if isinstance(given, (list, tuple)) else [given]
+    return [token for token in tokens if isinstance(token, int)]
 
 
 def _reach(run: Callable[[Tensor], States], plain: States, ids: Tensor, others: Tensor) -> Iterator[Reach]:
@@ -175,5 +184,5 @@ def _compare(plain: States, changed: States, watched: Tensor) -> tuple[float, fl
     ]
     if changes[-1][1] == 0:
         return 0.0, tolerance, ""
-    layer, change = next(((name, each) for name, each in changes if each > tolerance), changes[-1])
+    layer, change = next(((name, size) for name, size in changes if size > tolerance), changes[-1])
     return change, tolerance, layer

@@ -79,6 +79,12 @@ def test_flash_attention_neither_causes_nor_hides_a_leak(check_job, marks, statu
     assert check_job("packing", options, marks=marks)["packing"].status == status
 
 
+def test_a_model_may_have_several_tokens_that_end_a_text(check_job):
+    config = LARGE | {"eos_token_id": list(range(900, 950))}
+    results = check_job("packing", config=config)
+    assert not alarms(results) and results.causes("packing") == {"unmarked"}
+
+
 @pytest.mark.parametrize(("causal", "window"), [(True, -1), (False, -1), (True, 2)])
 def test_the_plain_kernel_attends_as_torch_does(causal, window):
     generator = torch.Generator().manual_seed(0)
