@@ -87,6 +87,7 @@ def changes(result):
         ),
         ("x = {'n_heads': 6, 'n_kv_heads': 6}", {"n_heads": 4, "n_kv_heads": 4}),
         ("x = {}.get('batch_size', 128)", 4),
+        ("x = dict(timesteps=1000, sampling_timesteps=250)", {"timesteps": 1000, "sampling_timesteps": 4}),
         (
             "class Net:\n  def __init__(self, classes, d_model): self.x = classes, d_model\n"
             "x = Net(100, 512).x",
@@ -116,7 +117,7 @@ def changes(result):
     ],
 )
 def test_a_number_is_capped_where_it_is_written(source, value, tmp_path, monkeypatch):
-    every = {roles.BATCH, roles.ACCUMULATION, roles.LENGTH, roles.IMAGE, *roles.MODEL, *roles.LATE}
+    every = {roles.BATCH, roles.ACCUMULATION, roles.LENGTH, roles.IMAGE, roles.EVALUATION}
     spec = RunSpec(
         program=Program((), "."),
         folder=tmp_path,
@@ -124,7 +125,7 @@ def test_a_number_is_capped_where_it_is_written(source, value, tmp_path, monkeyp
         device="cpu",
         seed=0,
         gpus=1,
-        fit=Fit(frozenset(every)),
+        fit=Fit(roles.MODEL | roles.LATE | every),
     )
     monkeypatch.setattr("os.putenv", __import__("os").putenv)  # A process wraps it.
     monkeypatch.setattr(builtins, CAPS, Caps(Process(spec)), raising=False)
@@ -161,6 +162,12 @@ def test_a_cap_that_breaks_the_job_is_taken_back(check_job):
     found = check_job(("# load", "assert len(range(args.batch_size)) > 100"))["gradients"]
     assert found.status == "pass" and "AssertionError" in changes(found)["batch"]
     assert "batch-size" not in changes(found)
+
+
+def test_a_job_that_insists_on_a_batch_and_is_too_large_with_its_own_gets_one_between(check_job):
+    insists = ("# load", "assert len(range(args.batch_size)) >= 16")
+    found = check_job(insists, arguments="--batch-size 16000 --cells 10000")["gradients"]
+    assert found.status == "pass" and changes(found)["batch-size"] == "at most 16"
 
 
 def test_a_fault_that_only_a_cap_causes_is_not_reported(check_job):

@@ -11,6 +11,8 @@ LENGTH, IMAGE, EVALUATION = "length", "image size", "length of an evaluation"
 SAVING, EVALUATING, LOOP = "interval of saves", "interval of evaluations", "end of the loop"
 #: The change that cuts a length further, to this. It may leave a fine-tuning job nothing but its prompts.
 SHORT, SHORT_LENGTH = "shortest length", 32
+#: The change that cuts a batch to its size in `_SIZES`. Without it, a batch may be this many times as large.
+SMALL_BATCH, LARGER_BATCH = "smallest batch", 4
 RANKS = "number of ranks"
 MODEL = frozenset({DEPTH, WIDTH})
 #: These bring forward what a long job does only late.
@@ -56,7 +58,7 @@ _SIZES = (
         EVALUATION,
         EVALUATED,
         rf"(^|[._]){_EVALUATES}[._](max_|num_|loss_)?(iters|iterations|steps|batches)$"
-        r"|max_new_tokens$|generat\w+_(len|length)$|inference_steps$",
+        r"|max_new_tokens$|generat\w+_(len|length)$|(inference|sampling)_(time)?steps$",
     ),
     Size(
         ACCUMULATION,
