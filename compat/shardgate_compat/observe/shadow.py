@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardgate_compat.observe.communicating import alone
+from shardgate_compat.observe.fingerprints import tensors_in
 from shardgate_compat.observe.weights import Weights
 
 Options = Mapping[str, dict[str, Any]]
@@ -74,6 +75,8 @@ def _copy_onto(optimizer: Any, groups: list[dict[str, Any]], state: dict[Any, An
     for key, value in vars(optimizer).items():
         if isinstance(value, torch.optim.Optimizer):
             vars(copied)[key] = _copy_onto(value, groups, state)
+        elif any(tensor.requires_grad for tensor in tensors_in(value)):
+            continue  # As L-BFGS keeps a list of the weights.
         elif not callable(value) and key != "grad_scale":  # The copy gets the gradient without the scale.
             vars(copied)[key] = value
     vars(copied).update(param_groups=groups, state=state)

@@ -66,11 +66,11 @@ def footprint(command: Sequence[str], directory: Path | str) -> Footprint:
     return Footprint(files[:MAX_FILES], tuple(reader.imports), tuple(reader.local), complete)
 
 
-def imported_names(tree: ast.AST) -> Iterator[str]:
+def _imported_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
     """Dotted names, with a leading dot for each level of a relative import."""
     modules = {}
     attributes = []
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:
                 top = alias.name.partition(".")[0]
@@ -155,7 +155,8 @@ class _Reader:
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             self.complete = False
             return
-        for name in dict.fromkeys(imported_names(tree)):
+        nodes = list(ast.walk(tree))
+        for name in dict.fromkeys(_imported_names(nodes)):
             if level := len(name) - len(name.lstrip(".")):
                 for root in path.parents[level - 1 : level]:
                     self._add([root / "__init__.py", *_module_files(root, name[level:])])
@@ -163,7 +164,7 @@ class _Reader:
                 self.complete &= not name.startswith(_LOADERS)
                 self._module(name)
                 self._setting(name.rpartition(".")[2])
-        for node in ast.walk(tree):
+        for node in nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 self._strings([node.value], path.parent)
             elif isinstance(node, ast.keyword) and getattr(node.value, "value", True) is not None:
@@ -207,6 +208,8 @@ def _module_files(root: Path, name: str) -> list[Path]:
     for part in filter(None, name.split(".")):
         found += filter(_is_file, (root / part / "__init__.py", root / f"{part}.py"))
         root /= part
+        if not os.path.isdir(root):  # noqa: PTH112 - as in `_is_file`
+            break
     return found
 
 

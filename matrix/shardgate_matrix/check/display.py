@@ -162,7 +162,7 @@ def _folded(report: Report) -> list[str]:
     else:
         lines += (f"Ran {subject} with {proofs[subject]}." for subject in reversed(proofs))
         if changes:
-            lines.append(f"Changed to fit: {some(change.key for change in changes)}.")
+            lines.append(f"Scaled down or changed: {some(change.key for change in changes)}.")
     if left_out := _more_checks(report) + [omitted.subject for omitted in report.planned.left_out]:
         lines.append(f"Left out: {listed(left_out)}.")
     if report.not_applicable:

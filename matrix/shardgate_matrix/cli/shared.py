@@ -99,7 +99,10 @@ _CHECK_OPTIONS: dict[str, Any] = {
     ],
     "lora": Annotated[bool, Option("--lora", help="Wrap each --model, or llama, in LoRA. Needs peft.")],
     "worlds": Annotated[
-        _Many, _option("--world", "N,..", f"Numbers of ranks, up to {MAX_WORLD}. Default: 2.")
+        _Many,
+        _option(
+            "--world", "N,..", f"Numbers of ranks, up to {MAX_WORLD}. Default: 2, or 1 for a one-process job."
+        ),
     ],
     "accumulate": Annotated[
         int | None,

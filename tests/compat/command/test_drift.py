@@ -77,6 +77,7 @@ CHANGES = {
         "update",
         "step 7 the learn",
     ),
+    "one more epoch": (LOOP, ("range(2)", "range(3)"), "update", "takes 12 steps, and took 8"),
     "a limit for clipping": (LOOP, ("parameters(), 0.25", "parameters(), 0.125"), "update", "clipped"),
     "decay that is not decoupled": (LOOP, ("optim.AdamW", "optim.Adam"), "update", "is Adam, and was AdamW"),
     "other saved values": (
@@ -195,6 +196,20 @@ def test_a_gradient_where_the_lead_had_zeros_is_a_change(check, tmp_path, edit, 
 def test_the_second_optimizer_is_compared_too(compare, edits, changes):
     results = compare("python gan.py", "python gan.py", edits)
     assert [result.cause for result in results.every if result.status != "pass"] == changes, told(results)
+
+
+def test_a_schedule_is_compared_beyond_the_steps_that_ran(check, tmp_path):
+    long = ("range(2)", "range(500)")
+    assert not running.alarms(check(LOOP, edits=[long], side=Side(str(tmp_path), leads=True)))
+    edits = [long, ("(1 + step)", "(1 + min(step, 900))")]
+    result = check(LOOP, edits=edits, side=Side(str(tmp_path), leads=False))["drift"]
+    assert result.status == "fault" and "In step 902 the learning rate" in result.reason
+
+
+def test_one_of_two_saved_files_may_not_go(check, tmp_path):
+    both = ("elif rank == 0:", "    torch.save(Model().state_dict(), 'average.pt')\nelif rank == 0:")
+    assert not running.alarms(check(LOOP, edits=[both], side=Side(str(tmp_path), leads=True)))
+    assert "no longer saves average.pt" in check(LOOP, side=Side(str(tmp_path), leads=False))["drift"].reason
 
 
 def test_independent_changes_are_each_told(compare):

@@ -239,3 +239,10 @@ def test_a_method_that_departs_from_the_plain_loop_is_no_fault(check_command, me
 
 def test_a_job_with_no_module_is_told_so(check_command):
     assert "no torch.nn.Module" in check_command("python methods.py no_module", only=["lr"])["lr"].reason
+
+
+def test_ranks_that_share_their_noise_do_not_share_their_samples(check_command):
+    noise = "    cross_entropy(model(torch.randn_like(x)) + net(x), y).backward()\n"
+    edits = [("    cross_entropy(model(x), y).backward()\n", noise), ("1 + rank", "1")]
+    results = check_command(f"{TWO} plain.py", only=["samples", "randomness"], edits=edits)
+    assert findings(results) == "warning randomness:ranks"

@@ -34,6 +34,11 @@ def test_each_method_gets_its_verdict(watch, method, alarms):
     assert outcome.printed == [("", "")]
 
 
+def test_an_optimizer_with_a_list_of_its_own_weights_does_not_step_them_in_our_copy(watch):
+    watched, plain = (watch("methods.py lbfgs_once", world=1, watched=flag) for flag in (True, False))
+    assert watched.printed == plain.printed
+
+
 def test_a_rank_is_not_held_to_optimizer_state_that_another_has(watch):
     outcome = watch("methods.py shards_its_state")
     assert not outcome.alarms and outcome.spans == [(1, 3), (18, 19), (34, 35)]

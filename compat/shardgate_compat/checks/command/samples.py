@@ -9,6 +9,7 @@ from shardgate_compat.checks.command.case import Case, NotApplicable
 from shardgate_compat.checks.command.epochs import rows_of, trained_epochs
 from shardgate_compat.checks.command.verdicts import fault
 from shardgate_compat.command.recording import Rank
+from shardgate_compat.observe.draws import Draws
 from shardgate_compat.observe.events import Backward, Batch, Epoch
 from shardgate_compat.observe.loaders import MAX_BATCHES
 from shardgate_compat.protocol.verdict import Unchecked, Verdict, percent
@@ -36,7 +37,10 @@ def check(case: Case) -> Iterator[Verdict]:
             yield fault(reason, "workers", fix, place)
     inputs = [[backward.inputs for backward in rank.of(Backward)] for rank in ranks]
     one_dataset = len(epochs) == len(ranks) and len({(epoch.size, epoch.content) for epoch in epochs}) == 1
-    if all(inputs[0]) and inputs[0] in inputs[1:]:
+    # A generator's first input is noise, which ranks may share although they load other samples.
+    loaded = [[batch.digest for batch in rank.of(Batch)] for rank in ranks]
+    load_apart = all(loaded[0]) and loaded[0] not in loaded[1:]
+    if all(inputs[0]) and inputs[0] in inputs[1:] and not (load_apart and _draws_inputs(ranks[0])):
         yield fault("The ranks train on the same samples, so all but one add nothing.", "same", _SPLIT, place)
     elif one_dataset and all(epoch.order and epoch.exhaustive for epoch in epochs):
         yield from _coverage(epochs)
@@ -50,6 +54,10 @@ def check(case: Case) -> Iterator[Verdict]:
             "indices. Pass the model its batch as tensors."
         )
     yield Verdict("pass")
+
+
+def _draws_inputs(rank: Rank) -> bool:
+    return any(event.draws for event in rank.of(Draws))
 
 
 def _first_epochs(ranks: list[Rank]) -> list[Epoch]:

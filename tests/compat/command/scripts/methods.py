@@ -82,8 +82,8 @@ def holds_two():
     train(lambda step: loss().backward(), both)
 
 
-def lbfgs():
-    optimizer = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=3)
+def lbfgs(evaluations=3):
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=evaluations)
 
     def closure():
         optimizer.zero_grad()
@@ -92,6 +92,11 @@ def lbfgs():
 
     for _ in range(STEPS):
         optimizer.step(closure)
+
+
+def lbfgs_once():
+    lbfgs(evaluations=1)
+    print(model[0].weight.sum().item())
 
 
 def steps_in_backward():

@@ -21,6 +21,7 @@ from shardgate_compat.protocol.verdict import Verdict, some
 
 #: An optimizer's state has numbers for names, and releases may count differently.
 _STATE = re.compile(r"(^|\.)state\.\d+\.")
+_NUMBER = re.compile(r"\d+")
 #: Keys of a model's config that do not bear on what it computes.
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "_name_or_path")
 
@@ -61,6 +62,8 @@ def compare_saved(
     """`is_alike` says that both sides began and ended with the very same weights."""
     if before and not after:
         yield change("saved", f"The job no longer saves {some(list(before))}, or any other weights.")
+    elif gone := _gone(before, after):
+        yield change("saved", f"The job no longer saves {some(gone)}.")
     for path in before:
         if path not in after:
             continue
@@ -81,6 +84,18 @@ def compare_saved(
                 yield warning(
                     "saved-config", reason, "What reads these files on that release gets another model."
                 )
+
+
+def _gone(before: dict[str, SavedFile], after: dict[str, SavedFile]) -> list[str]:
+    """Not if the files are only numbered, named or split otherwise."""
+
+    def kinds(files: dict[str, SavedFile]) -> dict[str, int]:
+        return {_NUMBER.sub("", path): sum(file.sizes.values()) for path, file in files.items()}
+
+    old, new = kinds(before), kinds(after)
+    if new.keys() - old.keys() or sum(new.values()) > sum(old[kind] for kind in new):
+        return []
+    return [path for path in before if _NUMBER.sub("", path) not in new]
 
 
 def _config_in(folder: Path) -> dict[str, Any]:

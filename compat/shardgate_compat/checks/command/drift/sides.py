@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -16,9 +16,10 @@ from shardgate_compat.checks.command.case import CommandCase
 from shardgate_compat.checks.command.drift.saved import SavedFile, compare_saved, saved_files
 from shardgate_compat.checks.command.drift.signature import sign
 from shardgate_compat.checks.command.drift.stages import compare
-from shardgate_compat.checks.command.drift.start import Pairing, pair
+from shardgate_compat.checks.command.drift.start import Pairing, changed_settings, pair
 from shardgate_compat.checks.command.drift.trace import Trace, first_weights, mean_loss, trace_of
-from shardgate_compat.checks.command.drift.updates import Rates, compare_rates
+from shardgate_compat.checks.command.drift.updates import Rates, compare_rates, compare_schedules
+from shardgate_compat.checks.command.schedules import played
 from shardgate_compat.checks.findings import collect
 from shardgate_compat.command.spec import MAX_WORLD, Experiment
 from shardgate_compat.command.traced import Lead
@@ -38,6 +39,8 @@ class _Left:
     trace: Trace
     #: From the whole run, which is longer than the trace.
     rates: Rates
+    #: To the job's end.
+    schedules: list[Sequence[float]]
     saved: dict[str, SavedFile]
     history: list[int]
     first_loss: float
@@ -77,6 +80,7 @@ def _lead(case: CommandCase, folder: Path) -> Verdict:
     left = _Left(
         trace=trace,
         rates=_all_rates(case),
+        schedules=[schedule.rates for schedule in played(case.run)],
         saved=saved_files(case),
         history=_history(case),
         first_loss=mean_loss(case.run.steps[0]),
@@ -106,6 +110,10 @@ def _follow(case: CommandCase, folder: Path) -> Iterator[Verdict]:
     after = trace_of(case, following, ranks)
     if lead.batches and before.sizes == after.sizes:
         yield from compare_rates(left.rates, _all_rates(case), pairing)
+        schedules = [schedule.rates for schedule in played(case.run)]
+        is_scaled_alike = case.runs.shrinkage == left.shrinkage and len(schedules) == len(left.schedules)
+        if is_scaled_alike and not changed_settings(before, after, hidden=True):
+            yield from compare_schedules(left.schedules, schedules)
     elif before.sizes == after.sizes:
         traced_rates = _rates(traced.step for traced in after.steps)
         yield from compare_rates(_rates(traced.step for traced in before.steps), traced_rates, pairing)

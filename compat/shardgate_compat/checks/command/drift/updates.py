@@ -34,6 +34,7 @@ OPTIONS = (
 _CLOSE = 1e-3
 #: If this share of the weights moves on one side alone, their precision has changed the training.
 _LOST = 0.25
+_RATE_ROUNDING = 1e-6
 #: For each step: its optimizer, and the rate of each parameter.
 Rates = list[tuple[int, dict[str, float | None]]]
 
@@ -71,7 +72,9 @@ def compare_rates(before: Rates, after: Rates, pairing: Pairing) -> Iterator[Ver
             for name, own in pairing.names.items()
             if name in old and own in new
         }
-        moved = [name for name, (was, now) in pairs.items() if not math.isclose(was, now, rel_tol=1e-6)]
+        moved = [
+            name for name, (was, now) in pairs.items() if not math.isclose(was, now, rel_tol=_RATE_ROUNDING)
+        ]
         if moved:
             number = sum(earlier == optimizer for earlier, _ in before[: index + 1])
             was, now = pairs[moved[0]]
@@ -80,6 +83,23 @@ def compare_rates(before: Rates, after: Rates, pairing: Pairing) -> Iterator[Ver
                 "update", f"In step {number} the learning rate{whose} is {now:.4g}, and was {was:.4g}."
             )
             return
+
+
+def compare_schedules(
+    before: Sequence[Sequence[float]], after: Sequence[Sequence[float]]
+) -> Iterator[Verdict]:
+    """Each optimizer's highest rate in every step of the job, as it was played without training."""
+    for old, new in zip(before, after, strict=True):
+        if len(old) != len(new):
+            yield change("update", f"The job takes {len(new):,} steps, and took {len(old):,}.")
+            return
+        nothing = _RATE_ROUNDING * max(old, default=0.0)
+        for number, (was, now) in enumerate(zip(old, new, strict=True), 1):
+            if not math.isclose(was, now, rel_tol=_RATE_ROUNDING, abs_tol=nothing):
+                yield change(
+                    "update", f"In step {number:,} the learning rate is {now:.4g}, and was {was:.4g}."
+                )
+                return
 
 
 def compare_updates(steps: Sequence[Sides]) -> Iterator[Verdict]:
