@@ -108,6 +108,8 @@ class Backward:
     tokens: bool
     #: Whether the forward pass gathered activations from other ranks.
     gathers: bool
+    #: Whether the pass before went through a part of the same graph. It is then no micro-batch of its own.
+    is_shared: bool = False
     #: The precision of fp32 matrix products if they keep fewer bits, as with TF32.
     product_eps: float = 0.0
 

@@ -85,7 +85,8 @@ def torch_holdings(model: nn.Module) -> Holdings:
     for prefix, module in model.named_modules():
         own = sharded.get(module, {})
         # Not by indexing, on which ZeRO-3 would gather the parameter.
-        parameters = dict(dict.items(module._parameters))
+        table = module._parameters
+        parameters = dict(dict.items(table) if isinstance(table, dict) else table.items())  # TorchScript's
         for attribute in {**own, **parameters} if any(map(_is_flat, own.values())) else parameters:
             parameter = parameters.get(attribute)
             if attribute not in own and (parameter is None or _is_fsdp1s(parameter) or id(parameter) in seen):

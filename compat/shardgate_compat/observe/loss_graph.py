@@ -47,6 +47,23 @@ def walk(start: Any, ends: Callable[[Any], object], most: int = _MAX_NODES) -> d
     return above
 
 
+class Retained:
+    """Tells the passes that go through one graph, as several tasks' do. It keeps no node alive."""
+
+    def __init__(self) -> None:
+        self._was_retained = False
+
+    def is_shared(self, loss: Any, *, retains: bool) -> bool:
+        was_retained, self._was_retained = self._was_retained, retains
+        if loss.grad_fn is None or not (retains or was_retained):
+            return False
+        nodes = [node for node in walk(loss.grad_fn, lambda node: False) if below(node)]
+        is_shared = any("shardgate" in node.metadata for node in nodes)
+        for node in nodes:
+            node.metadata["shardgate"] = True
+        return is_shared
+
+
 def wrong_inputs(above: dict[Any, Any], place: str) -> Iterator[Misuse]:
     """Functions that expect logits or log-probabilities, and get something else."""
     for node in above:

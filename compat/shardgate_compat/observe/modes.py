@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import traceback
 import weakref
@@ -18,6 +19,7 @@ from shardgate_compat.observe.fingerprints import digest
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.models import Models
 from shardgate_compat.observe.places import users_line
+from shardgate_compat.observe.wrappers import child
 
 _EVALUATES = re.compile(
     r"(^|_)(eval|evaluate|evaluation|val|valid|validate|validation|test|estimate_loss)(_|$)"
@@ -87,14 +89,14 @@ class ModeWatcher:
             self._layers[module] = [name for name, layer in module.named_modules() if _is_modal(layer)]
         resting = []
         for name in self._layers[module]:
-            if not module.get_submodule(name).training and (weights := _trained_near(module, name)):
+            if not _layer(module, name).training and (weights := _trained_near(module, name)):
                 resting.append(
                     (name or type(module).__name__, next(iter(self._models.names_of(weights)), ""))
                 )
         trained, dataset = self._draws.trained, self._draws.dataset
         is_held_out = bool(trained and dataset and dataset not in trained)
         # A wrapper keeps its own flag if the script calls eval() on the model inside it.
-        training = getattr(module._modules.get("module"), "training", module.training)
+        training = getattr(child(module, "module"), "training", module.training)
         return Called(
             module=id(module),
             place=users_line(),
@@ -106,6 +108,11 @@ class ModeWatcher:
         )
 
 
+def _layer(module: nn.Module, name: str) -> nn.Module:
+    """TorchScript has no ``get_submodule``."""
+    return functools.reduce(child, name.split("."), module) if name else module
+
+
 def _is_modal(layer: nn.Module) -> bool:
     if isinstance(layer, nn.modules.dropout._DropoutNd):
         return layer.p > 0
@@ -115,9 +122,9 @@ def _is_modal(layer: nn.Module) -> bool:
 
 def _trained_near(module: nn.Module, name: str) -> list[nn.Parameter]:
     """What trains in the smallest part of the model that holds this layer and any weight."""
-    while name and next(module.get_submodule(name).parameters(), None) is None:
+    while name and next(_layer(module, name).parameters(), None) is None:
         name = name.rpartition(".")[0]
-    return [weight for weight in module.get_submodule(name).parameters() if weight.requires_grad]
+    return [weight for weight in _layer(module, name).parameters() if weight.requires_grad]
 
 
 def _is_called_to_evaluate() -> bool:

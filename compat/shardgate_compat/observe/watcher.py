@@ -32,6 +32,7 @@ from shardgate_compat.observe.events import (
 from shardgate_compat.observe.fingerprints import digest, fingerprints, tensors_in
 from shardgate_compat.observe.journal import Journal
 from shardgate_compat.observe.loaders import Loaders
+from shardgate_compat.observe.loss_graph import Retained
 from shardgate_compat.observe.losses import Terms
 from shardgate_compat.observe.models import Found, Models
 from shardgate_compat.observe.modes import ModeWatcher
@@ -40,7 +41,7 @@ from shardgate_compat.observe.products import product_eps
 from shardgate_compat.observe.steps import RECORDED, Steps
 from shardgate_compat.observe.updates import Updates
 from shardgate_compat.observe.weights import Snapshot, Weights, local
-from shardgate_compat.observe.wrappers import WRAPPINGS, title_of, wrapper_of
+from shardgate_compat.observe.wrappers import WRAPPINGS, hook_of, sum_dtypes, title_of, wrapper_of
 from shardgate_compat.patches import Patcher, always, around
 from shardgate_compat.protocol.verdict import Unchecked
 
@@ -73,6 +74,7 @@ class _Forward:
     tokens: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
     gathers: bool = False
+    is_shared: bool = False
     scale: Later[float] = lambda: 1.0
     #: What DeepSpeed multiplies the gradient by on its way into the model.
     damping: Later[float] = lambda: 1.0
@@ -105,7 +107,7 @@ class Watcher:
         self.before_forward: list[Callable[[nn.Module, Any, Any], None]] = []
         self.listeners: list[Callable[[Backward | Step], None]] = []
         self._optimizers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._forward = _Forward()
+        self._forward, self._retained = _Forward(), Retained()
         self._depth = 0
         self._product_eps = 0.0
         self._told: set[Dimension | Exchange] = set()
@@ -201,8 +203,7 @@ class Watcher:
     def _call(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._depth += 1
         try:
-            # A script may count its operations on a copy of the model that has no values.
-            is_top = self._depth == 1 and not any(given.is_meta for given in tensors_in([args, kwargs]))
+            is_top = self._depth == 1 and not _is_dry_run([args, kwargs])
             if is_top and torch.is_grad_enabled():
                 self._begin_forward(module, args, kwargs)
             is_watched = is_top and self.looks_inside
@@ -256,10 +257,10 @@ class Watcher:
             trainable=found.trainable,
             training=found.inner.training,
             causal=any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes),
-            sums=_sums(top),
+            sums=sum_dtypes(top),
             start=fingerprints(read.master),
             weights=self._store({name: w for name, w in read.running.items() if name not in trainable}),
-            hook=_hook_of(top),
+            hook=hook_of(top),
             classes=tuple(classes),
         )
         self.journal.write(model)
@@ -304,6 +305,9 @@ class Watcher:
         # Reentrant checkpointing runs a pass inside the pass.
         inside = self.models.taken is not None or self.steps.is_stepping
         loss = next(tensors_in(tensors))
+        if not inside:
+            retains = bool(args[1] if args[1:] else kwargs.get("retain_graph"))
+            self._forward.is_shared = self._retained.is_shared(loss, retains=retains)
         with contextlib.nullcontext() if inside or loss.is_meta else self._pass(loss):
             self._depth += 1
             try:
@@ -354,6 +358,7 @@ class Watcher:
             draws=random != forward.random,
             tokens=forward.tokens,
             gathers=forward.gathers,
+            is_shared=forward.is_shared,
             product_eps=self._product_eps,
         )
         if self.looks_inside and not self.is_live:
@@ -434,25 +439,12 @@ class Watcher:
             return value
 
 
+def _is_dry_run(given: Any) -> bool:
+    """A script may export its model, or count its operations, on tensors that have no values."""
+    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_fake or any(tensor.is_meta for tensor in tensors_in(given))
+
+
 def _scale_of(scaler: Any) -> Later[float]:
     """Its ``get_scale`` would wait for the GPU."""
     return number(1.0 if getattr(scaler, "_scale", None) is None else scaler._scale)
-
-
-def _sums(top: Any) -> tuple[torch.dtype, ...]:
-    """Only those that may be coarser than the layers' own."""
-    named = [getattr(top, "communication_data_type", None)]
-    named.append(getattr(getattr(top, "mixed_precision", None), "reduce_dtype", None))
-    named += {getattr(each, "comm_dtype", None) for each in top.parameters()}  # DeepSpeed's autocast
-    if hasattr(top, "_get_fsdp_state"):
-        named.append(top._get_fsdp_state()._mp_policy.reduce_dtype)
-    if any("16_compress" in getattr(hook, "__name__", "") for hook, _ in getattr(top, "_comm_hooks", ())):
-        named.append(torch.bfloat16)
-    return tuple(each for each in named if isinstance(each, torch.dtype))
-
-
-def _hook_of(top: Any) -> str:
-    for hook, _ in getattr(top, "_comm_hooks", ()):
-        if getattr(hook, "__module__", "").startswith("torch.distributed.algorithms"):
-            return str(hook.__name__)
-    return ""

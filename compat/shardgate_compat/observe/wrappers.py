@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from shardgate_compat.observe.events import Dimension
 from shardgate_compat.observe.holdings import Holdings, engine_holdings, torch_holdings
 from shardgate_compat.observe.torch_weights import TorchWeights
@@ -59,7 +61,12 @@ def wrapper_of(model: Any) -> Wrapper | None:
 
 def eager(model: Any) -> Any:
     """What ``torch.compile`` was given. Not by `getattr`, which an engine passes on to its module."""
-    return model._modules.get("_orig_mod", model)
+    return child(model, "_orig_mod", model)
+
+
+def child(module: Any, name: str, default: Any = None) -> Any:
+    """TorchScript's table of children is no dict."""
+    return module._modules[name] if name in module._modules else default  # noqa: SIM401
 
 
 def title_of(model: Any) -> str:
@@ -68,3 +75,22 @@ def title_of(model: Any) -> str:
         if wrapped in model._modules:
             return title_of(model._modules[wrapped])
     return type(model).__name__
+
+
+def sum_dtypes(top: Any) -> tuple[torch.dtype, ...]:
+    """In which a wrapper sums gradients. Only those that may be coarser than the layers' own."""
+    named = [getattr(top, "communication_data_type", None)]
+    named.append(getattr(getattr(top, "mixed_precision", None), "reduce_dtype", None))
+    named += {getattr(weight, "comm_dtype", None) for weight in top.parameters()}  # DeepSpeed's autocast
+    if hasattr(top, "_get_fsdp_state"):
+        named.append(top._get_fsdp_state()._mp_policy.reduce_dtype)
+    if any("16_compress" in getattr(hook, "__name__", "") for hook, _ in getattr(top, "_comm_hooks", ())):
+        named.append(torch.bfloat16)
+    return tuple(dtype for dtype in named if isinstance(dtype, torch.dtype))
+
+
+def hook_of(top: Any) -> str:
+    for hook, _ in getattr(top, "_comm_hooks", ()):
+        if getattr(hook, "__module__", "").startswith("torch.distributed.algorithms"):
+            return str(hook.__name__)
+    return ""

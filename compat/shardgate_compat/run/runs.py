@@ -62,7 +62,7 @@ _UNPROTECTED = (
     "The command was not started, because this machine cannot protect your files from it: {}. "
     "To run it anyway, pass --unprotected, or for a matrix set unprotected = true in [tool.shardgate]."
 )
-_NO_MODULE = "The command calls no torch.nn.Module that has something to train. Put its parameters in one."
+_NO_MODULE = "The command calls no torch.nn.Module that has something to train, so its steps were not seen."
 _ALONE = (
     "Its launcher started {} processes, and each trained alone: they joined no process group of torch's. "
     "Take the rank and the world size from the variables that this launcher sets."

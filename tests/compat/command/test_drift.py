@@ -241,7 +241,7 @@ def in_a_matrix(check):
 
 
 #: A signature holds no values of the files that are loaded or saved.
-UNSIGNED = ("another checkpoint", "other saved values")
+UNSIGNED = ("another checkpoint", "other saved values", "one more epoch")
 
 
 @pytest.mark.parametrize("name", [name for name in CHANGES if name not in UNSIGNED])

@@ -228,6 +228,8 @@ for step, batch in zip(range(first, 10_000), endless(torch.utils.data.DataLoader
         ("holds_two", ""),
         ("two_stages", ""),
         ("lazy_layers", ""),
+        ("scripted", ""),
+        ("exports", ""),
         ("sets_gradients", "unchecked gradients:"),
     ],
 )
@@ -235,6 +237,10 @@ def test_a_method_that_departs_from_the_plain_loop_is_no_fault(check_command, me
     checks = ["gradients", "clipping", "optimizer", "ownership", "randomness"]
     results = check_command(f"python methods.py {method}", only=checks)
     assert findings(results) == found, alarms(results)
+
+
+def test_the_saved_model_may_be_the_second_that_was_trained(check_command):
+    assert not alarms(check_command("python methods.py two_folds", only=["saved-weights"]))
 
 
 def test_a_job_with_no_module_is_told_so(check_command):

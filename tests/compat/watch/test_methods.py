@@ -13,6 +13,8 @@ import pytest
         ("complex_weights", ""),
         ("idle_discriminator", ""),
         ("resets_its_state", ""),
+        ("scripted", ""),
+        ("three_tasks", ""),
         ("pauses", ""),
         ("clips_in_its_step", "unchecked optimizer:"),
         ("lbfgs", "unchecked optimizer:"),
@@ -24,6 +26,7 @@ import pytest
         ("late_negative_rate", "fault lr:negative"),
         ("late_lost_state", "fault optimizer:values"),
         ("late_second_step", "fault optimizer:twice"),
+        ("late_undivided", "fault gradients:scale"),
         ("late_copy", "unchecked optimizer:stalled, fault ownership:stale"),
     ],
 )

@@ -49,9 +49,11 @@ def check(case: CommandCase) -> Iterator[Verdict]:
     held = {name for step in steps for name in step.options}
     # Under join() or local SGD, what is saved may come from another rank's steps.
     taken = [window.step for rank in case.run.ranks[::-1] for window in rank.windows]
+    # A second model, or a layer that was frozen at first, starts in a later step.
+    starts = {name: start for step in reversed(steps) for name, start in step.before.items()}
     history = {
-        name: [steps[0].before[name]] + [step.after[name] for step in taken if name in step.after]
-        for name in held & steps[0].before.keys()
+        name: [starts[name]] + [step.after[name] for step in taken if name in step.after]
+        for name in held & starts.keys()
     }
     models = [[name for name in model.trainable if name in history] for model in case.run.ranks[0].of(Model)]
     if case.run.apart:  # Each rank saves its own part, and the parts may have the same names.

@@ -150,7 +150,7 @@ def _in_one_process(runs: Runs, comparison: StepComparison, number: int) -> Step
 
 def _are_alike(passes: list[Backward]) -> bool:
     shapes = {(backward.place, *(term.kind for term in backward.terms)) for backward in passes}
-    return len(shapes) == 1 and bool(passes[0].terms)
+    return len(shapes) == 1 and bool(passes[0].terms) and not any(backward.is_shared for backward in passes)
 
 
 def _is_one(found: list[float]) -> bool:

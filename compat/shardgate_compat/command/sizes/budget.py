@@ -126,6 +126,8 @@ class Budget:
 
     def _before_layer(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
         given = inputs[0] if inputs else None
+        if isinstance(module, torch.jit.ScriptModule):
+            return
         # Not by its attribute, on which a sharded model would gather it.
         weight = dict.get(module._parameters, "weight", vars(module).get("weight"))
         if not isinstance(given, Tensor) or given.is_meta or given.is_nested:

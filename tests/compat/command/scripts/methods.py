@@ -170,6 +170,42 @@ def lazy_layers():
     train(lambda step: loss().backward(), torch.optim.AdamW(model.parameters()))
 
 
+def scripted():
+    global model
+    model = torch.jit.script(model)
+    train(lambda step: loss().backward())
+
+
+def exports():
+    torch.export.export(model, (torch.randn(8, 16),))
+    train(lambda step: loss().backward())
+
+
+def three_tasks():
+    def backward(step):
+        outputs = model(rows := torch.randn(8, 16))
+        for task in range(3):
+            nn.functional.mse_loss(outputs[:, task], rows[:, task]).backward(retain_graph=True)
+
+    train(backward)
+
+
+def late_undivided():
+    def backward(step):
+        for _ in range(3):
+            (loss() / (3 if step < LATE else 1)).backward(retain_graph=True)
+
+    train(backward)
+
+
+def two_folds():
+    global model
+    for _ in range(2):
+        model = network()
+        train(lambda step: loss().backward(), torch.optim.AdamW(model.parameters()), steps=4)
+    torch.save(model.state_dict(), "last.pt")
+
+
 def no_module():
     weight = torch.zeros(3, requires_grad=True)
     train(lambda step: weight.cos().sum().backward(), torch.optim.AdamW([weight]))

@@ -19,7 +19,6 @@ from shardgate_compat.checks.command.drift.saved import saved_files
 from shardgate_compat.checks.command.drift.start import STANDARD_ERRORS, origin_of
 from shardgate_compat.checks.command.drift.trace import Trace, first_weights, orders_in, trace_of
 from shardgate_compat.checks.command.drift.updates import OPTIONS
-from shardgate_compat.checks.command.schedules import played
 from shardgate_compat.command.spec import Experiment
 from shardgate_compat.command.traced import TRACED_STEPS, Lead
 from shardgate_compat.observe.fingerprints import Fingerprint
@@ -123,10 +122,6 @@ def _facts(case: CommandCase, trace: Trace) -> Iterator[Figure]:
     for number, window in enumerate(case.run.ranks[0].windows, 1):
         rates = {f"{group['lr'] or 0:.5g}" for group in window.step.options.values()}
         facts["update", f"The learning rate in step {number}"] = " and ".join(sorted(rates))
-    for number, schedule in enumerate(played(case.run), 1):
-        rates = schedule.rates
-        facts["update", f"The number of steps of optimizer {number}"] = f"{len(rates):,}"
-        facts["update", f"The sum of the rates of optimizer {number}"] = f"{math.fsum(rates):.5g}"
     for path, file in saved_files(case).items():
         facts["saved", f"The size of {path}"] = f"{sum(size for size in file.sizes.values() if size > 1):,}"
     return (Figure(stage=stage, name=name, text=text) for (stage, name), text in facts.items())

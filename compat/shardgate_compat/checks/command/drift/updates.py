@@ -90,16 +90,22 @@ def compare_schedules(
 ) -> Iterator[Verdict]:
     """Each optimizer's highest rate in every step of the job, as it was played without training."""
     for old, new in zip(before, after, strict=True):
-        if len(old) != len(new):
+        # A loop is played from amid its first step, which it may count twice.
+        if abs(len(old) - len(new)) > 1:
             yield change("update", f"The job takes {len(new):,} steps, and took {len(old):,}.")
             return
-        nothing = _RATE_ROUNDING * max(old, default=0.0)
-        for number, (was, now) in enumerate(zip(old, new, strict=True), 1):
-            if not math.isclose(was, now, rel_tol=_RATE_ROUNDING, abs_tol=nothing):
-                yield change(
-                    "update", f"In step {number:,} the learning rate is {now:.4g}, and was {was:.4g}."
-                )
-                return
+        reasons = [_other_rate(old, new), _other_rate(old[1:], new), _other_rate(old, new[1:])]
+        if all(reasons):
+            yield change("update", reasons[0])
+            return
+
+
+def _other_rate(old: Sequence[float], new: Sequence[float]) -> str:
+    nothing = _RATE_ROUNDING * max(old, default=0.0)
+    for number, (was, now) in enumerate(zip(old, new, strict=False), 1):
+        if not math.isclose(was, now, rel_tol=_RATE_ROUNDING, abs_tol=nothing):
+            return f"In step {number:,} the learning rate is {now:.4g}, and was {was:.4g}."
+    return ""
 
 
 def compare_updates(steps: Sequence[Sides]) -> Iterator[Verdict]:
