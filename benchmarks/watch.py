@@ -57,12 +57,15 @@ with open(os.environ["TIMES"], "w") as file:
 """
 #: The width, the layers, the rows of a batch, and the steps: ours, and those under TrainCheck.
 MODELS = {"1M": (512, 4, 64, 10_000, 200), "120M": (2048, 29, 64, 24, 5)}
+#: glibc raises these by itself once a large block is freed. Our first span frees one, which would make the
+#: watched job a third faster than the plain one.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 WORLD, TENSORS, STEP_SECONDS = 1024, 100, 2.0
 
 
 def step_times(folder, prefix, sizes, device, variables=()):
     given = {"SIZES": " ".join(map(str, sizes)), "DEVICE": device, "TIMES": str(folder / "times.json")}
-    variables = os.environ | ONE_THREAD | given | dict(variables)
+    variables = os.environ | ONE_THREAD | STEADY_MALLOC | given | dict(variables)
     subprocess.run([*prefix, "job.py"], cwd=folder, env=variables, check=True, stdout=subprocess.DEVNULL)
     return json.loads((folder / "times.json").read_text())
 

@@ -30,6 +30,8 @@ from shardgate_compat.observe.weights import local
 
 #: In each optimizer's first steps more is kept: the samples, and a few tensors whole.
 RECORDED = 3
+#: How many elements of an optimizer's state are copied at a time, to be added up.
+_SUMMED = 1 << 22
 
 
 @dataclass(kw_only=True)
@@ -315,8 +317,11 @@ def _state_of(optimizer: Any, tensor: Tensor) -> dict[str, Any]:
 
 
 def _sums_of(state: dict[str, Any]) -> list[Later[float]]:
-    tensors = (real(local(tensor.detach()).to_dense()) for tensor in tensors_in(state))
-    return [number(torch.linalg.vector_norm(tensor.float(), 1)) for tensor in tensors]
+    sums = []
+    for tensor in tensors_in(state):
+        flat = real(local(tensor.detach()).to_dense()).reshape(-1)
+        sums += [number(chunk.float().abs().sum()) for chunk in flat.split(_SUMMED)]
+    return sums
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -119,6 +120,7 @@ class Updates:
         self.unwind: Unwind | None = None
         #: By the name of a library's class: makes an optimizer of torch's that does the same, if any does.
         self.stand_ins: dict[str, Callable[[Any], Any]] = {}
+        self._reaches: weakref.WeakKeyDictionary[Any, Reach] = weakref.WeakKeyDictionary()
         self.forget()
 
     def forget(self) -> None:
@@ -194,7 +196,11 @@ class Updates:
         if original is None or update.is_opaque:
             return "model", None
         state = _state(update, options, lambda pieces: {name: pieces[name].tensor for name in pieces})
-        reach = "element" if flat else reach_of(original, options, state, update.losses)
+        if optimizer not in self._reaches:
+            self._reaches[optimizer] = (
+                "element" if flat else reach_of(original, options, state, update.losses)
+            )
+        reach = self._reaches[optimizer]
         if reach != "element" and update.is_sharded:
             if self.is_live:
                 return reach, None

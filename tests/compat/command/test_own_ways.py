@@ -231,10 +231,14 @@ for step, batch in zip(range(first, 10_000), endless(torch.utils.data.DataLoader
         ("scripted", ""),
         ("exports", ""),
         ("sets_gradients", "unchecked gradients:"),
+        ("wrong_two_optimizers", "fault ownership:twice"),
+        ("wrong_discarded_scale", "fault gradients:scale"),
+        ("wrong_old_scheduler", "fault lr:detached"),
+        ("wrong_optimizer_each_epoch", "warning optimizer:rebuilt"),
     ],
 )
-def test_a_method_that_departs_from_the_plain_loop_is_no_fault(check_command, method, found):
-    checks = ["gradients", "clipping", "optimizer", "ownership", "randomness"]
+def test_a_departure_from_the_plain_loop_is_a_fault_only_if_it_is_a_mistake(check_command, method, found):
+    checks = ["gradients", "clipping", "optimizer", "lr", "ownership", "randomness"]
     results = check_command(f"python methods.py {method}", only=checks)
     assert findings(results) == found, alarms(results)
 

@@ -13,6 +13,7 @@ from shardgate_compat.checks.command.verdicts import fault
 from shardgate_compat.command.recording import Events, Rank
 from shardgate_compat.observe.controls import Metric
 from shardgate_compat.observe.events import Backward, Epoch, Overflow, Scheduler, Step
+from shardgate_compat.observe.steps import RECORDED
 from shardgate_compat.protocol.verdict import Verdict
 
 _ONCE = "Call scheduler.step() once, right after optimizer.step()."
@@ -30,7 +31,7 @@ def check(case: Case) -> Iterator[Verdict]:
         if all(rate and rate < 0 for rate in latest):
             reason = f"The rate is below zero in step {number}, at {latest[0]:.3g}, and stays so."
             yield fault(reason, "negative", "Stop the schedule at zero.", rank.windows[0].step.place)
-    if detached := [event for event in rank.of(Scheduler) if not event.attached]:
+    if detached := [event for event in rank.of(Scheduler) if not event.attached] or _left_behind(rank):
         reason = (
             "The scheduler belongs to another optimizer than the one that steps, whose rate never changes."
         )
@@ -46,6 +47,23 @@ def check(case: Case) -> Iterator[Verdict]:
         # A scheduler that runs too fast ends early too, and that is one mistake.
         yield Verdict("pass", schedule=verdict.schedule) if out_of_turn else verdict
     yield Verdict("pass")
+
+
+def _left_behind(rank: Rank) -> list[Scheduler]:
+    """Those that go on advancing after a new optimizer, with no schedule, has taken over from theirs."""
+    steps = rank.of(Step)
+    held = {step.identity: step.options.keys() for step in steps}
+    scheduled = {event.target for event in rank.of(Scheduler)}
+    found, since = [], []
+    for event in rank.events:
+        if isinstance(event, Step):
+            since = [] if event.identity in scheduled else [*since, event]
+        elif isinstance(event, Scheduler) and event.advanced and len(since) >= RECORDED:
+            names, is_constant = held.get(event.target), _rates(since[0]) == _rates(steps[-1])
+            has_ended = steps[-1].identity == since[-1].identity
+            if names and names <= since[-1].options.keys() and is_constant and has_ended:
+                found.append(event)
+    return found
 
 
 def _other_metrics(ranks: Sequence[Rank]) -> Iterator[Verdict]:

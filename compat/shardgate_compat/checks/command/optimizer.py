@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from shardgate_compat.checks.command.case import Case, CommandCase
-from shardgate_compat.checks.command.verdicts import fault
+from shardgate_compat.checks.command.verdicts import fault, warning
 from shardgate_compat.command.recording import Rank
 from shardgate_compat.observe.events import Step
 from shardgate_compat.observe.fingerprints import differing
@@ -18,13 +18,7 @@ from shardgate_compat.protocol.verdict import Unchecked, Verdict
 
 def check(case: Case) -> Iterator[Verdict]:
     steps = [window.step for window in case.run.ranks[0].windows]
-    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        is_anew = len({first.optimizer, second.optimizer, third.optimizer}) == 3
-        holds_the_same = first.options.keys() == second.options.keys() == third.options.keys()
-        if is_anew and holds_the_same and _keeps_state(first.kind, first.options):
-            reason = "Each step is taken by a new optimizer, so its moments start from nothing every time."
-            fix = "Build the optimizer once, before the loop."
-            yield fault(reason, "state-lost", fix, second.place)
+    yield from _built_anew(steps)
     for earlier, window in pairwise(case.run.ranks[0].windows):
         if not window.passes and _has_same_gradient(earlier.step, window.step):
             reason = "The optimizer steps twice on one gradient."
@@ -55,6 +49,26 @@ def check(case: Case) -> Iterator[Verdict]:
                 yield replace(verdict, place=step.place if verdict.impact else "")
     if any(differing(earlier.after, later.before) for earlier, later in pairwise(steps)):
         yield Verdict("pass", notes=("The script changes weights between steps by its own means.",))
+
+
+def _built_anew(steps: list[Step]) -> Iterator[Verdict]:
+    """Three optimizers of one kind in a row, on the same parameters, are no stages of a plan."""
+    turns = [list(own) for _, own in groupby(steps, lambda step: step.optimizer)]
+    for before, turn, after in zip(turns, turns[1:], turns[2:], strict=False):
+        first, second, third = before[0], turn[0], after[0]
+        is_anew = len({first.optimizer, second.optimizer, third.optimizer}) == 3
+        holds_the_same = first.options.keys() == second.options.keys() == third.options.keys()
+        if not (is_anew and holds_the_same and _keeps_state(first.kind, first.options)):
+            continue
+        fix = "Build the optimizer once, before the loop."
+        if len(turn) == 1:
+            reason = "Each step is taken by a new optimizer, so its moments start from nothing every time."
+            yield fault(reason, "state-lost", fix, second.place)
+        elif first.kind == second.kind == third.kind:
+            reason = (
+                f"A new optimizer takes over after {len(turn)} steps, and its moments start from nothing."
+            )
+            yield warning(reason, "rebuilt", fix, second.place)
 
 
 def _comparable(rank: Rank, is_late: bool) -> Iterator[Step]:

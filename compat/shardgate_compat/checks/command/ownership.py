@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 from shardgate_compat.checks.command.case import Case
 from shardgate_compat.checks.command.verdicts import fault, warning
@@ -43,6 +44,18 @@ def _of_rank(rank: Rank) -> Iterator[Verdict]:
         if twice := [name for name, count in Counter(optimizer.holds).items() if count > 1]:
             reason = f"The optimizer holds {some(twice)} twice, and so steps it twice."
             yield fault(reason, "twice", "Pass each parameter once.", optimizer.place)
+    for earlier, later in pairwise(rank.windows):
+        is_one_gradient = earlier.passes and later.passes and earlier.passes[-1] is later.passes[-1]
+        both = [
+            name
+            for name, got in later.step.gradient.items()
+            if name in earlier.step.options and got.sketch.any()
+        ]
+        if is_one_gradient and both and earlier.step.optimizer != later.step.optimizer:
+            reason = f"Two optimizers hold {some(both)}, and both step it on one gradient."
+            yield fault(
+                reason, "twice", "Give each parameter to one. Look for tied weights.", later.step.place
+            )
     for model in rank.of(Model):
         left = [name for name in model.trainable if name in reached - stepped]
         if left and not model.training and not stepped.intersection(model.trainable) and stepped:

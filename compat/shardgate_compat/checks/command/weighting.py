@@ -59,6 +59,8 @@ def wrong_mean(comparison: StepComparison) -> Verdict | None:
         fixes[world] = "Average the gradients over the ranks, and do not just sum them."
     if not passes[0].direct or is_entropy:
         fixes[1 / count] = "Do not divide the loss by the number of micro-batches: that is done already."
+    if (scale := comparison.circumstances.loss_scale) > count * world:
+        fixes[1 / scale] = "Call backward on what scaler.scale(loss) returns."
     if is_entropy:
         fixes.setdefault(
             1 / world, "Do not divide by the number of ranks: the gradients are averaged already."

@@ -1,4 +1,7 @@
-"""Training methods that depart from the plain loop. The argument names one. Those named `late_*` go wrong."""
+"""Training methods that depart from the plain loop. The argument names one.
+
+Those named `late_*` or `wrong_*` are mistakes.
+"""
 
 import copy
 import sys
@@ -196,6 +199,34 @@ def late_undivided():
             (loss() / (3 if step < LATE else 1)).backward(retain_graph=True)
 
     train(backward)
+
+
+def wrong_two_optimizers():
+    second = torch.optim.SGD(model[0].parameters())
+    train(lambda step: (loss().backward(), second.step()))
+
+
+def wrong_discarded_scale():
+    scaler = torch.amp.GradScaler("cpu")
+    for _ in range(4):
+        scaler.scale(value := loss())
+        value.backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def wrong_old_scheduler():
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    for stepping in (optimizer, torch.optim.AdamW(model.parameters())):
+        for _ in range(6):
+            train(lambda step: loss().backward(), stepping, steps=1)
+            scheduler.step()
+
+
+def wrong_optimizer_each_epoch():
+    for _ in range(3):
+        train(lambda step: loss().backward(), torch.optim.AdamW(model.parameters()), steps=4)
 
 
 def two_folds():
