@@ -54,7 +54,8 @@ def _left_behind(rank: Rank) -> list[Scheduler]:
     steps = rank.of(Step)
     held = {step.identity: step.options.keys() for step in steps}
     scheduled = {event.target for event in rank.of(Scheduler)}
-    found, since = [], []
+    found = []
+    since: list[Step] = []
     for event in rank.events:
         if isinstance(event, Step):
             since = [] if event.identity in scheduled else [*since, event]
