@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from shardgate_compat.observe.communicating import alone
 from shardgate_compat.observe.fingerprints import tensors_in
@@ -76,7 +77,8 @@ def _copy_onto(optimizer: Any, groups: list[dict[str, Any]], state: dict[Any, An
         if isinstance(value, torch.optim.Optimizer):
             vars(copied)[key] = _copy_onto(value, groups, state)
         elif any(tensor.requires_grad for tensor in tensors_in(value)):
-            continue  # As L-BFGS keeps a list of the weights.
+            # As in L-BFGS's list of the weights. A copy that goes by such a list fails.
+            vars(copied)[key] = tree_map_only(Tensor, lambda weight: None, value)
         elif not callable(value) and key != "grad_scale":  # The copy gets the gradient without the scale.
             vars(copied)[key] = value
     vars(copied).update(param_groups=groups, state=state)

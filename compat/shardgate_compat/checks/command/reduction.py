@@ -80,8 +80,9 @@ class StepComparison:
     def clips(self) -> list[Clipped]:
         """Not those of a gradient that was then thrown away."""
         window, held = self.windows[0], self.step.options.keys()
-        first = self.passes[0][0]
-        start = 0 if first is window.passes[0] else position(first, window.events)
+        start = 0
+        if any(later is self.passes[0][0] for later in window.passes[1:]):
+            start = position(self.passes[0][0], window.events)
         clips = Events(window.events[start:]).of(Clipped)
         return [clip for clip in clips if not clip.names or held & set(clip.names)]
 
