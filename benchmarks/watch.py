@@ -56,10 +56,11 @@ with open(os.environ["TIMES"], "w") as file:
     json.dump([later - earlier for earlier, later in zip(times, times[1:])], file)
 """
 #: The width, the layers, the rows of a batch, and the steps: ours, and those under TrainCheck.
-MODELS = {"1M": (512, 4, 64, 10_000, 200), "120M": (2048, 29, 64, 24, 5)}
+MODELS = {"1M": (512, 4, 64, 10_000, 200), "120M": (2048, 29, 64, 24, 3)}
 #: glibc raises these by itself once a large block is freed. Our first span frees one, which would make the
 #: watched job a third faster than the plain one.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+WATCH = [sys.executable, "-m", "shardgate_matrix", "watch", "--json", "out.json", "--", sys.executable]
 WORLD, TENSORS, STEP_SECONDS = 1024, 100, 2.0
 
 
@@ -83,23 +84,28 @@ def spans_in(steps, step_seconds, span_seconds, size):
     return count - 1
 
 
+def time_hooks(device):
+    """What a step between spans pays. That is the same for any model, and shows best on the smallest."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "job.py").write_text(JOB)
+        medians = {"plain": [], "watched": []}
+        for _ in range(3):
+            for name, prefix in (("plain", [sys.executable]), ("watched", WATCH)):
+                # By the second half the judge has imported torch, on the other core.
+                times = step_times(folder, prefix, (2, 1, 1, 20_000), device)[10_000:]
+                medians[name].append(statistics.median(times))
+    plain, watched = (1e6 * min(own) for own in medians.values())
+    print(f"Between spans a step takes {watched - plain:.0f} µs more: {watched:.0f} against {plain:.0f}")
+
+
 def time_steps(name, device, traincheck):
     *sizes, steps, few = MODELS[name]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "job.py").write_text(JOB)
         plain = step_times(folder, [sys.executable], (*sizes, steps), device)
-        watch = [
-            sys.executable,
-            "-m",
-            "shardgate_matrix",
-            "watch",
-            "--json",
-            "out.json",
-            "--",
-            sys.executable,
-        ]
-        watched = step_times(folder, watch, (*sizes, steps), device)
+        watched = step_times(folder, WATCH, (*sizes, steps), device)
         spans = json.loads((folder / "out.json").read_text())["judged"][0]["spans"]
         usual = statistics.median(plain)
         print(f"{name}, {steps} steps of {1000 * usual:.1f} ms")
@@ -198,11 +204,13 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=["steps", "ranks"], help="steps, ranks, 1M or 120M")
+    parser.add_argument("parts", nargs="*", default=["steps", "ranks"], help="steps, ranks, hooks, 1M or 120M")
     parser.add_argument("--traincheck", type=Path, metavar="FOLDER")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
     torch.set_num_threads(1)
+    if {"hooks", "steps"} & set(args.parts):
+        time_hooks(args.device)
     for name in MODELS:
         if {name, "steps"} & set(args.parts):
             time_steps(name, args.device, args.traincheck)
