@@ -92,9 +92,9 @@ def time_hooks(device):
         medians = {"plain": [], "watched": []}
         for _ in range(3):
             for name, prefix in (("plain", [sys.executable]), ("watched", WATCH)):
-                # By the second half the judge has imported torch, on the other core.
-                times = step_times(folder, prefix, (2, 1, 1, 20_000), device)[10_000:]
-                medians[name].append(statistics.median(times))
+                # The machine's speed wanders by more than the difference, so the fastest stretch counts.
+                times = step_times(folder, prefix, (2, 1, 1, 20_000), device)
+                medians[name] += (statistics.median(times[at : at + 200]) for at in range(0, len(times), 200))
     plain, watched = (1e6 * min(own) for own in medians.values())
     print(f"Between spans a step takes {watched - plain:.0f} µs more: {watched:.0f} against {plain:.0f}")
 
@@ -204,7 +204,9 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=["steps", "ranks"], help="steps, ranks, hooks, 1M or 120M")
+    parser.add_argument(
+        "parts", nargs="*", default=["steps", "ranks"], help="steps, ranks, hooks, 1M or 120M"
+    )
     parser.add_argument("--traincheck", type=Path, metavar="FOLDER")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()

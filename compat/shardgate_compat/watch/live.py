@@ -162,6 +162,7 @@ class LiveWatcher(Watcher):
 
     def _open(self) -> None:
         self._first, self._passes = self._step + 1, 0
+        self._shield.is_timed = True
         self._shield.take_seconds()
         self._shield.is_on = self.steps.is_on = True
         self.journal.write(Resumed(self._ever_counted))
@@ -191,6 +192,7 @@ class LiveWatcher(Watcher):
             content = self._settled()
             self._own_writer().start(self._first, content)
             self._pace.paid(self._step, self._shield.take_seconds(), len(content) * self._own_writer().world)
+            self._shield.is_timed = False
 
     def _settled(self) -> bytes:
         with torch.no_grad():

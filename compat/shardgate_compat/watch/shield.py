@@ -25,6 +25,8 @@ class Shield(Patcher):
         self._on_error = on_error
         #: Whether this step is recorded, and whether any will be again.
         self.is_on = self.is_alive = True
+        #: From the start of a span until it is written. To read the clock is a system call.
+        self.is_timed = True
         self._seconds, self._thread = 0.0, threading.local()
         when_imported("torch._dynamo.eval_frame", self.hook(_hide_entries))
 
@@ -72,7 +74,10 @@ class Shield(Patcher):
 
     def _clock(self, *, is_ours: bool) -> bool:
         """Returns whether the code that ran until now was ours. Autograd has a thread for each GPU."""
-        now, since = time.thread_time(), getattr(self._thread, "since", None)
+        since = getattr(self._thread, "since", None)
+        if since is None and not self.is_timed:
+            return False
+        now = time.thread_time()
         self._seconds += 0.0 if since is None else now - since
         self._thread.since = now if is_ours else None
         return since is not None
