@@ -54,6 +54,10 @@ def is_command(words: Sequence[str]) -> bool:
     return not words or not all(map(is_argument, words))
 
 
+#: How to ask the runners that keep their environments outside the project.
+_WHERE = {"poetry": ("env", "info", "--path"), "pipenv": ("--venv",)}
+
+
 def words_of(text: str, what: str) -> tuple[str, ...]:
     """Split as a shell does. Nothing is expanded."""
     try:
@@ -132,10 +136,9 @@ def _project_python(typed: Prefixed) -> str | None:
     start = Path(typed.directory).absolute()
     root = nearest_project(start) or start
     environment = root / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
-    if typed.runner == "poetry" and not environment.exists() and shutil.which("poetry"):
-        answer = subprocess.run(
-            ["poetry", "env", "info", "--path"], capture_output=True, text=True, check=False
-        )
+    question = _WHERE.get(typed.runner)
+    if question and not environment.exists() and shutil.which(typed.runner):
+        answer = subprocess.run([typed.runner, *question], capture_output=True, text=True, check=False)
         environment = Path(answer.stdout.strip() or environment)
     python = environment / "bin" / "python"
     return str(python) if python.exists() and python.parent != Path(sys.executable).parent else None
