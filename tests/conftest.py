@@ -24,6 +24,7 @@ SLOW = (
         for name in ("cuda", "drift", "healthy", "launchers", "mistakes")
     ),
     *(f"tests/compat/command/test_{name}.py" for name in ("steps", "unnoticed", "verdicts")),
+    *(f"tests/compat/command/test_{name}.py" for name in ("evaluation", "own_ways", "schedules", "sizes")),
     *("tests/matrix/check/test_launch.py", "tests/matrix/compare/test_cli.py", "tests/matrix/hunt/"),
     "tests/compat/watch/test_jobs.py",
 )
