@@ -137,7 +137,7 @@ def _project_python(typed: Prefixed) -> str | None:
     root = nearest_project(start) or start
     environment = root / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
     question = _WHERE.get(typed.runner)
-    if question and not environment.exists() and shutil.which(typed.runner):
+    if question and not environment.is_dir() and shutil.which(typed.runner):
         answer = subprocess.run([typed.runner, *question], capture_output=True, text=True, check=False)
         environment = Path(answer.stdout.strip() or environment)
     python = environment / "bin" / "python"

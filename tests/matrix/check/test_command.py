@@ -57,6 +57,17 @@ def test_a_runner_selects_the_environment_of_its_project():
     assert (options.command, options.python) == (command, str(Path(".venv/bin/python").absolute()))
 
 
+def test_pipenv_is_asked_for_an_environment_that_it_keeps_elsewhere(monkeypatch):
+    programs = Path("elsewhere/bin").absolute()
+    programs.mkdir(parents=True)
+    (programs / "python").symlink_to(sys.executable)
+    (programs / "pipenv").write_text(f'#!/bin/sh\n[ "$1" = --venv ] && echo {programs.parent}\n')
+    (programs / "pipenv").chmod(0o755)
+    Path(".venv").write_text(str(programs.parent))  # As Pipenv leaves it.
+    monkeypatch.setenv("PATH", str(programs), prepend=":")
+    assert request_for(command=("pipenv", "run", "train.py")).options.python == str(programs / "python")
+
+
 def test_the_total_deadline_stops_a_check_with_no_pass():
     Path("train.py").write_text("import time\ntime.sleep(600)\n")
     assert main(["check", "--total-deadline=1", "--json=o", "train.py"]) == 3
