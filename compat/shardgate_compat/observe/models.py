@@ -81,9 +81,7 @@ class Models:
 
         A stage of a pipeline counts as a model.
         """
-        if module in self._met or not any(p.requires_grad for p in module.parameters()):
-            return None
-        if any(map(nn.parameter.is_lazy, module.parameters())):
+        if module in self._met or not _can_train(module):
             return None
         top = module if is_top or stage is not None else _top_of(module)
         wrapping = self._wrapping_of(top)
@@ -214,6 +212,12 @@ class Models:
                             local(parameter).data.copy_(part_of(weight, parameter))
 
 
+def _can_train(module: nn.Module) -> bool:
+    """Not before its lazy layers have their parameters."""
+    trains = any(parameter.requires_grad for parameter in module.parameters())
+    return trains and not any(map(nn.parameter.is_lazy, module.parameters()))
+
+
 def _is_direct(top: nn.Module) -> bool:
     return all(wrapper_of(module) in (None, "DDP", "FSDP2") for module in top.modules())
 
@@ -237,8 +241,7 @@ def _modules_and_parents() -> tuple[list[nn.Module], dict[int, nn.Module]]:
 def _tops() -> list[nn.Module]:
     modules, parents = _modules_and_parents()
     roots = (module for module in modules if id(module) not in parents)
-    built = (root for root in roots if not any(map(nn.parameter.is_lazy, root.parameters())))
-    return [_wrapper_in(root) for root in built if any(p.requires_grad for p in root.parameters())]
+    return [_wrapper_in(root) for root in roots if _can_train(root)]
 
 
 def _top_of(module: nn.Module) -> nn.Module:

@@ -58,9 +58,9 @@ def check(case: Case) -> Iterator[Verdict]:
             by_optimizer.setdefault(comparison.step.optimizer, []).append(comparison)
     if case.run.steps and not any(windows[0].step.gradient for windows in case.run.steps):
         raise Unchecked(_NOT_READ)
-    if not by_optimizer and not spoiled and any(_has_own_gradient(step[0]) for step in case.run.steps):
-        raise Unchecked(_NO_BACKWARD)
     if not by_optimizer and not spoiled:
+        if any(_has_own_gradient(windows[0]) for windows in case.run.steps):
+            raise Unchecked(_NO_BACKWARD)
         raise Unchecked(
             "No optimizer got a gradient other than zero from a backward pass, so nothing was trained."
         )

@@ -44,29 +44,32 @@ def _of_rank(rank: Rank) -> Iterator[Verdict]:
         if twice := [name for name, count in Counter(optimizer.holds).items() if count > 1]:
             reason = f"The optimizer holds {some(twice)} twice, and so steps it twice."
             yield fault(reason, "twice", "Pass each parameter once.", optimizer.place)
-    for earlier, later in pairwise(rank.windows):
-        is_one_gradient = earlier.passes and later.passes and earlier.passes[-1] is later.passes[-1]
-        both = [
-            name
-            for name, got in later.step.gradient.items()
-            if name in earlier.step.options and got.sketch.any()
-        ]
-        if is_one_gradient and both and earlier.step.optimizer != later.step.optimizer:
-            reason = f"Two optimizers hold {some(both)}, and both step it on one gradient."
-            yield fault(
-                reason, "twice", "Give each parameter to one. Look for tied weights.", later.step.place
-            )
+    yield from _stepped_by_two(rank)
     for model in rank.of(Model):
         left = [name for name in model.trainable if name in reached - stepped]
-        if left and not model.training and not stepped.intersection(model.trainable) and stepped:
+        if not left:
+            continue
+        if not model.training and not stepped.intersection(model.trainable) and stepped:
             reason = f"Gradients are computed for {some(left)}, in a model that nothing trains."
             fix = "Call requires_grad_(False) on it."
             yield Verdict("pass", reason, "unused-gradients", impact="cost", fix=fix)
         elif moved := [name for name in differing(steps[0].before, steps[-1].after) if name in left]:
             reason = f"No optimizer holds {some(moved)}, and yet it changes. {_OWN_UPDATE}"
             yield Verdict("unchecked", reason, "own-update", place=steps[0].place)
-        elif left:
+        else:
             yield from _left_out(left, optimizers, everything=not stepped, place=steps[0].place)
+
+
+def _stepped_by_two(rank: Rank) -> Iterator[Verdict]:
+    for earlier, later in pairwise(rank.windows):
+        is_one_gradient = earlier.passes and later.passes and earlier.passes[-1] is later.passes[-1]
+        if not is_one_gradient or earlier.step.optimizer == later.step.optimizer:
+            continue
+        got = later.step.gradient
+        if both := [name for name in got if name in earlier.step.options and got[name].sketch.any()]:
+            reason = f"Two optimizers hold {some(both)}, and both step it on one gradient."
+            fix = "Give each parameter to one. Look for tied weights."
+            yield fault(reason, "twice", fix, later.step.place)
 
 
 def _without_gradient(run: Recording) -> Iterator[Verdict]:

@@ -142,10 +142,13 @@ def _read(
     if comparison.verdict.status != "fault" and not is_spoiled:
         return comparison
     for count in range(1, len(passes[0])):
+        is_meant = is_spoiled or _may_be_cleared(passes[0][:count], passes[0][count:], earlier)
+        if not is_meant and comparison.step.unedited is None:
+            continue  # Only an edited gradient can be one that the script has put together.
         fewer = judge_step(_expect(run, windows, tuple(own[count:] for own in passes)), previous)
         if fewer.verdict.status != "pass" or (is_spoiled and fewer.seen is None):
             continue
-        if is_spoiled or _may_be_cleared(passes[0][:count], passes[0][count:], earlier):
+        if is_meant:
             return fewer
         if fewer.edit is None:
             return replace(fewer, verdict=_ASSEMBLED)

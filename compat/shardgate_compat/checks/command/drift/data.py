@@ -12,11 +12,11 @@ from torch import Tensor
 from shardgate_compat.checks.command.drift.findings import change, warning
 from shardgate_compat.checks.command.drift.trace import Trace
 from shardgate_compat.command.traced import Named, Samples
+from shardgate_compat.models.tasks import IGNORED
 from shardgate_compat.protocol.verdict import Verdict
 
 #: What is shown of a row, before the first difference and from it on.
 _BEFORE, _FROM = 4, 8
-_IGNORED_LABEL = -100
 
 
 def compare_data(before: Trace, after: Trace) -> Iterator[Verdict]:
@@ -126,7 +126,7 @@ def _of_values(was: Any, now: Any, name: str, tokens: tuple[dict[int, str], ...]
 
 
 def _as_tokens(ids: list[int], tokens: dict[int, str]) -> str:
-    words = ("(masked)" if token == _IGNORED_LABEL else tokens.get(token) or str(token) for token in ids)
+    words = ("(masked)" if token == IGNORED else tokens.get(token) or str(token) for token in ids)
     return f"[{' | '.join(words)}]"
 
 
